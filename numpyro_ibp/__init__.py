@@ -1,0 +1,1 @@
+"""The Indian buffet process and the beta process for NumPyro."""
