@@ -1,0 +1,16 @@
+"""The NumPyro distributions."""
+
+from numpyro_ibp.distributions.bernoulli_process import BernoulliProcess
+from numpyro_ibp.distributions.binary_matrix import BinaryMatrix
+from numpyro_ibp.distributions.priors import IBP, FiniteIBP, StickBreakingIBP
+from numpyro_ibp.distributions.weights import BetaProcess, StickBreaking
+
+__all__ = [
+    "IBP",
+    "BernoulliProcess",
+    "BetaProcess",
+    "BinaryMatrix",
+    "FiniteIBP",
+    "StickBreaking",
+    "StickBreakingIBP",
+]

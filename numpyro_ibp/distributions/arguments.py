@@ -1,0 +1,35 @@
+"""Argument handling that the distributions share."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro.distributions import Distribution
+
+from numpyro_ibp.checks import is_traced
+
+
+def as_array(value: Any) -> Any:
+    """Turn a list, or a pandas object, into an array. Concrete values stay concrete under `jit`."""
+    if isinstance(value, jax.Array | np.ndarray | float | int):
+        return value
+    return jnp.asarray(value) if is_traced(value) else np.asarray(value)
+
+
+def check_event_shape(distribution: Distribution, value: Any, axes: str) -> None:
+    """Require the value to end in the event shape. NumPyro would broadcast it silently."""
+    shape, expected = np.shape(value), distribution.event_shape
+    if shape[-len(expected) :] != expected:
+        raise ValueError(
+            f"{type(distribution).__name__} has event shape {axes} = {expected}, but the value "
+            f"has shape {shape}. Pass a value whose shape ends in the event shape, or build the "
+            "distribution with the value's sizes."
+        )
+
+
+def check_key(key: jax.Array | None) -> jax.Array:
+    """Require a random key, which NumPyro passes as None when no seed was given."""
+    if key is None:
+        raise ValueError("key is None. Pass jax.random.key(0), or seed the model.")
+    return key

@@ -1,0 +1,225 @@
+"""Two priors on the weights themselves, as probabilities or as logits."""
+
+# NumPyro declares its class-level tables as plain dicts and lists.
+# ruff: noqa: RUF012
+
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import digamma, polygamma
+from jax.typing import ArrayLike
+from numpyro.distributions import Distribution, constraints
+from numpyro.distributions.util import promote_shapes, validate_sample
+from scipy.special import betainc, gammaincc
+
+from numpyro_ibp.checks import check_broadcast, check_count, check_positive, is_traced
+from numpyro_ibp.distributions.arguments import as_array, check_event_shape, check_key
+from numpyro_ibp.distributions.supports import DecreasingLogits, DecreasingWeights, WideLogits
+from numpyro_ibp.process.draws import draw_beta_logits, draw_stick_logits
+from numpyro_ibp.process.moments import stick_logit_moments, stick_moments
+from numpyro_ibp.process.special import log_beta, never_rising
+
+# Warn when more of a weight's law than this lies where a float cannot tell it from 0 or 1.
+_MOST_LOST_MASS = 1e-3
+
+
+def _precision() -> np.finfo:
+    return np.finfo(jnp.result_type(float))
+
+
+class _Weights(Distribution):
+    """A law for vectors of `truncation` weights, or of their logits."""
+
+    pytree_aux_fields = ("as_logits",)
+
+    def __init__(
+        self,
+        batch_shape: tuple[int, ...],
+        truncation: int,
+        as_logits: bool,
+        validate_args: bool | None,
+    ) -> None:
+        self.as_logits = bool(as_logits)
+        event_shape = (check_count("truncation", truncation),)
+        super().__init__(batch_shape, event_shape, validate_args=validate_args)
+        if self.as_logits or is_traced(self.get_args()):
+            return
+        lost = np.max(self._lost_mass(), initial=0.0)
+        if lost > _MOST_LOST_MASS:
+            warnings.warn(
+                f"With these parameters a weight of {type(self).__name__} rounds to 0 or 1 in "
+                f"{_precision().dtype} with probability {lost:.2g}, so draws are clamped and NUTS "
+                "is biased. Pass as_logits=True, and give the result to "
+                "BernoulliProcess(logits=...).",
+                # Past the subclass's constructor and NumPyro's metaclass.
+                stacklevel=4,
+            )
+
+    @property
+    def truncation(self) -> int:
+        """K, the number of slots."""
+        return self.event_shape[0]
+
+    def sample(self, key: Array | None, sample_shape: tuple[int, ...] = ()) -> Array:
+        logits = self._draw_logits(check_key(key), (*sample_shape, *self.batch_shape))
+        return logits if self.as_logits else self._to_weights(logits)
+
+    @validate_sample
+    def log_prob(self, value: ArrayLike) -> Array:
+        value = as_array(value)
+        check_event_shape(self, value, "(truncation,)")
+        return _log_prob(self, value)
+
+    @property
+    def mean(self) -> Array:
+        return jnp.broadcast_to(self._moments()[0], self.shape())
+
+    @property
+    def variance(self) -> Array:
+        return jnp.broadcast_to(self._moments()[1], self.shape())
+
+    def _to_weights(self, logits: Array) -> Array:
+        # Clamped so that every draw has a finite density.
+        return jnp.clip(jax.nn.sigmoid(logits), _precision().tiny, 1 - _precision().epsneg)
+
+    def _draw_logits(self, key: Array, shape: tuple[int, ...]) -> Array:
+        raise NotImplementedError
+
+    def _log_density(self, value: Array) -> Array:
+        raise NotImplementedError
+
+    def _moments(self) -> tuple[Array, Array]:
+        raise NotImplementedError
+
+    def _lost_mass(self) -> np.ndarray:
+        """The largest probability, over the slots, that a weight rounds to 0 or 1."""
+        raise NotImplementedError
+
+
+@jax.jit
+def _log_prob(weights: _Weights, value: Array) -> Array:
+    value = jnp.asarray(value, dtype=float)
+    return jnp.where(weights.support(value), weights._log_density(value), -jnp.inf)
+
+
+class StickBreaking(_Weights):
+    """The `truncation` largest weights of the one-parameter beta process, in decreasing order.
+
+    πₖ = ν₁ ⋯ νₖ, with independent Beta(α, 1) factors.
+
+    :param alpha: the mean of the sum of all the weights, kept or not; positive.
+    :param truncation: K, the number of slots.
+    :param as_logits: make the value logit(π). In float32, π itself underflows near slot 87α.
+    """
+
+    arg_constraints = {"alpha": constraints.positive}
+    reparametrized_params = ["alpha"]
+
+    def __init__(
+        self,
+        alpha: ArrayLike,
+        *,
+        truncation: int,
+        as_logits: bool = False,
+        validate_args: bool | None = None,
+    ) -> None:
+        self.alpha = as_array(alpha)
+        check_positive("alpha", self.alpha)
+        super().__init__(jnp.shape(self.alpha), truncation, as_logits, validate_args)
+
+    @constraints.dependent_property(is_discrete=False, event_dim=1)
+    def support(self) -> constraints.Constraint:
+        return DecreasingLogits() if self.as_logits else DecreasingWeights()
+
+    def _draw_logits(self, key: Array, shape: tuple[int, ...]) -> Array:
+        return draw_stick_logits(key, self.alpha, self.truncation, shape)
+
+    def _to_weights(self, logits: Array) -> Array:
+        return never_rising(super()._to_weights(logits))
+
+    def _log_density(self, value: Array) -> Array:
+        # α^K π_K^α ∏ 1/πₖ, and for logits a Jacobian of ∏ πₖ (1 − πₖ).
+        if self.as_logits:
+            log_last, per_slot = jax.nn.log_sigmoid(value[..., -1]), jax.nn.log_sigmoid(-value)
+        else:
+            log_last, per_slot = jnp.log(value[..., -1]), -jnp.log(value)
+        return self.truncation * jnp.log(self.alpha) + self.alpha * log_last + per_slot.sum(-1)
+
+    def _moments(self) -> tuple[Array, Array]:
+        moments = stick_logit_moments if self.as_logits else stick_moments
+        return moments(self.alpha, self.truncation)
+
+    def _lost_mass(self) -> np.ndarray:
+        # −α log πₖ is Gamma(k, 1).
+        alpha = np.asarray(self.alpha, np.float64)
+        last_is_zero = gammaincc(self.truncation, -alpha * np.log(_precision().tiny))
+        return np.maximum(last_is_zero, -np.expm1(-alpha * _precision().epsneg))
+
+
+class BetaProcess(_Weights):
+    """`truncation` independent Beta(αβ / K, β) weights: the finite two-parameter beta process.
+
+    :param alpha: positive. The weights sum to αK / (α + K) on average.
+    :param beta: the concentration; positive.
+    :param truncation: K, the number of slots.
+    :param as_logits: make the value logit(π). In float32, π itself underflows once αβ / K is
+        below about 0.08.
+    """
+
+    arg_constraints = {"alpha": constraints.positive, "beta": constraints.positive}
+    reparametrized_params = ["alpha", "beta"]
+
+    def __init__(
+        self,
+        alpha: ArrayLike,
+        beta: ArrayLike = 1.0,
+        *,
+        truncation: int,
+        as_logits: bool = False,
+        validate_args: bool | None = None,
+    ) -> None:
+        alpha, beta = as_array(alpha), as_array(beta)
+        check_positive("alpha", alpha)
+        check_positive("beta", beta)
+        batch_shape = check_broadcast(alpha=alpha, beta=beta)
+        self.alpha, self.beta = promote_shapes(alpha, beta)
+        super().__init__(batch_shape, truncation, as_logits, validate_args)
+
+    @constraints.dependent_property(is_discrete=False, event_dim=1)
+    def support(self) -> constraints.Constraint:
+        if self.as_logits:
+            return WideLogits()
+        return constraints.independent(constraints.unit_interval, 1)
+
+    def _beta_parameters(self) -> tuple[Array, Array]:
+        """The two parameters of each weight's Beta law, with a last axis for the slots."""
+        b = jnp.asarray(self.beta, dtype=float)[..., None]
+        return jnp.expand_dims(self.alpha, -1) * b / self.truncation, b
+
+    def _draw_logits(self, key: Array, shape: tuple[int, ...]) -> Array:
+        return draw_beta_logits(key, *self._beta_parameters(), (*shape, self.truncation))
+
+    def _log_density(self, value: Array) -> Array:
+        a, b = self._beta_parameters()
+        if self.as_logits:
+            per_slot = a * jax.nn.log_sigmoid(value) + b * jax.nn.log_sigmoid(-value)
+        else:
+            # A power of 0 must not meet the log of 0, but must keep its gradient elsewhere.
+            log_weights = jnp.log(jnp.where((value == 0) & (a == 1), 1.0, value))
+            log_rests = jnp.log1p(-jnp.where((value == 1) & (b == 1), 0.0, value))
+            per_slot = (a - 1) * log_weights + (b - 1) * log_rests
+        return (per_slot - log_beta(a, b)).sum(-1)
+
+    def _moments(self) -> tuple[Array, Array]:
+        a, b = self._beta_parameters()
+        if self.as_logits:
+            return digamma(a) - digamma(b), polygamma(1, a) + polygamma(1, b)
+        return a / (a + b), a / (a + b) * b / (a + b) / (a + b + 1)
+
+    def _lost_mass(self) -> np.ndarray:
+        b = np.asarray(self.beta, np.float64)
+        a = np.asarray(self.alpha, np.float64) * b / self.truncation
+        return betainc(a, b, float(_precision().tiny)) + betainc(b, a, float(_precision().epsneg))

@@ -1,0 +1,98 @@
+"""Random weights and random matrices. `shape` is the sample shape plus the batch shape."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from numpyro_ibp.process.moments import feature_rate, num_features_log_probs
+from numpyro_ibp.process.special import as_floats, logit_from_log, never_rising
+
+
+def _positive_exponential(key: Array, shape: tuple[int, ...]) -> Array:
+    """Exponential draws that are never 0, which `jax.random.exponential` is once in 2²³."""
+    smallest = jnp.finfo(jnp.result_type(float)).eps / 2
+    return jnp.maximum(jax.random.exponential(key, shape), smallest)
+
+
+@partial(jax.jit, static_argnames="shape")
+def draw_beta_logits(key: Array, a: ArrayLike, b: ArrayLike, shape: tuple[int, ...]) -> Array:
+    """Logits of Beta(a, b) draws. They and their gradients hold for tiny a and b."""
+    gamma_key, boost_key = jax.random.split(key)
+    # One call for both, since each call of the gamma sampler takes seconds to compile.
+    both = jnp.stack([jnp.broadcast_to(value, shape) for value in as_floats(a, b)])
+    # Gamma(a) = Gamma(a + 1) · U^(1/a). `loggamma` does this too, but its gradient goes
+    # through the draw itself, which underflows.
+    log_gammas = jnp.log(jax.random.gamma(gamma_key, both + 1))
+    log_gammas -= jax.random.exponential(boost_key, both.shape) / both
+    return log_gammas[0] - log_gammas[1]
+
+
+@partial(jax.jit, static_argnames=("truncation", "shape"))
+def draw_stick_logits(
+    key: Array, alpha: ArrayLike, truncation: int, shape: tuple[int, ...]
+) -> Array:
+    """Logits of the first `truncation` stick-breaking weights."""
+    gaps = _positive_exponential(key, (*shape, truncation)) / jnp.asarray(alpha)[..., None]
+    return never_rising(logit_from_log(-jnp.cumsum(gaps, axis=-1)))
+
+
+@partial(jax.jit, static_argnames=("num_rows", "shape"))
+def draw_rows(key: Array, logits: Array, num_rows: int, shape: tuple[int, ...]) -> Array:
+    """Independent rows, given the logit of each slot's weight."""
+    logits = jnp.asarray(logits, dtype=float)[..., None, :]
+    # One float32 uniform would give every weight, however small, a chance of 2⁻²³, and so put
+    # stray ones in a large matrix. The rarer outcome is drawn, from two uniforms.
+    rare = jax.random.bernoulli(
+        key, jax.nn.sigmoid(-jnp.abs(logits)), (*shape, num_rows, logits.shape[-1]), mode="high"
+    )
+    return (rare ^ (logits > 0)).astype(jnp.int32)
+
+
+def _draw_first_rows(
+    key: Array, num_rows: int, beta: Array, discount: Array, shape: tuple[int, ...]
+) -> Array:
+    """The first row to hold each feature, counted from 1, by bisection on its exact CDF."""
+    target = jax.random.uniform(key, shape) * feature_rate(num_rows, 1.0, beta, discount)
+
+    def halve(_: int, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, high = bounds
+        middle = low + (high - low) // 2
+        reached = (feature_rate(middle, 1.0, beta, discount) > target) | (low == high)
+        return jnp.where(reached, low, middle + 1), jnp.where(reached, middle, high)
+
+    bounds = jnp.ones(shape, jnp.int32), jnp.full(shape, num_rows, jnp.int32)
+    return jax.lax.fori_loop(0, num_rows.bit_length(), halve, bounds)[0]
+
+
+@partial(jax.jit, static_argnames=("num_rows", "truncation", "shape"))
+def draw_ibp(
+    key: Array,
+    num_rows: int,
+    truncation: int,
+    alpha: ArrayLike,
+    beta: ArrayLike,
+    discount: ArrayLike,
+    shape: tuple[int, ...],
+) -> Array:
+    """The IBP given at most `truncation` features, in random slots, with no loop over rows.
+
+    Given their number the features are independent. Each has a first row n, and the later rows
+    hold it with a weight that is Beta(1 − σ, β + σ + n − 1).
+    """
+    count_key, slot_key, first_key, weight_key, row_key = jax.random.split(key, 5)
+    rate = feature_rate(num_rows, alpha, beta, discount)
+    log_probs = num_features_log_probs(rate, truncation)
+    num_features = jax.random.categorical(count_key, log_probs, shape=shape)
+    slots = jnp.broadcast_to(jnp.arange(truncation), (*shape, truncation))
+    ranks = jax.random.permutation(slot_key, slots, axis=-1, independent=True)
+    occupied = ranks < num_features[..., None]
+
+    beta, discount = (value[..., None] for value in as_floats(beta, discount))
+    first = _draw_first_rows(first_key, num_rows, beta, discount, slots.shape)
+    logits = draw_beta_logits(weight_key, 1 - discount, beta + discount + (first - 1), slots.shape)
+    later = draw_rows(row_key, logits, num_rows, shape)
+    rows, first = jnp.arange(1, num_rows + 1)[:, None], first[..., None, :]
+    return jnp.where(rows > first, later, rows == first) * occupied[..., None, :]

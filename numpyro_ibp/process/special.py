@@ -1,0 +1,87 @@
+"""Special functions that keep their relative accuracy, and their gradients', in float32.
+
+At a million rows a log-gamma is about 10⁷ and float32 knows it to the nearest whole number, so
+differences of log-gammas are never formed here by subtraction.
+"""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+# Arguments are moved this far up, where the asymptotic series are good to about 1e-14.
+SHIFT = 8
+
+# log Γ(z) exceeds Stirling's formula by this polynomial in 1/z², divided by z.
+_STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360)
+
+
+def as_floats(*values: ArrayLike) -> list[Array]:
+    """The values as arrays of JAX's default floating-point type."""
+    return [jnp.asarray(value, dtype=float) for value in values]
+
+
+def polynomial(coefficients: Sequence[ArrayLike], x: Array) -> Array:
+    """Σ coefficients[i] · xⁱ."""
+    total = jnp.zeros_like(x)
+    for coefficient in reversed(coefficients):
+        total = total * x + coefficient
+    return total
+
+
+def exprel(x: Array) -> Array:
+    """(eˣ − 1) / x, smooth through 0."""
+    small = jnp.abs(x) < 0.25
+    near, far = jnp.where(small, x, 0.0), jnp.where(small, 1.0, x)
+    series = polynomial([1 / math.factorial(i + 1) for i in range(12)], near)
+    return jnp.where(small, series, jnp.expm1(far) / far)
+
+
+def logrel(x: Array) -> Array:
+    """log(1 + x) / x, smooth through 0."""
+    small = jnp.abs(x) < 0.25
+    near, far = jnp.where(small, x, 0.0), jnp.where(small, 1.0, x)
+    # log(1 + x) = 2 atanh(x / (2 + x)), whose series converges much faster.
+    series = polynomial([2 / (2 * i + 1) for i in range(9)], (near / (2 + near)) ** 2)
+    return jnp.where(small, series / (2 + near), jnp.log1p(far) / far)
+
+
+@jax.jit
+def log_rising_ratio(start: ArrayLike, offset: ArrayLike, length: ArrayLike) -> Array:
+    """log[(start + offset)ₙ / (start)ₙ], where (x)ₙ = Γ(x + n) / Γ(x) and n is `length`.
+
+    Needs start > 0, start + offset > 0 and length ≥ 0. The length need not be whole.
+    """
+    x, d, n = jnp.broadcast_arrays(*as_floats(start, offset, length))
+
+    def step(x: Array, d: Array, n: Array) -> Array:
+        # What the result loses when x grows by one.
+        return jnp.log1p(d / x * (n / (x + d + n)))
+
+    shifted = step(x[..., None] + jnp.arange(SHIFT), d[..., None], n[..., None]).sum(-1)
+    x = x + SHIFT
+    # Stirling's formula for the four log-gammas, grouped so that no term dwarfs the result.
+    leading = n * jnp.log1p(d / (x + n)) + d * jnp.log1p(n / (x + d)) - (x - 0.5) * step(x, d, n)
+    inverse = 1 / jnp.stack([x + n + d, x + n, x + d, x])
+    excess = inverse * polynomial(_STIRLING, inverse**2)
+    return shifted + leading + ((excess[0] - excess[1]) - (excess[2] - excess[3]))
+
+
+def log_beta(a: Array, b: Array) -> Array:
+    """log B(a, b), for tiny and huge arguments alike."""
+    return jnp.log(1 / a + 1 / b) - log_rising_ratio(1.0, a, b)
+
+
+def logit_from_log(log_weights: Array) -> Array:
+    """logit(π) from log π, without forming π."""
+    return log_weights - jnp.log(-jnp.expm1(log_weights))
+
+
+def never_rising(values: Array) -> Array:
+    """Undo the rounding that lets a decreasing sequence rise, leaving gradients as they are."""
+    fixed = jax.lax.stop_gradient(values)
+    lowest = jax.lax.cummin(fixed, axis=values.ndim - 1)
+    return values + jnp.where(lowest < fixed, lowest - fixed, 0.0)
