@@ -26,7 +26,7 @@ class _NoParameters:
 
 
 def _decreasing(x: Array) -> Array:
-    # Ties are allowed: in float32, one draw of 500 sticks in a few hundred rounds to one.
+    # Ties are allowed: in float32, neighbours among hundreds of sticks can round together.
     return (x[..., 1:] <= x[..., :-1]).all(-1)
 
 

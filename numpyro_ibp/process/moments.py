@@ -75,7 +75,7 @@ def feature_rate(
     series -= polynomial(coefficients, (1 / y) ** 2)
     tail = remaining * _share(c, gap) * logrel(remaining / y) + c * series
 
-    c_times_g = head + tail
+    c_times_g = head + jnp.where(remaining > 0, tail, 0.0)
     return alpha * (1 + c_times_g * exprel(discount / c * c_times_g))
 
 

@@ -66,8 +66,10 @@ def log_rising_ratio(start: ArrayLike, offset: ArrayLike, length: ArrayLike) -> 
     # Stirling's formula for the four log-gammas, grouped so that no term dwarfs the result.
     leading = n * jnp.log1p(d / (x + n)) + d * jnp.log1p(n / (x + d)) - (x - 0.5) * step(x, d, n)
     inverse = 1 / jnp.stack([x + n + d, x + n, x + d, x])
-    excess = inverse * polynomial(_STIRLING, inverse**2)
-    return shifted + leading + ((excess[0] - excess[1]) - (excess[2] - excess[3]))
+    # The four 1/(12z) are combined by hand, or a tiny offset would be lost in their rounding.
+    first = _STIRLING[0] * (d * inverse[2]) * (n * inverse[1]) * (inverse[0] + inverse[3])
+    rest = inverse**3 * polynomial(_STIRLING[1:], inverse**2)
+    return shifted + leading + first + ((rest[0] - rest[1]) - (rest[2] - rest[3]))
 
 
 def log_beta(a: Array, b: Array) -> Array:
