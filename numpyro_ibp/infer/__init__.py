@@ -1,0 +1,1 @@
+"""Adapters between NumPyro and the samplers."""

@@ -1,0 +1,17 @@
+"""The state of `IBPGibbs`."""
+
+from typing import Any, NamedTuple
+
+from jax import Array
+
+
+class IBPGibbsState(NamedTuple):
+    """Any field can be named in `MCMC.run(..., extra_fields=...)`."""
+
+    z: dict[str, Array]  # every latent site, on its own support
+    rng_key: Array
+    auxiliary: Any  # what the plan carries besides the sites
+    num_features: Array  # slots in use
+    log_density: Array
+    flip_rate: Array  # the share of Z's entries that the iteration changed
+    tail_mass: Array  # the prior probability that more slots are needed

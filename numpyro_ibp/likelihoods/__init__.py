@@ -1,0 +1,1 @@
+"""Likelihoods: densities, sufficient statistics and conditional updates, in pure JAX."""

@@ -1,0 +1,85 @@
+"""Random numbers that fuse into the arithmetic that uses them.
+
+On CPU, JAX's Threefry costs three times the two matrix products of a sweep, and each call site
+adds a loop to compile. So an iteration draws a few 64-bit seeds from its JAX key, and expands
+each with a keyed integer hash of the position in the array.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+Seed = Array  # two uint32 words
+Shape = tuple[int, ...]
+
+
+def seeds(key: Array, count: int) -> tuple[Array, Array]:
+    """The next JAX key, and `count` independent seeds."""
+    keys = jax.random.split(key, count + 1)
+    return keys[0], jax.random.key_data(keys[1:])[:, :2]
+
+
+def fold(seed: Seed, index: ArrayLike) -> Seed:
+    """Another stream of the same seed for each index. Nested folds add their indices."""
+    odd = np.array([0x9E3779B9, 0xBB67AE85], np.uint32)
+    return seed + jnp.asarray(index).astype(jnp.uint32) * odd
+
+
+def _mix(x: Array) -> Array:
+    # The shifts and multipliers are those of MurmurHash3's finaliser (Appleby).
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)
+
+
+def _integers(seed: Seed, shape: Shape, bits: int) -> Array:
+    position = lax.iota(jnp.uint32, math.prod(shape)).reshape(shape)
+    word = _mix(_mix(position ^ seed[0]) + seed[1])
+    return (word >> (32 - bits)).astype(jnp.int32).astype(float)
+
+
+def uniform(seed: Seed, shape: Shape = ()) -> Array:
+    """Uniform on the open unit interval, in steps of 2⁻³¹ near zero, so rare events stay rare."""
+    u = (_integers(seed, shape, 31) + 0.5) * 2.0**-31
+    return jnp.minimum(u, 1 - jnp.finfo(u.dtype).epsneg)
+
+
+def normal(seed: Seed, shape: Shape = ()) -> Array:
+    return math.sqrt(2) * lax.erf_inv((_integers(seed, shape, 23) + 0.5) * 2.0**-22 - 1)
+
+
+def categorical(seed: Seed, logits: Array) -> Array:
+    """One index along the last axis, by the largest Gumbel-perturbed logit."""
+    return jnp.argmax(logits - jnp.log(-jnp.log(uniform(seed, logits.shape))), axis=-1)
+
+
+def log_gamma(seed: Seed, shape_parameter: Array) -> Array:
+    """Logs of Gamma draws, by Marsaglia and Tsang's rejection method, all entries at once."""
+    shape = shape_parameter.shape
+    # Gamma(a) is Gamma(a + 1) · U^(1/a), which holds below a = 1 and cannot underflow in logs.
+    d = shape_parameter + 2 / 3
+
+    def attempt(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        i, log_cube, done = carry
+        x = normal(fold(seed, i), shape)
+        y = x * lax.rsqrt(9 * d)
+        proposal = 3 * jnp.log1p(y)
+        bound = x**2 / 2 + d * (proposal - y * (3 + y * (3 + y)))
+        accept = (y > -1) & (jnp.log(uniform(fold(seed, i + 1), shape)) < bound)
+        return i + 2, jnp.where(done, log_cube, proposal), done | accept
+
+    start = (jnp.array(1), jnp.zeros_like(d), ~jnp.isfinite(d))
+    _, log_cube, _ = lax.while_loop(lambda carry: ~carry[2].all(), attempt, start)
+    return jnp.log(d) + log_cube + jnp.log(uniform(seed, shape)) / shape_parameter
+
+
+def logistic(seed: Seed, shape: Shape = ()) -> Array:
+    """Standard logistic noise: `logit + noise > 0` is a Bernoulli draw."""
+    integer = _integers(seed, shape, 32)
+    # The sign comes apart from the size, so that both tails have the fine steps of `uniform`.
+    tail = (abs(integer + 0.5)) * 2.0**-32
+    return jnp.sign(integer + 0.5) * jnp.log(1 / tail - 1)

@@ -1,0 +1,1 @@
+"""Markov chain steps as pure functions of their state."""

@@ -1,0 +1,81 @@
+"""The weights of `StickBreakingIBP`, held as auxiliary state: logs of the decreasing sticks.
+
+Their joint density, α^K · min(π)^α / ∏ π, is symmetric. So the step ignores the order, which
+lets sticks pass each other, and then sorts the slots: that does the work of swap moves.
+"""
+
+import jax.numpy as jnp
+from jax import Array
+
+from numpyro_ibp.samplers import shrinkage
+
+
+def _log_complement(sticks: Array) -> Array:
+    return jnp.where(sticks > -1, jnp.log(-jnp.expm1(sticks)), jnp.log1p(-jnp.exp(sticks)))
+
+
+def logits(sticks: Array) -> Array:
+    return sticks - _log_complement(sticks)
+
+
+def init(counts: Array, num_rows: int, alpha: Array) -> Array:
+    """Decreasing sticks near the slots' shares of the rows."""
+    share = jnp.log((counts + 0.5) / (num_rows + 1))
+    return jnp.sort(share, descending=True) - jnp.arange(len(counts)) * jnp.minimum(1 / alpha, 0.01)
+
+
+def step(
+    seeds: Array, sticks: Array, counts: Array, num_rows: int, alpha: Array
+) -> tuple[Array, Array]:
+    """Redraw the sticks given the counts, from two seeds. Returns them and the slots' new order."""
+
+    def log_ratio(new: Array, old: Array, counts: Array) -> Array:
+        off = _log_complement(new) - _log_complement(old)
+        return counts * (new - old) + (num_rows - counts) * off
+
+    # Given the smallest, the others are independent and lie above it.
+    low = jnp.full_like(sticks, sticks[-1])
+    above = shrinkage.step(
+        seeds[0], lambda new: log_ratio(new, sticks, counts), sticks, low, jnp.zeros_like(low)
+    )
+    # Under the prior, u = (smallest / next smallest)^α is uniform.
+    top = above[:-1].min(initial=0.0)
+    u = shrinkage.step(
+        seeds[1],
+        lambda u: log_ratio(top + jnp.log(u) / alpha, sticks[-1], counts[-1]),
+        jnp.exp(alpha * (sticks[-1] - top)),
+        jnp.zeros(()),
+        jnp.ones(()),
+    )
+    smallest = top + jnp.log(u) / alpha
+    sticks = above.at[-1].set(jnp.where(jnp.isfinite(smallest), smallest, sticks[-1]))
+    order = jnp.argsort(-sticks)
+    return sticks[order], order
+
+
+def _head(sticks: Array, counts: Array) -> tuple[Array, Array]:
+    """Which slots come no later than the last one in use, and that one's stick."""
+    index = jnp.arange(len(sticks))
+    head = index <= jnp.where(counts > 0, index, -1).max()
+    return head, jnp.where(head, sticks, 0).min()
+
+
+def stretch(sticks: Array, counts: Array, alpha: Array, new_alpha: Array) -> Array:
+    """Carry the trailing empty slots' sticks to a new α, so that they do not hold α back."""
+    head, last = _head(sticks, counts)
+    return jnp.where(head, sticks, last + (sticks - last) * (alpha / new_alpha))
+
+
+def log_kernel(
+    sticks: Array, counts: Array, num_rows: int, alpha: Array, new_alpha: Array
+) -> Array:
+    """The log density of `new_alpha` along the path of `stretch`, up to a constant."""
+    head, last = _head(sticks, counts)
+    empty = num_rows * _log_complement(stretch(sticks, counts, alpha, new_alpha))
+    return jnp.where(head, jnp.log(new_alpha), empty).sum() + new_alpha * last
+
+
+def log_density(sticks: Array, counts: Array, num_rows: int, alpha: Array) -> Array:
+    """The joint log density of Z and the log sticks."""
+    slots = jnp.log(alpha) + counts * sticks + (num_rows - counts) * _log_complement(sticks)
+    return slots.sum() + alpha * sticks[-1]

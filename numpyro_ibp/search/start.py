@@ -1,0 +1,114 @@
+"""From a data matrix to a start for the sampler: scaling, missing cells and large data."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from numpyro_ibp.search import candidates
+from numpyro_ibp.search.climb import assign, entry_costs, search
+from numpyro_ibp.search.score import Matrix, Problem, evaluate
+
+_MAX_ROWS = 4000  # the search sees a sample of larger data, and then assigns every row
+
+
+class Start(NamedTuple):
+    Z: np.ndarray  # (rows, features) of bool, the commonest feature first
+    A: Matrix
+    offset: Matrix
+    noise_scale: float
+    feature_scale: float
+
+    def in_slots(self, slots: int) -> tuple[np.ndarray, Matrix]:
+        """Z and A, with empty slots added to make up the number."""
+        spare = (0, slots - len(self.A))
+        return np.pad(self.Z, ((0, 0), spare)), np.pad(self.A, (spare, (0, 0)))
+
+
+def column_means(X: Matrix) -> Matrix:
+    """The mean of each column's observed cells, or zero if it has none."""
+    return np.nansum(X, 0) / np.maximum((~np.isnan(X)).sum(0), 1)
+
+
+def _fill(X: Matrix, observed: Matrix) -> Matrix:
+    """Fill the missing cells of X, which hold the column means, from a low-rank fit."""
+    for _ in range(12):
+        mean = X.mean(0)
+        values, vectors = candidates.leading_directions(X - mean)
+        rank = min(candidates.signal_rank(values, X.shape), len(values) // 2)
+        U = vectors[:, :rank]
+        X = np.where(observed > 0, X, mean + U @ (U.T @ (X - mean)))
+    return X
+
+
+def _fit(rng: np.random.Generator, X: Matrix, Z: Matrix, offset: bool, max_features: int) -> Start:
+    """Search from Z, on data of unit scale."""
+    missing = np.isnan(X)
+    observed = None
+    if missing.any():
+        observed = 1.0 - missing
+        X = _fill(np.where(missing, column_means(X), X), observed)
+    Y = X - X.mean(0) if offset else X
+    whole = problem = Problem(Y, observed, X.shape[1], offset, max_features)
+    if observed is None and X.shape[1] > len(X):
+        # The score ignores rotations of the columns, and N of them can carry all the data.
+        values, vectors = candidates.leading_directions(Y)
+        problem = problem._replace(Y=vectors * values)
+    problem, model = search(rng, problem, Z)
+    model = evaluate(whole if observed is None else problem, model.Z)
+    rest = column_means(np.where(missing, np.nan, X - model.Z @ model.A)) * offset
+    return Start(model.Z, model.A, rest, model.noise_variance**0.5, model.feature_variance**0.5)
+
+
+def _extend(X: Matrix, start: Start) -> tuple[Matrix, Matrix]:
+    """Assign all rows to features found on a sample. Returns Z and the rows' squared errors."""
+    shares = start.Z.mean(0)
+    costs = entry_costs(start.Z, start.noise_scale**2)
+    inverse = np.linalg.pinv(start.A, rcond=1e-2)
+    Z, errors = np.empty((len(X), len(shares)), bool), np.empty(len(X))
+    for first in range(0, len(X), _MAX_ROWS):
+        part = slice(first, first + _MAX_ROWS)
+        Y = X[part] - start.offset
+        observed = ~np.isnan(Y)
+        Y = np.where(observed, Y, shares @ start.A)
+        guess = (shares + (Y - shares @ start.A) @ inverse > 0.5).astype(float)
+        mask = None if observed.all() else observed.astype(float)
+        Z[part] = assign(guess, start.A, Y - guess @ start.A, mask, costs)
+        errors[part] = (((Y - Z[part] @ start.A) * observed) ** 2).sum(1)
+    return Z, errors
+
+
+def _find_start(rng: np.random.Generator, X: Matrix, offset: bool, max_features: int) -> Start:
+    rows = rng.permutation(len(X))[:_MAX_ROWS] if len(X) > _MAX_ROWS else np.arange(len(X))
+    sample = np.asarray(X[rows], float)
+    center = column_means(sample) * offset
+    scale = (
+        float(np.sqrt(np.nansum((sample - center) ** 2) / max((~np.isnan(sample)).sum(), 1))) or 1.0
+    )
+
+    def fit(rows: np.ndarray, Z: Matrix) -> Start:
+        Z, A, rest, noise, feature = _fit(rng, (X[rows] - center) / scale, Z, offset, max_features)
+        return Start(Z, A * scale, center + rest * scale, noise * scale, feature * scale)
+
+    start = fit(rows, np.zeros((len(rows), 0)))
+    Z = start.Z > 0
+    if len(rows) < len(X):
+        # Features too rare for the sample show in the rows that it fits worst.
+        Z, errors = _extend(X, start)
+        rows = np.union1d(rows, np.argsort(-errors)[: _MAX_ROWS // 8])
+        start = fit(rows, Z[rows][:, Z[rows].any(0)].astype(float))
+        Z, _ = _extend(X, start)
+        Z[rows] = start.Z
+    order = np.argsort(-Z.sum(0), kind="stable")
+    return start._replace(Z=Z[:, order], A=start.A[order])
+
+
+def find_starts(
+    rng: np.random.Generator, X: Matrix, count: int, *, offset: bool, max_features: int
+) -> list[Start]:
+    """Independent searches for a Z of high linear-Gaussian posterior density. NaN is missing."""
+    # The products are small: BLAS's own threads gain nothing, and crawl on a busy machine.
+    with threadpool_limits(1, "blas"), ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(lambda r: _find_start(r, X, offset, max_features), rng.spawn(count)))

@@ -1,0 +1,62 @@
+"""Comparing samplers with exact answers, at tolerances set by the Monte Carlo error."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import stats
+
+# Hundreds of statistics are tested, each of which passes this by chance with probability 7e-6.
+MAX_Z = 4.5
+
+
+def all_matrices(rows, slots):
+    """Every binary matrix, in the order of `matrix_index`."""
+    return np.array(list(itertools.product((0, 1), repeat=rows * slots))).reshape(-1, rows, slots)
+
+
+def matrix_index(Z):
+    return Z.ravel() @ 2 ** jnp.arange(Z.size)[::-1]
+
+
+def run_chains(kernel, args, record, *, chains, burn, steps, seed=0, init_params=None):
+    """`record(z)` at each iteration of independent chains, as (chains, steps, ...)."""
+    state = kernel.init(jax.random.key(seed), burn, init_params, args, {})
+
+    def step(state, _):
+        state = kernel.sample(state, args, {})
+        return state, record(state.z)
+
+    def chain(key):
+        return jax.lax.scan(step, state._replace(rng_key=key), length=burn + steps)[1]
+
+    keys = jax.random.split(jax.random.key(seed + 1), chains)
+    return np.asarray(jax.jit(lambda keys: jax.lax.map(chain, keys))(keys))[:, burn:]
+
+
+def z_scores(chain_means, expected):
+    """Errors in units of the standard error, which comes from the spread of independent chains."""
+    error = chain_means.std(0, ddof=1) / np.sqrt(len(chain_means))
+    t = (chain_means.mean(0) - expected) / np.maximum(error, 1e-12)
+    return stats.norm.isf(stats.t.sf(abs(t), len(chain_means) - 1))
+
+
+def worst_matrix_z(indices, log_posterior, matrices):
+    """The largest z over the likely matrices, the entries, and the law of the feature count."""
+    posterior = np.exp(log_posterior - np.max(log_posterior))
+    posterior /= posterior.sum()
+    used = matrices.any(1).sum(1)
+    events = np.column_stack(
+        [
+            np.eye(len(matrices)),
+            matrices.reshape(len(matrices), -1),
+            used[:, None] == np.arange(matrices.shape[2] + 1),
+        ]
+    )
+    expected = posterior @ events
+    # Rarer events have too few visits in a chain for the spread to be a fair standard error.
+    common = np.minimum(expected, 1 - expected) * indices.shape[1] > 10
+    assert common.sum() >= 10
+    visits = np.stack([np.bincount(chain, minlength=len(matrices)) for chain in indices])
+    return z_scores(visits @ events[:, common] / indices.shape[1], expected[common]).max()
