@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import Distribution
+from numpyro.distributions.util import promote_shapes
 
-from numpyro_ibp.checks import is_traced
+from numpyro_ibp.checks import check_broadcast, check_positive, is_traced
 
 
 def as_array(value: Any) -> Any:
@@ -15,6 +16,15 @@ def as_array(value: Any) -> Any:
     if isinstance(value, jax.Array | np.ndarray | float | int):
         return value
     return jnp.asarray(value) if is_traced(value) else np.asarray(value)
+
+
+def positive_parameters(**parameters: Any) -> tuple[list[Any], tuple[int, ...]]:
+    """Check the parameters, and return them with equally many axes, and their batch shape."""
+    arrays = {name: as_array(value) for name, value in parameters.items()}
+    for name, value in arrays.items():
+        check_positive(name, value)
+    batch_shape = check_broadcast(**arrays)
+    return list(promote_shapes(*arrays.values())), batch_shape
 
 
 def check_event_shape(distribution: Distribution, value: Any, axes: str) -> None:

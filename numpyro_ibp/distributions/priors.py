@@ -11,7 +11,7 @@ from numpyro.distributions import constraints
 from numpyro.distributions.util import promote_shapes
 
 from numpyro_ibp.checks import check_broadcast, check_positive, check_process
-from numpyro_ibp.distributions.arguments import as_array
+from numpyro_ibp.distributions.arguments import as_array, positive_parameters
 from numpyro_ibp.distributions.binary_matrix import BinaryMatrix
 from numpyro_ibp.process.density import finite_log_prob, ibp_log_prob
 from numpyro_ibp.process.draws import draw_beta_logits, draw_ibp, draw_rows, draw_stick_logits
@@ -143,11 +143,7 @@ class FiniteIBP(BinaryMatrix):
         truncation: int,
         validate_args: bool | None = None,
     ) -> None:
-        alpha, beta = as_array(alpha), as_array(beta)
-        check_positive("alpha", alpha)
-        check_positive("beta", beta)
-        batch_shape = check_broadcast(alpha=alpha, beta=beta)
-        self.alpha, self.beta = promote_shapes(alpha, beta)
+        (self.alpha, self.beta), batch_shape = positive_parameters(alpha=alpha, beta=beta)
         super().__init__(batch_shape, num_rows, truncation, validate_args=validate_args)
 
     def truncation_error(self) -> Array:

@@ -12,11 +12,16 @@ from jax import Array
 from jax.scipy.special import digamma, polygamma
 from jax.typing import ArrayLike
 from numpyro.distributions import Distribution, constraints
-from numpyro.distributions.util import promote_shapes, validate_sample
+from numpyro.distributions.util import validate_sample
 from scipy.special import betainc, gammaincc
 
-from numpyro_ibp.checks import check_broadcast, check_count, check_positive, is_traced
-from numpyro_ibp.distributions.arguments import as_array, check_event_shape, check_key
+from numpyro_ibp.checks import check_count, check_positive, is_traced
+from numpyro_ibp.distributions.arguments import (
+    as_array,
+    check_event_shape,
+    check_key,
+    positive_parameters,
+)
 from numpyro_ibp.distributions.supports import DecreasingLogits, DecreasingWeights, WideLogits
 from numpyro_ibp.process.draws import draw_beta_logits, draw_stick_logits
 from numpyro_ibp.process.moments import stick_logit_moments, stick_moments
@@ -181,11 +186,7 @@ class BetaProcess(_Weights):
         as_logits: bool = False,
         validate_args: bool | None = None,
     ) -> None:
-        alpha, beta = as_array(alpha), as_array(beta)
-        check_positive("alpha", alpha)
-        check_positive("beta", beta)
-        batch_shape = check_broadcast(alpha=alpha, beta=beta)
-        self.alpha, self.beta = promote_shapes(alpha, beta)
+        (self.alpha, self.beta), batch_shape = positive_parameters(alpha=alpha, beta=beta)
         super().__init__(batch_shape, truncation, as_logits, validate_args)
 
     @constraints.dependent_property(is_discrete=False, event_dim=1)
