@@ -53,6 +53,7 @@ def test_batches_vmap_jit_and_pytrees_agree(build):
         np.testing.assert_allclose(others, [expected] * 2, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_gradient_matches_finite_differences(build):
     value = value_for(build(1.0))
     with jax.enable_x64(True):

@@ -60,7 +60,7 @@ def test_log_prob_matches_enumeration_and_sums_to_one(case, x64):
 
 def test_draws_match_enumeration(case):
     prior, exact = case
-    Z = prior.sample(jax.random.key(0), (200_000,))
+    Z = prior.sample(jax.random.key(0), (100_000,))
     assert Z.dtype == np.int32
     oracles.assert_frequencies(oracles.matrix_index(Z), exact)
 

@@ -11,7 +11,7 @@ from numpyro_ibp.process.moments import feature_rate, num_features_log_probs
 from tests import oracles
 
 
-@pytest.mark.parametrize(("x64", "rtol", "grad_rtol"), [(False, 2e-6, 2e-4), (True, 1e-12, 1e-11)])
+@pytest.mark.parametrize(("x64", "rtol", "grad_rtol"), [(False, 2e-6, 1e-5), (True, 1e-12, 1e-11)])
 def test_the_rate_and_its_gradient(x64, rtol, grad_rtol):
     betas, discounts = np.float32([1e-8, 1e-3, 1, 30, 1e8]), np.float32([0, 1e-7, 0.3, 0.99])
     cases = [*itertools.product(betas.tolist(), discounts.tolist()), (-0.25, 0.5), (0.0, 0.5)]
@@ -21,8 +21,12 @@ def test_the_rate_and_its_gradient(x64, rtol, grad_rtol):
             exact, point = partial(oracles.feature_rate, num_rows), (2.0, beta, discount)
             value, gradient = evaluate(num_rows, *point)
             np.testing.assert_allclose(value, float(exact(*point)), rtol=rtol)
+            # The slope in β vanishes as the discount nears 1, while its terms do not.
             np.testing.assert_allclose(
-                gradient, oracles.gradient(exact, point), rtol=grad_rtol, atol=1e-40
+                gradient,
+                oracles.gradient(exact, point),
+                rtol=grad_rtol / (1 - discount),
+                atol=1e-40,
             )
 
 

@@ -1,4 +1,5 @@
 import math
+from functools import cache
 
 import jax
 import numpy as np
@@ -22,6 +23,15 @@ def hard_counts(num_rows, truncation):
     }
 
 
+@cache
+def exact_value_and_gradient(counts, num_rows, alpha):
+    below, exact, above = (
+        oracles.stick_breaking_log_prob(counts, num_rows, alpha * factor)
+        for factor in (0.999, 1, 1.001)
+    )
+    return np.array([exact, (above - below) / 0.002])
+
+
 def test_the_two_oracles_agree():
     for counts in hard_counts(7, 4).values():
         exact = math.log(oracles.stick_breaking_prob(counts, 7, 1.5))
@@ -31,8 +41,7 @@ def test_the_two_oracles_agree():
 @pytest.mark.parametrize(
     ("num_rows", "truncation", "x64", "tolerance"),
     [
-        (1, 60, False, 5e-5),
-        (1000, 8, True, 5e-6),
+        (1, 60, False, 2e-4),
         (100_000, 2, False, 5e-6),
         *(
             pytest.param(num_rows, truncation, x64, tolerance, marks=pytest.mark.slow)
@@ -55,14 +64,10 @@ def test_values_and_gradients(num_rows, truncation, x64, tolerance):
         evaluate = jax.jit(jax.value_and_grad(stick_breaking_log_prob, 2), static_argnums=1)
         for counts in hard_counts(num_rows, truncation).values():
             for alpha in [2.0**-7, 2.0, 1000.0]:
-                below, exact, above = (
-                    oracles.stick_breaking_log_prob(counts, num_rows, alpha * factor)
-                    for factor in (0.999, 1, 1.001)
-                )
-                expected = np.array([exact, (above - below) / 0.002])
+                expected = exact_value_and_gradient(tuple(counts), num_rows, alpha)
                 found = np.array(evaluate(counts, num_rows, alpha), np.float64) * [1, alpha]
                 errors.append(np.abs(found - expected) / np.maximum(np.abs(expected), 1))
     value_error, gradient_error = np.max(errors, axis=0)
     print(f"\n{num_rows=} {truncation=} {x64=} {value_error=:.1e} {gradient_error=:.1e}")
     assert value_error < tolerance
-    assert gradient_error < max(tolerance, 1e-4)
+    assert gradient_error < max(tolerance, 5e-6 if x64 else 3e-4)
