@@ -1,29 +1,41 @@
 """The Indian buffet process and the beta process for NumPyro."""
 
+from numpyro_ibp import models
 from numpyro_ibp.distributions import (
     IBP,
     BernoulliProcess,
     BetaProcess,
     FiniteIBP,
+    GaussianFactors,
     StickBreaking,
     StickBreakingIBP,
 )
+from numpyro_ibp.fitting import fit
+from numpyro_ibp.infer.bitwise import bitwise
+from numpyro_ibp.infer.kernel import IBPGibbs
 from numpyro_ibp.process.buffet import predict_next_row, sample_buffet
 from numpyro_ibp.process.left_ordered import left_order, left_ordered_log_prob
 from numpyro_ibp.process.moments import expected_num_features
 from numpyro_ibp.process.truncation import choose_truncation
+from numpyro_ibp.results.fit import Fit
 
 __all__ = [
     "IBP",
     "BernoulliProcess",
     "BetaProcess",
     "FiniteIBP",
+    "Fit",
+    "GaussianFactors",
+    "IBPGibbs",
     "StickBreaking",
     "StickBreakingIBP",
+    "bitwise",
     "choose_truncation",
     "expected_num_features",
+    "fit",
     "left_order",
     "left_ordered_log_prob",
+    "models",
     "predict_next_row",
     "sample_buffet",
 ]

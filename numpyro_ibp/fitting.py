@@ -85,11 +85,11 @@ def fit(
 
 def _slots_for(features: float) -> int:
     """Room for three standard deviations of a count that is Poisson with a rate learned from it."""
-    return 16 * math.ceil((features + 3 * math.sqrt(2 * (features + 1))) / 16)
+    return max(16 * math.ceil((features + 3 * math.sqrt(2 * (features + 1))) / 16), 32)
 
 
 def _pressure(chains: list[Chain], truncation: int) -> float:
-    """How hard the truncation binds: the prior's mass beyond it, or how often all slots are full."""
+    """How hard the truncation binds: the prior's mass beyond it, or how often it is full."""
     full = np.mean([chain.traces["num_features"] == truncation for chain in chains])
     return float(max(full, np.mean([chain.traces["tail_mass"] for chain in chains])))
 

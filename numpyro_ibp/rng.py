@@ -53,8 +53,9 @@ def normal(seed: Seed, shape: Shape = ()) -> Array:
 
 
 def categorical(seed: Seed, logits: Array) -> Array:
-    """One index along the last axis, by the largest Gumbel-perturbed logit."""
-    return jnp.argmax(logits - jnp.log(-jnp.log(uniform(seed, logits.shape))), axis=-1)
+    """One index along the last axis, which should be short: its running sum rounds."""
+    sums = jnp.exp(logits - logits.max(-1, keepdims=True)).cumsum(-1)
+    return (sums < uniform(seed, (*logits.shape[:-1], 1)) * sums[..., -1:]).sum(-1)
 
 
 def log_gamma(seed: Seed, shape_parameter: Array) -> Array:

@@ -2,6 +2,7 @@
 
 from numpyro_ibp.distributions.bernoulli_process import BernoulliProcess
 from numpyro_ibp.distributions.binary_matrix import BinaryMatrix
+from numpyro_ibp.distributions.factors import GaussianFactors
 from numpyro_ibp.distributions.priors import IBP, FiniteIBP, StickBreakingIBP
 from numpyro_ibp.distributions.weights import BetaProcess, StickBreaking
 
@@ -11,6 +12,7 @@ __all__ = [
     "BetaProcess",
     "BinaryMatrix",
     "FiniteIBP",
+    "GaussianFactors",
     "StickBreaking",
     "StickBreakingIBP",
 ]

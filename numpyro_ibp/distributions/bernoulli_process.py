@@ -76,7 +76,7 @@ class BernoulliProcess(BinaryMatrix):
     def _draw(self, key: Array, shape: tuple[int, ...]) -> Array:
         return draw_rows(key, self.logits, self.num_rows, shape)
 
-    def _log_prob_of_counts(self, counts: Array) -> Array:
+    def log_prob_of_counts(self, counts: Array) -> Array:
         if self._as_logits:
             return bernoulli_log_prob_from_logits(counts, self.num_rows, self._weights)
         return bernoulli_log_prob_from_probs(counts, self.num_rows, self._weights)

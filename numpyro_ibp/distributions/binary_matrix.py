@@ -56,7 +56,7 @@ class BinaryMatrix(Distribution):
         value = as_array(value)
         check_event_shape(self, value, "(num_rows, truncation)")
         counts, binary = _count_ones(value)
-        return jnp.where(binary, self._log_prob_of_counts(counts), -jnp.inf)
+        return jnp.where(binary, self.log_prob_of_counts(counts), -jnp.inf)
 
     @property
     def mean(self) -> Array:
@@ -70,7 +70,7 @@ class BinaryMatrix(Distribution):
     def _draw(self, key: Array, shape: tuple[int, ...]) -> Array:
         raise NotImplementedError
 
-    def _log_prob_of_counts(self, counts: Array) -> Array:
+    def log_prob_of_counts(self, counts: Array) -> Array:
         raise NotImplementedError
 
     def _slot_means(self) -> Array:

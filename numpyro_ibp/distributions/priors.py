@@ -76,7 +76,7 @@ class IBP(BinaryMatrix):
     def _draw(self, key: Array, shape: tuple[int, ...]) -> Array:
         return draw_ibp(key, *self.event_shape, self.alpha, self.beta, self.discount, shape)
 
-    def _log_prob_of_counts(self, counts: Array) -> Array:
+    def log_prob_of_counts(self, counts: Array) -> Array:
         return ibp_log_prob(counts, self.num_rows, self.alpha, self.beta, self.discount)
 
     def _slot_means(self) -> Array:
@@ -114,7 +114,7 @@ class StickBreakingIBP(BinaryMatrix):
         logits = draw_stick_logits(weight_key, self.alpha, self.truncation, shape)
         return draw_rows(row_key, logits, self.num_rows, shape)
 
-    def _log_prob_of_counts(self, counts: Array) -> Array:
+    def log_prob_of_counts(self, counts: Array) -> Array:
         return stick_breaking_log_prob(counts, self.num_rows, self.alpha)
 
     def _slot_means(self) -> Array:
@@ -160,7 +160,7 @@ class FiniteIBP(BinaryMatrix):
         logits = draw_beta_logits(weight_key, a, beta, (*shape, self.truncation))
         return draw_rows(row_key, logits, self.num_rows, shape)
 
-    def _log_prob_of_counts(self, counts: Array) -> Array:
+    def log_prob_of_counts(self, counts: Array) -> Array:
         return finite_log_prob(counts, self.num_rows, self.alpha, self.beta)
 
     def _slot_means(self) -> Array:

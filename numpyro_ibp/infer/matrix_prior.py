@@ -27,6 +27,7 @@ class MatrixPrior(NamedTuple):
 
     def redraw_sticks(self, seeds: Array) -> tuple["MatrixPrior", Array]:
         """New sticks, from two seeds, and the order into which the caller must put the slots."""
+        assert self.sticks is not None
         new, order = sticks.step(seeds, self.sticks, self.counts, self.fn.num_rows, self.fn.alpha)
         return MatrixPrior(self.fn, self.counts[order], new), order
 
@@ -39,7 +40,7 @@ class MatrixPrior(NamedTuple):
         return slots.given(fn.logits if self.sticks is None else sticks.logits(self.sticks))
 
     def log_kernel(self, fn: BinaryMatrix) -> Array:
-        """The log density of other parameters, up to a constant, at a size that float32 resolves."""
+        """The log density of other parameters, up to a constant that float32 could not hold."""
         counts, rows = self.counts, fn.num_rows
         if isinstance(fn, IBP):
             return density.ibp_log_kernel(counts, rows, fn.alpha, fn.beta, fn.discount)
@@ -60,7 +61,7 @@ class MatrixPrior(NamedTuple):
     def log_density(self) -> Array:
         """log P(Z), or the joint density of Z and the log sticks where those are held."""
         if self.sticks is None:
-            return self.fn._log_prob_of_counts(self.counts)
+            return self.fn.log_prob_of_counts(self.counts)
         return sticks.log_density(self.sticks, self.counts, self.fn.num_rows, self.fn.alpha)
 
     def tail_mass(self) -> Array:

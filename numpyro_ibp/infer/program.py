@@ -27,7 +27,8 @@ class Program:
         """The sample and deterministic sites. `rest` gives the latent values not in `values`."""
 
         def substitute(site: Site) -> Any:
-            if site["type"] == "plate" and site["args"][1] not in (None, site["args"][0]):
+            undrawn = site["type"] == "plate" and site["value"] is None
+            if undrawn and site["args"][1] not in (None, site["args"][0]):
                 raise ValueError(
                     f"The plate {site['name']!r} subsamples, but MCMC needs all the data. Remove "
                     "subsample_size, or use SVI."

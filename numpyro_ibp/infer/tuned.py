@@ -113,7 +113,7 @@ class TunedPlan:
         unknown = data is None and is_traced(self.observations(trace))
         data = self.prepare(trace) if data is None else data
         old = self._factors(state.z, data)
-        prior = MatrixPrior(trace[self.Z]["fn"], state.z[self.Z].sum(0), state.auxiliary)
+        prior = MatrixPrior(trace[self.Z]["fn"], old.Z.sum(0).astype(int), state.auxiliary)
         odds, scales = prior.odds(seeds[0]), self._scales(trace, data)
 
         def sweep(data: Data) -> tuple[Factors, Array, Array]:

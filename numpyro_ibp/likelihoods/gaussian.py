@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.linalg import solve_triangular
 
 from numpyro_ibp import rng
 
@@ -149,6 +148,22 @@ def draw_features(seed: rng.Seed, data: Data, factors: Factors, scales: Scales) 
     return _features_missing(seed, data, data.observed, factors, scales)
 
 
+def _inverse_root(precision: Array) -> Array:
+    """The inverse of the Cholesky factor, by elimination.
+
+    LAPACK's triangular solve wakes BLAS threads that go on spinning, and on two cores that halves
+    the speed of the matrix products that follow.
+    """
+    size = len(precision)
+
+    def eliminate(k: Array, rows: Array) -> Array:
+        pivot = rows[k] * lax.rsqrt(rows[k, k])
+        index = jnp.arange(size)[:, None]
+        return jnp.where(index == k, pivot, rows - (index > k) * jnp.outer(pivot[:size], pivot))
+
+    return lax.fori_loop(0, size, eliminate, jnp.hstack([precision, jnp.eye(size)]))[:, size:]
+
+
 def _features_complete(seed: rng.Seed, data: Data, factors: Factors, scales: Scales) -> Factors:
     """One joint draw, with the offset as a last feature that every row holds."""
     Z, A, offset = factors
@@ -164,8 +179,7 @@ def _features_complete(seed: rng.Seed, data: Data, factors: Factors, scales: Sca
     # Equal slots can make the precision singular in floating point. A ridge mends that, and the
     # step stays exact: the ridge is the precision of an auxiliary noisy copy of A, drawn here too.
     ridge = 100 * jnp.finfo(A.dtype).eps * jnp.diag(gram)
-    root = lax.linalg.cholesky(gram + jnp.diag(prior + ridge))
-    inverse = solve_triangular(root, jnp.eye(len(root)), lower=True)
+    inverse = _inverse_root(gram + jnp.diag(prior + ridge))
     noise = scales.noise * rng.normal(seed, (2, *A.shape))
     slope = cross - _dot(gram, A) + pull + jnp.sqrt(ridge)[:, None] * noise[0]
     A = A + _dot(inverse.T, _dot(inverse, slope) + noise[1])
@@ -184,9 +198,12 @@ def _features_missing(
     variance = 0.0 if scales.offset is None else 1 / (cells + offset_prior)
 
     def visit(
-        carry: tuple[Array, Array, Array], slot: tuple[Array, Array, Array, Array]
-    ) -> tuple[tuple[Array, Array, Array], Array]:
-        R, sums, offset = carry
+        carry: tuple[Array, ...], slot: tuple[Array, Array, Array, Array]
+    ) -> tuple[tuple[Array, ...], Array]:
+        # The last slot's change reaches R only now. Applied at once, XLA fuses its arithmetic
+        # into the pass over R, which then runs twenty times slower.
+        R, sums, offset, z, step, shift = carry
+        R = R - observed * (jnp.outer(z, step) + shift)
         z, feature, held, noise = slot
         offset_slope = sums + offset_prior * (scales.offset_loc - offset)
         share = held * variance
@@ -194,13 +211,14 @@ def _features_missing(
         slope = _dot(z, R) - prior * feature - share * offset_slope
         step = slope / precision + noise[0] * lax.rsqrt(precision)
         shift = variance * offset_slope - share * step + noise[1] * jnp.sqrt(variance)
-        R = R - observed * (jnp.outer(z, step) + shift)
-        return (R, sums - held * step - cells * shift, offset + shift), feature + step
+        sums = sums - held * step - cells * shift
+        return (R, sums, offset + shift, z, step, shift), feature + step
 
-    R = residual(data, factors)
+    R, zero = residual(data, factors), jnp.zeros_like(offset)
     noise = scales.noise * rng.normal(seed, (len(A), 2, A.shape[1]))
-    (_, _, offset), A = lax.scan(visit, (R, R.sum(0), offset), (Z.T, A, _dot(Z.T, observed), noise))
-    return Factors(Z, A, offset)
+    start: tuple[Array, ...] = (R, R.sum(0), offset, Z[:, 0], zero, zero)
+    carry, A = lax.scan(visit, start, (Z.T, A, _dot(Z.T, observed), noise))
+    return Factors(Z, A, carry[2])
 
 
 # Features that one row holds

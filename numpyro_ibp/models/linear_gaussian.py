@@ -10,8 +10,8 @@ from jax.typing import ArrayLike
 
 from numpyro_ibp.checks import check_positive, is_traced
 from numpyro_ibp.data import check_data
-from numpyro_ibp.distributions.factors import GaussianFactors
 from numpyro_ibp.distributions.arguments import as_array
+from numpyro_ibp.distributions.factors import GaussianFactors
 from numpyro_ibp.models.priors import Prior, sample_matrix
 
 # The least noise, relative to the data's scale, at which float32 still resolves the residuals.
@@ -62,7 +62,8 @@ def gaussian(
     num_rows, num_columns = np.shape(data)
     unit: Any = scale
     if location is None or scale is None:
-        means, spread = location_and_scale(data)
+        # Inference runs a model many times, and a sample of the rows is enough to set a prior.
+        means, spread = location_and_scale(data[:: 1 + num_rows // 10_000])
         location, unit = means if location is None else location, spread if scale is None else scale
     check_positive("scale", unit)
 

@@ -65,7 +65,7 @@ def follow(chain: Chain) -> Features:
     for draw in chain.draws:
         Z = draw.Z
         features = Features(Z.T, draw.A, np.ones(len(draw.A), np.float32), 1)
-        features = features.take(~Z.all(0))  # what every row holds is part of the offset
+        features = features.take(Z.min(0) == 0)  # what every row holds is part of the offset
         total = features if total is None else _merge(total, features, _SAME_IN_A_DRAW)
         # Passing features would pile up. Keep the most often seen, and among equals the newest.
         keep = np.argsort(total.seen, kind="stable")[-(2 * len(draw.A) + 8) :]

@@ -66,7 +66,7 @@ class Ensemble:
         advance = Runner.advance.lower(
             self._runner, self._plan, self._states[0], self._data, np.int32(0)
         ).compile()
-        x64, stopped = jax.config.jax_enable_x64, False
+        x64, stopped = self._data.X.dtype == np.float64, False
 
         def run_chain(index: int) -> Chain:
             draws, parts = [], []

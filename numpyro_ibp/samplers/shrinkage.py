@@ -1,67 +1,49 @@
-"""Slice sampling by shrinking an interval (Neal 2003), for independent scalars at once."""
+"""Slice sampling by shrinking an interval (Neal 2003).
+
+The points that the method would try depend only on the earlier ones having failed. So they are
+listed in advance and scored in one batch, which costs far less than a loop of tiny operations.
+"""
 
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from numpyro_ibp import rng
 
-# Enough to shrink any interval to nothing. Staying put after that keeps the step reversible.
-_MAX_TRIES = 100
+# Each try about halves the interval. Staying put if all fail keeps the step reversible.
+_TRIES = 23
 
 
 def step(
-    seed: rng.Seed, log_ratio: Callable[[Array], Array], x: Array, low: Array, high: Array
+    seed: rng.Seed, log_density: Callable[[Array], Array], x: Array, low: Array, high: Array
 ) -> Array:
-    """Redraw each entry of `x` within (low, high).
+    """Redraw each entry of `x` within (low, high). `log_density` works entry by entry."""
+    uniforms = rng.uniform(seed, (1 + _TRIES, *x.shape))
 
-    `log_ratio(y)` is the log density at y less that at x, entry by entry: the caller can often
-    compute that difference where float32 would round away either density's detail.
-    """
-    level = jnp.log(rng.uniform(seed, x.shape))
+    def shrink(interval: tuple[Array, Array], u: Array) -> tuple[tuple[Array, Array], Array]:
+        low, high = interval
+        y = low + (high - low) * u
+        return (jnp.where(y < x, y, low), jnp.where(y < x, high, y)), y
 
-    def attempt(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        tries, y, low, high, done = carry
-        y = jnp.where(done, y, low + (high - low) * rng.uniform(rng.fold(seed, tries), x.shape))
-        done = done | (log_ratio(y) > level) | (y == x)
-        return tries + 1, y, jnp.where(y < x, y, low), jnp.where(y < x, high, y), done
-
-    start = (jnp.array(1), x, low, high, jnp.zeros(x.shape, bool))
-    _, y, _, _, done = lax.while_loop(
-        lambda carry: ~carry[4].all() & (carry[0] <= _MAX_TRIES), attempt, start
-    )
-    return jnp.where(done, y, x)
+    points = jnp.concatenate([lax.scan(shrink, (low, high), uniforms[1:])[1], x[None]])
+    densities = jax.vmap(log_density)(points)
+    inside = densities - densities[-1] > jnp.log(uniforms[0])
+    first = inside.at[-1].set(True).argmax(0)
+    return jnp.take_along_axis(points, first[None], axis=0)[0]
 
 
 def sweep(
     seed: rng.Seed, log_density: Callable[[Array], Array], x: Array, width: float = 4.0
 ) -> Array:
-    """Redraw the entries of a vector in turn, each within a window placed at random around it.
+    """Redraw the entries of a vector in turn, each within a window placed at random around it."""
+    lows = x - width * rng.uniform(seed, x.shape)
 
-    It is one flat loop, so that `log_density`, which may be a whole model, is compiled once.
-    The first pass, at entry -1, only evaluates the start.
-    """
+    def visit(i: Array, x: Array) -> Array:
+        def along(y: Array) -> Array:
+            return log_density(jnp.where(jnp.arange(len(x)) == i, y, x))
 
-    def attempt(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        count, i, tries, x, density, level, low, high = carry
-        pick, drop, placing = rng.uniform(rng.fold(seed, count), (3,))
-        shift = low + (high - low) * pick
-        y = x + jnp.where(jnp.arange(len(x)) == i, shift, 0)
-        proposed = log_density(y)
-        accept = (i < 0) | (proposed - density > level)
-        done = accept | (tries >= _MAX_TRIES)
-        return (
-            count + 1,
-            i + done,
-            jnp.where(done, 0, tries + 1),
-            jnp.where(accept, y, x),
-            jnp.where(accept, proposed, density),
-            jnp.where(done, jnp.log(drop), level),
-            jnp.where(done, -width * placing, jnp.where(shift < 0, shift, low)),
-            jnp.where(done, width * (1 - placing), jnp.where(shift < 0, high, shift)),
-        )
+        return x.at[i].set(step(rng.fold(seed, 1 + i), along, x[i], lows[i], lows[i] + width))
 
-    zero = jnp.zeros((), x.dtype)
-    start = (jnp.array(0), jnp.array(-1), jnp.array(0), x, zero, zero, zero, zero)
-    return lax.while_loop(lambda carry: carry[1] < len(x), attempt, start)[3]
+    return lax.fori_loop(0, len(x), visit, x)

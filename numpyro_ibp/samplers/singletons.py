@@ -15,8 +15,10 @@ NO_ROW = -1
 
 def sole_rows(Z: Array, counts: Array) -> Array:
     """For each slot, the one row that holds it, or `NO_ROW`."""
-    last = jnp.where(Z > 0, jnp.arange(len(Z))[:, None], NO_ROW).max(0)
-    return jnp.where(counts == 1, last, NO_ROW)
+    # A product is the fastest way to find it. In two digits, the index is exact in float32.
+    digits = jnp.stack(jnp.divmod(jnp.arange(len(Z)), 4096)).astype(Z.dtype)
+    high, low = jnp.matmul(digits, Z, precision=lax.Precision.HIGHEST).astype(int)
+    return jnp.where(counts == 1, 4096 * high + low, NO_ROW)
 
 
 def _propose_rows(seed: rng.Seed, logits: Array, count: int) -> tuple[Array, Array]:
@@ -29,7 +31,8 @@ def _propose_rows(seed: rng.Seed, logits: Array, count: int) -> tuple[Array, Arr
     blocks = jnp.pad(logits, (0, -len(logits) % size), constant_values=-jnp.inf).reshape(-1, size)
     totals = logsumexp(blocks, axis=1)
     block = rng.categorical(seed, jnp.broadcast_to(totals, (count, len(totals))))
-    return block * size + rng.categorical(rng.fold(seed, 1), blocks[block]), logsumexp(totals)
+    rows = block * size + rng.categorical(rng.fold(seed, 1), blocks[block])
+    return jnp.minimum(rows, len(logits) - 1), logsumexp(totals)
 
 
 def step(

@@ -43,7 +43,7 @@ def _slot_log_prior(counts: Matrix, num_rows: int) -> Matrix:
 def evaluate(problem: Problem, Z: Matrix) -> Model:
     """Fit A and both variances to Z, and score it."""
     Y, columns = problem.Y, problem.num_columns
-    rows, slots = Z.shape
+    rows = len(Z)
     cells = rows * columns
     centered = design(problem, Z)
     spectrum, basis = np.linalg.eigh(centered.T @ centered)

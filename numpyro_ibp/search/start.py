@@ -62,7 +62,7 @@ def _fit(rng: np.random.Generator, X: Matrix, Z: Matrix, offset: bool, max_featu
     return Start(model.Z, model.A, rest, model.noise_variance**0.5, model.feature_variance**0.5)
 
 
-def _extend(X: Matrix, start: Start) -> tuple[Matrix, Matrix]:
+def _extend(X: Matrix, start: Start) -> tuple[np.ndarray, Matrix]:
     """Assign all rows to features found on a sample. Returns Z and the rows' squared errors."""
     shares = start.Z.mean(0)
     costs = entry_costs(start.Z, start.noise_scale**2)

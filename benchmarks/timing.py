@@ -1,0 +1,47 @@
+"""Timing that the benchmarks share."""
+
+import os
+import platform
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import numpyro
+from numpyro.infer.mcmc import MCMCKernel
+
+
+def describe_machine() -> str:
+    return (
+        f"{jax.devices()[0].device_kind}, {os.cpu_count()} {platform.machine()} cores, "
+        f"JAX {jax.__version__}, NumPyro {numpyro.__version__}"
+    )
+
+
+def seconds(run: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    jax.block_until_ready(run())
+    return time.perf_counter() - start
+
+
+def side_by_side(*runs: Callable[[], Any], repeats: int = 15) -> np.ndarray:
+    """The median time of each, after a first call. They take turns, so drift hits all alike."""
+    return np.median([[seconds(run) for run in runs] for _ in range(repeats + 1)][1:], axis=0)
+
+
+def iterations(kernel: MCMCKernel, X: Any, count: int) -> Callable[[], Any]:
+    """A function that carries a chain on by `count` iterations, in one loop as `MCMC` does."""
+    state = kernel.init(jax.random.key(0), 1000, None, (X,), {})
+
+    def loop(state: Any) -> Any:
+        return jax.lax.fori_loop(0, count, lambda _, state: kernel.sample(state, (X,), {}), state)
+
+    compiled = jax.jit(loop).lower(state).compile()
+
+    def run() -> Any:
+        nonlocal state
+        state = compiled(state)
+        return state
+
+    return run
