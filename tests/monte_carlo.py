@@ -29,7 +29,12 @@ def run_chains(kernel, args, record, *, chains, burn, steps, seed=0, init_params
         return state, record(state.z)
 
     def chain(key):
-        return jax.lax.scan(step, state._replace(rng_key=key), length=burn + steps)[1]
+        # A composite kernel has a key in each block.
+        leaves, tree = jax.tree.flatten(state)
+        leaves = [
+            jax.random.fold_in(key, i) if x.dtype == key.dtype else x for i, x in enumerate(leaves)
+        ]
+        return jax.lax.scan(step, tree.unflatten(leaves), length=burn + steps)[1]
 
     keys = jax.random.split(jax.random.key(seed + 1), chains)
     return np.asarray(jax.jit(lambda keys: jax.lax.map(chain, keys))(keys))[:, burn:]

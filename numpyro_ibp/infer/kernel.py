@@ -1,18 +1,37 @@
 """`IBPGibbs`, the NumPyro kernel."""
 
+import copy
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from numpyro.infer import HMC, NUTS
 from numpyro.infer.mcmc import MCMCKernel
 
+from numpyro_ibp.checks import is_traced
+from numpyro_ibp.infer.analysis import analyse
+from numpyro_ibp.infer.general import GeneralPlan
 from numpyro_ibp.infer.program import Program, Values
 from numpyro_ibp.infer.starts import checked_values
 from numpyro_ibp.infer.state import IBPGibbsState
 from numpyro_ibp.infer.tunable import NotTunable, tuned_plan
 from numpyro_ibp.infer.tuned import TunedPlan
+
+Model = Callable[..., Any]
+Kwargs = Mapping[str, Any] | None
+
+
+class Plan(NamedTuple):
+    """How `IBPGibbs` samples a model, and why."""
+
+    name: str  # "tuned", "row-parallel" or "entry-by-entry"
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.reason}"
 
 
 def _typed(key: Array) -> Array:
@@ -22,30 +41,72 @@ def _typed(key: Array) -> Array:
 class IBPGibbs(MCMCKernel):
     """Exact Gibbs sampling, with births and deaths of features, for `numpyro.infer.MCMC`.
 
-    :param model: a NumPyro model with a binary matrix site.
-    :param search: start from the result of a search for the features. An initial value for the
-        matrix site, in `init_params`, turns the search off too.
+    :param model: a NumPyro model with a binary matrix site, or a `NUTS` or `HMC` kernel on one,
+        which then samples its continuous sites wherever the tuned plan does not apply.
+    :param search: start from the result of a search for the features. Sites in `init_params`
+        keep their values either way.
     """
 
     sample_field = "z"
+    default_fields = ("z", "diverging")
 
-    def __init__(self, model: Callable[..., Any], *, search: bool = True) -> None:
-        if not callable(model):
-            raise TypeError(f"model must be a NumPyro model function, but got {model!r}.")
-        self._model, self._search = model, search
-        self._plan: TunedPlan | None = None
+    def __init__(self, model: Model | HMC, *, search: bool = True) -> None:
+        if callable(model):
+            # Z changes between trajectories, so very long ones are wasted.
+            model = NUTS(model, adapt_mass_matrix=False, max_tree_depth=7)
+        if not isinstance(model, HMC) or model.model is None:
+            raise TypeError(
+                "model must be a NumPyro model function, or a NUTS or HMC kernel built on one, "
+                f"but got {model!r}."
+            )
+        self._inner, self._search = model, search
+        self._summary: Plan | None = None
+        self._forget()
+
+    def _forget(self) -> None:
+        # While `_sample_fn` is None, `MCMC` calls `init` even when it resumes from a state.
+        self._sample_fn: Callable[[IBPGibbsState, Program], IBPGibbsState] | None = None
+        self._prepared: tuple[Program, int, Callable[..., IBPGibbsState]] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_sample_fn": None, "_prepared": None}
 
     @property
-    def model(self) -> Callable[..., Any]:
-        return self._model
+    def model(self) -> Model:
+        return self._inner.model
 
     @property
-    def plan(self) -> TunedPlan | None:
-        """After a run, how the model is sampled: see its `name` and `reason`."""
-        return self._plan
+    def plan(self) -> Plan | None:
+        """The plan of the last run: its `name`, and the `reason` for it. None before any run."""
+        return self._summary
 
-    def get_diagnostics_str(self, state: IBPGibbsState) -> str:
-        return f"{state.num_features} features"
+    def explain(self, *args: Any, **kwargs: Any) -> Plan:
+        """The plan that a run with these model arguments would take."""
+        plan = self._choose(Program(self.model, args, kwargs))
+        return Plan(plan.name, plan.reason)
+
+    def _choose(self, program: Program) -> TunedPlan | GeneralPlan:
+        try:
+            return tuned_plan(program)
+        except NotTunable as refusal:
+            reason = str(refusal)
+        return GeneralPlan(analyse(program), self._inner, reason)
+
+    def _starter(self, program: Program, num_warmup: int) -> Callable[..., IBPGibbsState]:
+        """The compiled start of a chain. The chains of one run share it."""
+        if self._prepared:
+            last, last_warmup, start = self._prepared
+            if (
+                last.args is program.args
+                and last.kwargs is program.kwargs
+                and last_warmup == num_warmup
+            ):
+                return start
+        plan = self._choose(program)
+        start = jax.jit(lambda key, given: plan.init(key, num_warmup, program, given, self._search))
+        self._summary, self._sample_fn = Plan(plan.name, plan.reason), plan.step
+        self._prepared = program, num_warmup, start
+        return start
 
     def init(
         self,
@@ -53,36 +114,36 @@ class IBPGibbs(MCMCKernel):
         num_warmup: int,
         init_params: Any,
         model_args: tuple[Any, ...],
-        model_kwargs: Mapping[str, Any] | None,
+        model_kwargs: Kwargs,
     ) -> IBPGibbsState:
-        program = Program(self._model, model_args, model_kwargs or {})
-        try:
-            plan = self._plan = tuned_plan(program)
-        except NotTunable as reason:
-            raise ValueError(f"IBPGibbs cannot run this model: {reason}.") from None
-        start = jax.jit(lambda key, given: plan.init(key, program, given, self._search))
-        key = _typed(rng_key)
+        program = Program(self.model, model_args, {} if model_kwargs is None else model_kwargs)
+        start, key = self._starter(program, num_warmup), _typed(rng_key)
+
+        def chain(key: Array, given: Any) -> IBPGibbsState:
+            state = start(key, checked_values(program, given))
+            if not is_traced(state) and not np.isfinite(state.log_density):
+                raise ValueError(
+                    "IBPGibbs found no start at which the log density and its gradient are finite. "
+                    "If the data has NaN, replace it with 0 and mask those cells, or use "
+                    "GaussianFactors. If a rate can be 0, add a positive background to it. "
+                    "Otherwise pass init_params."
+                )
+            return state
+
         if not key.ndim:
-            return start(key, checked_values(program, init_params))
-        chains = [
-            start(key[i], checked_values(program, jax.tree.map(lambda x, i=i: x[i], init_params)))
-            for i in range(len(key))
-        ]
-        return jax.tree.map(lambda *leaves: jnp.stack(leaves), *chains)
+            return chain(key, init_params)
+        given = [jax.tree.map(lambda x, i=i: x[i], init_params) for i in range(len(key))]
+        return jax.tree.map(lambda *leaves: jnp.stack(leaves), *map(chain, key, given))
 
     def sample(
-        self,
-        state: IBPGibbsState,
-        model_args: tuple[Any, ...],
-        model_kwargs: Mapping[str, Any] | None,
+        self, state: IBPGibbsState, model_args: tuple[Any, ...], model_kwargs: Kwargs
     ) -> IBPGibbsState:
-        plan = self._plan
-        if plan is None:
+        advance, program = self._sample_fn, Program(self.model, model_args, model_kwargs or {})
+        if advance is None:
             raise RuntimeError("Call init before sample.")
-        program = Program(self._model, model_args, model_kwargs or {})
 
         def step(state: IBPGibbsState) -> IBPGibbsState:
-            new = plan.step(state._replace(rng_key=_typed(state.rng_key)), program)
+            new = advance(state._replace(rng_key=_typed(state.rng_key)), program)
             # `MCMC` may swap in a key of the older, untyped kind, and needs the same kind back.
             if state.rng_key.dtype != new.rng_key.dtype:
                 new = new._replace(rng_key=jax.random.key_data(new.rng_key))
@@ -91,12 +152,34 @@ class IBPGibbs(MCMCKernel):
         return jax.vmap(step)(state) if jnp.ndim(state.num_features) else step(state)
 
     def postprocess_fn(
-        self, model_args: tuple[Any, ...], model_kwargs: Mapping[str, Any] | None
+        self, model_args: tuple[Any, ...], model_kwargs: Kwargs
     ) -> Callable[[Values], Values]:
-        program = Program(self._model, model_args, model_kwargs or {})
+        program = Program(self.model, model_args, model_kwargs or {})
 
         def with_deterministic(z: Values) -> Values:
             trace = program.trace(z)
             return z | {k: s["value"] for k, s in trace.items() if s["type"] == "deterministic"}
 
         return with_deterministic
+
+    def get_diagnostics_str(self, state: IBPGibbsState) -> str:
+        return f"{self._summary and self._summary.name}, {state.num_features} features"
+
+    # What a block of `numpyro.infer.Gibbs` needs.
+
+    def refresh(
+        self, state: IBPGibbsState, model_args: tuple[Any, ...], model_kwargs: Kwargs
+    ) -> IBPGibbsState:
+        """Nothing to do: a step carries over no quantity that depends on the other blocks."""
+        return state
+
+    def wrap_model(self, wrapper: Callable[[Model], Model]) -> "IBPGibbs":
+        kernel = copy.copy(self)
+        kernel._inner = self._inner.wrap_model(wrapper)
+        kernel._forget()
+        return kernel
+
+    def get_constrain_fn(
+        self, model_args: tuple[Any, ...], model_kwargs: Kwargs
+    ) -> Callable[[Values], Values]:
+        return dict

@@ -1,6 +1,6 @@
 """One interface to the matrix distributions, for samplers that see Z through its slots' counts."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,10 +8,43 @@ from jax import Array
 from jax.nn import logsumexp
 from scipy.special import gammaln
 
-from numpyro_ibp.distributions import IBP, BinaryMatrix, FiniteIBP, StickBreakingIBP
+from numpyro_ibp.distributions import (
+    IBP,
+    BernoulliProcess,
+    BinaryMatrix,
+    FiniteIBP,
+    StickBreakingIBP,
+)
+from numpyro_ibp.infer.program import Program, Site, Trace, is_latent, union
 from numpyro_ibp.process import density
 from numpyro_ibp.process.moments import feature_rate
 from numpyro_ibp.samplers import slots, sticks
+
+
+def is_counted(site: Site) -> bool:
+    """Whether `MatrixPrior` covers a site. A subclass, a mask or a scale changes the density."""
+    return (
+        is_latent(site)
+        and type(site["fn"]) in (IBP, FiniteIBP, StickBreakingIBP, BernoulliProcess)
+        and np.ndim(site["value"]) == 2
+        and site["scale"] is None
+    )
+
+
+def counted_sites(program: Program) -> list[str]:
+    """The sites that may go through `MatrixPrior`.
+
+    Another block of a `Gibbs` kernel would update α with the sticks integrated out, and leave
+    the ones held here stale. Such a site must be sampled from its own `log_prob`.
+    """
+
+    def read(trace: Trace) -> dict[str, list[BinaryMatrix]]:
+        fns = {name: site["fn"] for name, site in trace.items() if is_counted(site)}
+        return {name: [fn] * isinstance(fn, StickBreakingIBP) for name, fn in fns.items()}
+
+    return [
+        k for k, found in program.sources(read).items() if not union(found) & set(program.siblings)
+    ]
 
 
 class MatrixPrior(NamedTuple):
@@ -25,11 +58,19 @@ class MatrixPrior(NamedTuple):
             return cls(fn, counts, sticks.init(counts, fn.num_rows, fn.alpha))
         return cls(fn, counts)
 
-    def redraw_sticks(self, seeds: Array) -> tuple["MatrixPrior", Array]:
-        """New sticks, from two seeds, and the order into which the caller must put the slots."""
+    def reorder_sticks(self, seed: Array, moving: Any = True) -> tuple["MatrixPrior", Array]:
+        """Redraw all sticks but the last. The caller must put the slots in the order returned."""
         assert self.sticks is not None
-        new, order = sticks.step(seeds, self.sticks, self.counts, self.fn.num_rows, self.fn.alpha)
-        return MatrixPrior(self.fn, self.counts[order], new), order
+        new = sticks.redraw_larger(seed, self.sticks, self.counts, self.fn.num_rows)
+        new = jnp.where(moving, new, self.sticks)
+        order = jnp.argsort(-new)
+        return MatrixPrior(self.fn, self.counts[order], new[order]), order
+
+    def redraw_last_stick(self, seed: Array) -> "MatrixPrior":
+        assert self.sticks is not None
+        fn = self.fn
+        new = sticks.redraw_smallest(seed, self.sticks, self.counts, fn.num_rows, fn.alpha)
+        return self._replace(sticks=new)
 
     def odds(self, seed: Array) -> slots.SlotOdds:
         fn, counts = self.fn, self.counts

@@ -15,3 +15,5 @@ class IBPGibbsState(NamedTuple):
     log_density: Array
     flip_rate: Array  # the share of Z's entries that the iteration changed
     tail_mass: Array  # the prior probability that more slots are needed
+    diverging: Array  # of the HMC step; False without one
+    accept_prob: Array  # of the HMC step; 1 without one

@@ -3,27 +3,18 @@
 import math
 from typing import Any
 
-import jax
 import numpy as np
 from numpyro.distributions import Normal
-from numpyro.ops.provenance import eval_provenance
 
 from numpyro_ibp.checks import is_traced
 from numpyro_ibp.data import check_data
-from numpyro_ibp.distributions import (
-    IBP,
-    BernoulliProcess,
-    FiniteIBP,
-    StickBreakingIBP,
-)
 from numpyro_ibp.distributions.arguments import check_event_shape
 from numpyro_ibp.distributions.factors import GaussianFactors
-from numpyro_ibp.infer.program import Program, Trace, is_latent, unwrap
+from numpyro_ibp.infer.matrix_prior import counted_sites, is_counted
+from numpyro_ibp.infer.program import Program, Trace, inputs, is_latent, union, unwrap
 from numpyro_ibp.infer.tuned import TunedPlan
 
 _MAX_SLICED = 512  # each of the other sites' numbers costs about ten runs of the model
-# Exact types: a subclass may have another density.
-_PRIORS = (IBP, FiniteIBP, StickBreakingIBP, BernoulliProcess)
 
 
 class NotTunable(Exception):
@@ -60,7 +51,7 @@ def _roles(trace: Trace) -> TunedPlan:
     Z, A, offset = (_site_of(trace, value) for value in (fn.Z, fn.A, fn.offset))
     if Z is None or A is None:
         raise NotTunable(f"the Z and A of {X!r} are not both latent sites, passed on unchanged")
-    _require(type(sites[Z]["fn"]) in _PRIORS, f"{Z!r} is not one of the four matrix distributions")
+    _require(is_counted(sites[Z]), f"{Z!r} is not one of the four matrix distributions")
     for name in filter(None, (A, offset)):
         prior = unwrap(sites[name]["fn"])
         normal = type(prior) is Normal and _is_one_number(prior.scale)
@@ -83,29 +74,20 @@ def tuned_plan(program: Program) -> TunedPlan:
     """The plan, or `NotTunable` with the first condition that fails. Nothing is compiled."""
     plans: list[TunedPlan] = []
 
-    def inputs(**values: Any) -> dict[str, Any]:
-        trace = program.trace(values)
+    def read(trace: Trace) -> tuple[dict[str, Any], list[Any]]:
         plan = _roles(trace)
         plans.append(plan)
         fn = trace[plan.X]["fn"]
-        sites = {
-            name: [site["fn"], site["scale"], site["value"] if site["is_observed"] else None]
-            for name, site in trace.items()
-            if site["type"] == "sample" and name != plan.X
-        }
+        sites = {k: inputs(site) for k, site in trace.items() if site["type"] == "sample"}
         fixed = [trace[plan.X]["value"], None if plan.offset else fn.offset]
-        groups = {"sites": sites | {plan.X: fn.noise_scale}, "fixed": fixed}
-        return jax.tree.map(lambda leaf: leaf if is_traced(leaf) else None, groups)
+        return sites | {plan.X: [fn.noise_scale]}, fixed
 
-    sources = eval_provenance(inputs, **program.shapes())
+    sites, fixed = program.sources(read)
     (plan,) = plans
-    _require(
-        not any(jax.tree.leaves(sources["fixed"])),
-        "the data or the offset is computed from latent sites",
-    )
-    for name, leaves in sources["sites"].items():
-        shared = frozenset().union(*jax.tree.leaves(leaves)) & {plan.Z, plan.A, plan.offset}
-        _require(
-            not shared, f"{name!r} depends on {sorted(map(str, shared))} outside the product Z A"
-        )
+    siblings = set(program.siblings)
+    _require(union(fixed) <= siblings, "the data or the offset is computed from latent sites")
+    for name, sources in sites.items():
+        shared = sorted(union(sources) & {plan.Z, plan.A, plan.offset})
+        _require(not shared, f"{name!r} depends on {shared} outside the product Z A")
+    _require(plan.Z in counted_sites(program), f"another block changes the prior of {plan.Z!r}")
     return plan

@@ -39,6 +39,10 @@ def _scalar(value: Any) -> Array:
     return jnp.ravel(jnp.asarray(value, float))[0]
 
 
+def _no_hmc() -> tuple[Array, Array]:
+    return jnp.array(False), jnp.ones(())
+
+
 @dataclass(frozen=True)
 class TunedPlan:
     """The sites' names, by their roles."""
@@ -73,9 +77,13 @@ class TunedPlan:
         prior = MatrixPrior.start(trace[self.Z]["fn"], values[self.Z].sum(0))
         zero = jnp.zeros((), float)
         used = (prior.counts > 0).sum()
-        return IBPGibbsState(latent_values(trace), key, prior.sticks, used, zero, zero, zero)
+        return IBPGibbsState(
+            latent_values(trace), key, prior.sticks, used, zero, zero, zero, *_no_hmc()
+        )
 
-    def init(self, key: Array, program: Program, given: Values, search: bool) -> IBPGibbsState:
+    def init(
+        self, key: Array, num_warmup: int, program: Program, given: Values, search: bool
+    ) -> IBPGibbsState:
         key, search_key = jax.random.split(key)
         trace = program.trace(given, lambda site: neutral_value(site, jnp.zeros(())))
         values = latent_values(trace)
@@ -83,7 +91,10 @@ class TunedPlan:
             return self.state(key, program, values)
         slots = values[self.Z].shape[1]
         Z, A, offset = search_slots(search_key, self.observations(trace), slots, bool(self.offset))
-        values |= {self.Z: Z, self.A: A} | ({self.offset: offset} if self.offset else {})
+        values |= {self.Z: Z.astype(int), self.A: A} | (
+            {self.offset: offset} if self.offset else {}
+        )
+        values |= given
         free = tuple(name for name in self.sliced if name not in given)
 
         def settle(state: IBPGibbsState) -> IBPGibbsState:
@@ -128,7 +139,7 @@ class TunedPlan:
         flip_rate = abs(new.Z - old.Z).mean()
         prior = prior._replace(counts=counts.astype(int))
         if prior.sticks is not None:
-            prior, order = prior.redraw_sticks(seeds[1:3])
+            prior, order = prior.redraw_last_stick(seeds[1]).reorder_sticks(seeds[2])
             new = new._replace(Z=new.Z[:, order], A=new.A[order])
 
         values = state.z | {self.Z: new.Z.astype(state.z[self.Z].dtype), self.A: new.A}
@@ -147,7 +158,7 @@ class TunedPlan:
         )
         z = latent_values(trace) | {self.A: A}
         return IBPGibbsState(
-            z, key, prior.sticks, used.sum(), log_density, flip_rate, prior.tail_mass()
+            z, key, prior.sticks, used.sum(), log_density, flip_rate, prior.tail_mass(), *_no_hmc()
         )
 
     def _factors(self, values: Values, data: Data) -> Factors:

@@ -58,8 +58,7 @@ def step(
 
     def visit(k: Array, rows: Array) -> Array:
         others = jnp.arange(slots) != k
-        free = 1 + (others & open_slots & (rows == NO_ROW)).sum()
-        birth = odds.birth[k] - (jnp.log(free) if odds.pooled else 0)
+        birth = odds.log_birth(k, (others & open_slots & (rows == NO_ROW)).sum())
         pair = jnp.stack([rows[k], jnp.where(birth + total + coins[k] > 0, proposals[k], NO_ROW)])
         sharing = (others & (rows == pair[:, None])).sum(1)
         weight = jnp.where(pair == NO_ROW, 0, log_ratio(pair, sharing) - logits[pair])

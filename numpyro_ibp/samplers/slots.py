@@ -10,9 +10,18 @@ from numpyro_ibp.process.density import log_singleton_weight
 
 
 class SlotOdds(NamedTuple):
+    """Given these, a slot with m > 0 rows has log odds birth + (m − 1) · logit against being empty.
+
+    An empty slot gets the weight that it would have with one row, so a birth leaves it valid.
+    """
+
     logits: Array  # (slots,) log odds that a row holds a slot that is in use
     birth: Array  # (slots,) log odds of "only row n" against "empty"
     pooled: bool  # whether the free slots share those odds among them
+
+    def log_birth(self, slot: Array, other_free: Array) -> Array:
+        """The log odds of a birth in one slot, when `other_free` other slots are empty."""
+        return self.birth[slot] - (jnp.log1p(other_free) if self.pooled else 0)
 
 
 def _beta_logits(seed: rng.Seed, a: Array, b: Array) -> Array:
@@ -23,15 +32,15 @@ def _beta_logits(seed: rng.Seed, a: Array, b: Array) -> Array:
 def ibp(
     seed: rng.Seed, counts: Array, num_rows: int, alpha: Array, beta: Array, discount: Array
 ) -> SlotOdds:
-    held = jnp.maximum(counts, 1)  # an empty slot has no weight, and its draw goes unused
+    held = jnp.maximum(counts, 1)
     logits = _beta_logits(seed, held - discount, num_rows - held + beta + discount)
     birth = log_singleton_weight(num_rows, alpha, beta, discount)
     return SlotOdds(logits, jnp.full(counts.shape, birth), pooled=True)
 
 
 def finite(seed: rng.Seed, counts: Array, num_rows: int, alpha: Array, beta: Array) -> SlotOdds:
-    a = alpha * beta / len(counts)
-    logits = _beta_logits(seed, a + counts, num_rows - counts + beta)
+    a, held = alpha * beta / len(counts), jnp.maximum(counts, 1)
+    logits = _beta_logits(seed, a + held, num_rows - held + beta)
     birth = jnp.log(a) - jnp.log(num_rows - 1 + beta)
     return SlotOdds(logits, jnp.full(counts.shape, birth), pooled=False)
 

@@ -1,7 +1,7 @@
 """The weights of `StickBreakingIBP`, held as auxiliary state: logs of the decreasing sticks.
 
-Their joint density, α^K · min(π)^α / ∏ π, is symmetric. So the step ignores the order, which
-lets sticks pass each other, and then sorts the slots: that does the work of swap moves.
+Their joint density, α^K · min(π)^α / ∏ π, is symmetric. So the sticks may pass each other,
+and sorting the slots afterwards does the work of swap moves.
 """
 
 import jax.numpy as jnp
@@ -24,33 +24,32 @@ def init(counts: Array, num_rows: int, alpha: Array) -> Array:
     return jnp.sort(share, descending=True) - jnp.arange(len(counts)) * jnp.minimum(1 / alpha, 0.01)
 
 
-def step(
-    seeds: Array, sticks: Array, counts: Array, num_rows: int, alpha: Array
-) -> tuple[Array, Array]:
-    """Redraw the sticks given the counts, from two seeds. Returns them and the slots' new order."""
+def _log_ratio(new: Array, old: Array, counts: Array, num_rows: int) -> Array:
+    off = _log_complement(new) - _log_complement(old)
+    return counts * (new - old) + (num_rows - counts) * off
 
-    def log_ratio(new: Array, old: Array, counts: Array) -> Array:
-        off = _log_complement(new) - _log_complement(old)
-        return counts * (new - old) + (num_rows - counts) * off
 
-    # Given the smallest, the others are independent and lie above it.
-    low = jnp.full_like(sticks, sticks[-1])
-    above = shrinkage.step(
-        seeds[0], lambda new: log_ratio(new, sticks, counts), sticks, low, jnp.zeros_like(low)
-    )
-    # Under the prior, u = (smallest / next smallest)^α is uniform.
-    top = above[:-1].min(initial=0.0)
+def redraw_larger(seed: Array, sticks: Array, counts: Array, num_rows: int) -> Array:
+    """Given the smallest stick, the others are independent and lie above it, in any order."""
+    low, high = jnp.full_like(sticks, sticks[-1]), jnp.zeros_like(sticks)
+    new = shrinkage.step(seed, lambda y: _log_ratio(y, sticks, counts, num_rows), sticks, low, high)
+    return new.at[-1].set(sticks[-1])
+
+
+def redraw_smallest(
+    seed: Array, sticks: Array, counts: Array, num_rows: int, alpha: Array
+) -> Array:
+    """Move the last stick through u = (smallest / next smallest)^α, which is uniform a priori."""
+    top = sticks[:-1].min(initial=0.0)
     u = shrinkage.step(
-        seeds[1],
-        lambda u: log_ratio(top + jnp.log(u) / alpha, sticks[-1], counts[-1]),
+        seed,
+        lambda u: _log_ratio(top + jnp.log(u) / alpha, sticks[-1], counts[-1], num_rows),
         jnp.exp(alpha * (sticks[-1] - top)),
         jnp.zeros(()),
         jnp.ones(()),
     )
     smallest = top + jnp.log(u) / alpha
-    sticks = above.at[-1].set(jnp.where(jnp.isfinite(smallest), smallest, sticks[-1]))
-    order = jnp.argsort(-sticks)
-    return sticks[order], order
+    return sticks.at[-1].set(jnp.where(jnp.isfinite(smallest), smallest, sticks[-1]))
 
 
 def _head(sticks: Array, counts: Array) -> tuple[Array, Array]:

@@ -1,0 +1,68 @@
+"""How often `fit` at its defaults finds planted features, and how it does on real data.
+
+Run `python -m benchmarks.recovery`. `--data` names a folder that holds tabletop.npz.
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+from sklearn.datasets import load_digits
+
+from benchmarks.timing import describe_machine
+from numpyro_ibp import fit
+from tests import cases
+
+UNITS = {"X": (1, 0), "X × 1000": (1000, 0), "X / 1000": (1e-3, 0), "X + 1000": (1, 1000)}
+
+
+def planted(seeds: range) -> None:
+    for make in (cases.blocks, cases.flat, cases.positive, cases.buffet):
+        for label, (factor, shift) in UNITS.items():
+            found, solved, noise_errors = [], 0, []
+            for seed in seeds:
+                case = make(seed)
+                result = fit(case.X * factor + shift, seed=seed, progress_bar=False)
+                found.append(case.found(result.features))
+                noise_errors.append(abs(result.noise_scale / factor / cases.NOISE - 1))
+                counted = abs(result.num_features - len(case.A)) <= 1
+                solved += found[-1].all() and counted and noise_errors[-1] < 0.05
+            print(
+                f"{make.__name__}, {label}: {solved} of {len(seeds)} seeds solved, "
+                f"{np.concatenate(found).sum()} of {len(np.concatenate(found))} features found, "
+                f"noise off by at most {max(noise_errors):.1%}",
+                flush=True,
+            )
+    for shape in ((100, 36), (1000, 100)):
+        noise = (np.random.default_rng(seed).standard_normal(shape) for seed in seeds)
+        print(f"pure noise {shape}:", [fit(X, progress_bar=False).num_features for X in noise])
+
+
+def digits() -> None:
+    X = load_digits().data
+    seen, hidden = cases.hide(X)
+    result = fit(seen, progress_bar=False)
+    print(f"digits: RMSE {np.sqrt(((result.impute() - X)[hidden] ** 2).mean()):.3f}, {result}")
+
+
+def tabletop(folder: Path) -> None:
+    data = np.load(folder / "tabletop.npz")
+    held = fit(data["X"], truncation=8, progress_bar=False).assignments > 0.5
+    same = (held[:, :, None] == data["truth"][:, None].astype(bool)).sum(0)
+    print("tabletop: photos right for each object:", np.maximum(same, len(held) - same).max(0))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path)
+    parser.add_argument("--seeds", type=int, default=10)
+    arguments = parser.parse_args()
+    print(describe_machine())
+    planted(range(arguments.seeds))
+    digits()
+    if arguments.data:
+        tabletop(arguments.data)
+
+
+if __name__ == "__main__":
+    main()

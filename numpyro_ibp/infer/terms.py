@@ -1,0 +1,168 @@
+"""A model's log density term by term, and which rows of a discrete site touch which terms."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpyro.distributions import Independent
+
+from numpyro_ibp.checks import is_traced
+from numpyro_ibp.distributions import GaussianFactors
+from numpyro_ibp.infer.matrix_prior import is_counted
+from numpyro_ibp.infer.program import (
+    Program,
+    Site,
+    Trace,
+    Values,
+    free_shape,
+    inputs,
+    neutral_value,
+    union,
+)
+
+
+def site_terms(site: Site) -> Array:
+    """A sample site's contribution to the log density, split as finely as its wrappers allow."""
+    fn, split = site["fn"], 0
+    while type(fn) is Independent:
+        fn, split = fn.base_dist, split + fn.reinterpreted_batch_ndims
+    if type(fn) is GaussianFactors:
+        terms, split = fn.cell_log_prob(site["value"]), split + 2
+    else:
+        terms = fn.log_prob(site["value"])
+    if site["scale"] is not None:
+        terms = terms * jnp.reshape(site["scale"], jnp.shape(site["scale"]) + (1,) * split)
+    return jnp.asarray(terms)
+
+
+def row_terms(trace: Trace, axes: Mapping[str, int]) -> Array:
+    """The named sites' terms, summed over all but the given axis of each."""
+    total = jnp.zeros(())
+    for name, axis in axes.items():
+        terms = site_terms(trace[name])
+        total += terms.sum([other for other in range(terms.ndim) if other != axis])
+    return total
+
+
+def all_terms(trace: Trace, names: Iterable[str]) -> Array:
+    """The named sites' terms as one vector of partial sums, whose differences round less."""
+    parts = [jnp.atleast_2d(site_terms(trace[name])).sum(-1).ravel() for name in names]
+    return jnp.concatenate([jnp.zeros(1), *parts])
+
+
+def parents(program: Program) -> dict[str, frozenset[str]]:
+    """For each sample site, the sampled sites on which its density may depend."""
+    found = program.sources(
+        lambda trace: {k: inputs(site) for k, site in trace.items() if site["type"] == "sample"}
+    )
+    return {name: union(sources) for name, sources in found.items()}
+
+
+class Probe:
+    """Finds structure by changing some values, and seeing which terms stay exactly the same.
+
+    A probe can miss a coupling, so whatever rests on it must cost speed when wrong, not exactness.
+    """
+
+    def __init__(self, program: Program) -> None:
+        # The structure does not depend on the data, so ones can stand in for what is traced.
+        args, kwargs = jax.tree.map(
+            lambda x: np.ones(x.shape, x.dtype) if is_traced(x) else x,
+            (program.args, program.kwargs),
+        )
+        self._program = replace(program, args=args, kwargs=kwargs)
+        self.rng = np.random.default_rng(0)
+        self.shapes = program.shapes()
+        self.parents = parents(program)
+        self.free_shapes: dict[str, tuple[int, ...]] = {}
+        self.discrete: list[str] = []
+        self.counted: list[str] = []
+
+        def read(trace: Trace) -> None:
+            for name in self.shapes:
+                site = trace[name]
+                if site["fn"].support.is_discrete:
+                    self.discrete.append(name)
+                    self.counted += [name] * is_counted(site)
+                self.free_shapes[name] = free_shape(site)
+
+        program.sources(read)
+
+    def children(self, name: str) -> list[str]:
+        return [child for child, found in self.parents.items() if name in found]
+
+    def point(self, share: float = 0.5) -> Values:
+        """Random inputs: unconstrained numbers, and for discrete sites 0 or 1 above the least value."""
+        return {
+            name: np.asarray(self.rng.random(shape) < share, np.int32)
+            if name in self.discrete
+            else np.asarray(self.rng.uniform(-1, 1, shape), jnp.result_type(float))
+            for name, shape in self.free_shapes.items()
+        }
+
+    def vary(self, point: Values, name: str, where: np.ndarray) -> Values:
+        old = point[name]
+        new = 1 - old if name in self.discrete else self.point()[name]
+        return point | {name: np.where(where, new, old).astype(old.dtype)}
+
+    @cached_property
+    def _terms(self) -> Any:
+        def terms(point: Values) -> dict[str, Array]:
+            trace = self._program.trace({}, lambda site: neutral_value(site, point[site["name"]]))
+            return {k: site_terms(trace[k]) for k in self.parents if k not in self.counted}
+
+        return jax.jit(terms).lower(self.point()).compile()
+
+    def changed(self, before: Values, after: Values) -> dict[str, np.ndarray]:
+        """For each site but the counted matrices, which of its terms differ."""
+        with jax.core.eval_context():
+            old, new = jax.device_get([self._terms(before), self._terms(after)])
+        return {k: (old[k] != new[k]) & ~(np.isnan(old[k]) & np.isnan(new[k])) for k in old}
+
+    def row_axes(self, name: str) -> dict[str, int] | str:
+        """The axis of each site along which `name`'s rows have their own terms, or why not."""
+        shape = self.shapes[name].shape
+        if not shape:
+            return f"{name!r} is a single number"
+        rows = np.arange(shape[0])
+        sites = [k for k in (*self.children(name), name) if k != name or name not in self.counted]
+        if matrices := [k for k in sites if k in self.counted]:
+            return f"the prior of {matrices[0]!r} depends on {name!r}"
+        axes: dict[str, set[int]] = {}
+        # Any two rows differ in some bit of their index, so these subsets part every pair.
+        for bit in range(max(len(rows) - 1, 1).bit_length()):
+            for side, share in ((0, 0.5), (1, 0.5), (0, 0.1), (1, 0.9)):
+                chosen = (rows >> bit) % 2 == side
+                where = (chosen * (self.rng.random(shape[::-1]) < 0.7)).T
+                point = self.point(share)
+                changed = self.changed(point, self.vary(point, name, where))
+                for site in sites:
+                    terms = changed[site]
+                    fits = {a for a, size in enumerate(terms.shape) if size == len(rows)}
+                    if not fits:
+                        return (
+                            f"the log density of {site!r} has shape {terms.shape}, with no axis for "
+                            f"the {len(rows)} rows of {name!r} (if it is a sum, leave it unsummed)"
+                        )
+                    apart = {a for a in fits if not terms.compress(~chosen, a).any()}
+                    axes[site] = axes.get(site, fits) & apart
+                    if not axes[site]:
+                        return f"a row of {name!r} changes other rows' terms in {site!r}"
+        return {site: min(found) for site, found in axes.items()}
+
+    def idle(self, matrix: str, name: str, Z: np.ndarray, where: np.ndarray) -> bool:
+        """Whether, at this Z, these entries of a site leave alone all that the matrices feed."""
+        point = self.point() | {matrix: Z.astype(np.int32)}
+        changed = self.changed(point, self.vary(point, name, where))
+        fed = {child for site in self.discrete for child in self.children(site)}
+        return not any(changed[k].any() for k in fed if k in changed and k != name)
+
+
+def row_axes(program: Program, name: str) -> dict[str, int] | str:
+    """`Probe.row_axes` for one site."""
+    return Probe(program).row_axes(name)

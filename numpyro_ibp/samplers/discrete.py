@@ -1,0 +1,104 @@
+"""Gibbs updates of a discrete matrix under any likelihood, through its log density alone.
+
+Each entry is offered one other value, and picks between the two. The offer must be symmetric:
+a is as likely to be offered b as b is to be offered a. For a binary entry it is the flip.
+"""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.nn import softplus
+
+from numpyro_ibp import rng
+from numpyro_ibp.samplers.slots import SlotOdds
+
+Terms = Callable[[Array], Array]
+
+_SUREST = 30.0  # log odds; keeps a proposal possible whatever the row analysis made of it
+_ONE_ROW = 0.05  # how often a slot's update is confined to one row
+
+
+def offer_integers(seed: rng.Seed, values: Array, low: Array, high: Array | None) -> Array:
+    """A symmetric offer for integers from `low`, in steps of many sizes that wrap round at `high`."""
+    side, scale, step = rng.uniform(seed, (3, *values.shape))
+    span = 16 if high is None else high - low + 1
+    step = jnp.where(side < 0.5, -1, 1) * (1 + (step * span**scale).astype(values.dtype))
+    if high is None:
+        return jnp.where(values + step < low, values, values + step)
+    return (low + (values - low + step) % span).astype(values.dtype)
+
+
+def _slot_odds(odds: SlotOdds | None, counts: Array, k: Array) -> tuple[Array, Array]:
+    """The log odds of slot k's first row, and of each later one. Zero if `terms` has the prior."""
+    if odds is None:
+        return jnp.zeros(()), jnp.zeros(())
+    return odds.log_birth(k, (counts == 0).sum() - (counts[k] == 0)), odds.logits[k]
+
+
+def _times(count: Array, logit: Array) -> Array:
+    """A product in which no rows times an infinite logit is zero."""
+    return jnp.where(count == 0, 0, count * logit)
+
+
+def by_rows(seed: rng.Seed, Z: Array, offers: Array, terms: Terms, odds: SlotOdds | None) -> Array:
+    """Update one slot at a time, all rows at once. `terms(Z)` is the log density of each row.
+
+    If each row touches only its own term, one evaluation scores every row's offer. The result is
+    then tested by Metropolis against the whole density, so it is exact even if they do not.
+    """
+    rows = jnp.arange(len(Z))
+
+    def visit(k: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        Z, counts, current = carry
+        old, (birth, logit) = Z[:, k], _slot_odds(odds, counts, k)
+        narrow, pick, bar = rng.uniform(rng.fold(seed, 2 * k), (3,))
+        # Single rows keep the chain irreducible where a hidden coupling defeats whole slots.
+        active = (narrow > _ONE_ROW) | (rows == (pick * len(Z)).astype(int))
+        offer = jnp.where(active, offers[:, k], old)
+
+        def gains(held: Array, other: Array, held_terms: Array, other_terms: Array) -> Array:
+            prior = _times(other - held, jnp.where(held.sum() == 0, birth, logit))
+            gain = jnp.nan_to_num(other_terms - held_terms + prior, nan=0.0)
+            return jnp.where(held == other, -jnp.inf, jnp.clip(gain, -_SUREST, _SUREST))
+
+        forward = gains(old, offer, current, terms(Z.at[:, k].set(offer)))
+        moved = forward + rng.logistic(rng.fold(seed, 2 * k + 1), rows.shape) > 0
+
+        def test() -> tuple[Array, Array]:
+            new, back = pair = jnp.stack(
+                [jnp.where(moved, offer, old), jnp.where(moved, old, offer)]
+            )
+            new_terms, back_terms = lax.map(lambda slot: terms(Z.at[:, k].set(slot)), pair)
+            backward = gains(new, back, new_terms, back_terms)
+            proposal = (
+                jnp.where(moved, backward - forward, 0) - softplus(backward) + softplus(forward)
+            )
+            m, first = new.sum(), jnp.sign(new.sum()) - jnp.sign(counts[k])
+            prior = _times(first, birth) + _times(m - counts[k] - first, logit)
+            accept = jnp.log(bar) < (new_terms - current + proposal).sum() + prior
+            return jnp.where(accept, new, old), jnp.where(accept, new_terms, current)
+
+        new, current = lax.cond(moved.any(), test, lambda: (old, current))
+        return Z.at[:, k].set(new), counts.at[k].set(new.sum()), current
+
+    return lax.fori_loop(0, Z.shape[1], visit, (Z, Z.sum(0), terms(Z)))[0]
+
+
+def by_entries(
+    seed: rng.Seed, Z: Array, offers: Array, terms: Terms, odds: SlotOdds | None
+) -> Array:
+    """Update one entry at a time. `terms(Z)` is any vector that sums to the log density."""
+    noise = rng.logistic(seed, Z.shape)
+
+    def visit(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        Z, counts, current = carry
+        k, n = jnp.divmod(i, len(Z))
+        old, offer, (birth, logit) = Z[n, k], offers[n, k], _slot_odds(odds, counts, k)
+        proposed = terms(Z.at[n, k].set(offer))
+        prior = _times(offer - old, jnp.where(counts[k] == old, birth, logit))
+        moved = (proposed - current).sum() + prior + noise[n, k] > 0
+        new = jnp.where(moved, offer, old)
+        return Z.at[n, k].set(new), counts.at[k].add(new - old), jnp.where(moved, proposed, current)
+
+    return lax.fori_loop(0, Z.size, visit, (Z, Z.sum(0), terms(Z)))[0]
