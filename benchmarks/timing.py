@@ -30,9 +30,9 @@ def side_by_side(*runs: Callable[[], Any], repeats: int = 15) -> np.ndarray:
     return np.median([[seconds(run) for run in runs] for _ in range(repeats + 1)][1:], axis=0)
 
 
-def iterations(kernel: MCMCKernel, X: Any, count: int) -> Callable[[], Any]:
+def iterations(kernel: MCMCKernel, X: Any, count: int, num_warmup: int = 1000) -> Callable[[], Any]:
     """A function that carries a chain on by `count` iterations, in one loop as `MCMC` does."""
-    state = kernel.init(jax.random.key(0), 1000, None, (X,), {})
+    state = kernel.init(jax.random.key(0), num_warmup, None, (X,), {})
 
     def loop(state: Any) -> Any:
         return jax.lax.fori_loop(0, count, lambda _, state: kernel.sample(state, (X,), {}), state)

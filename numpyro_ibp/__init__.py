@@ -12,7 +12,10 @@ from numpyro_ibp.distributions import (
 )
 from numpyro_ibp.fitting import fit
 from numpyro_ibp.infer.bitwise import bitwise
+from numpyro_ibp.infer.elbo import IBP_ELBO
+from numpyro_ibp.infer.guide import AutoIBP
 from numpyro_ibp.infer.kernel import IBPGibbs
+from numpyro_ibp.infer.reparam import IBPReparam
 from numpyro_ibp.process.buffet import predict_next_row, sample_buffet
 from numpyro_ibp.process.left_ordered import left_order, left_ordered_log_prob
 from numpyro_ibp.process.moments import expected_num_features
@@ -21,12 +24,15 @@ from numpyro_ibp.results.fit import Fit
 
 __all__ = [
     "IBP",
+    "IBP_ELBO",
+    "AutoIBP",
     "BernoulliProcess",
     "BetaProcess",
     "FiniteIBP",
     "Fit",
     "GaussianFactors",
     "IBPGibbs",
+    "IBPReparam",
     "StickBreaking",
     "StickBreakingIBP",
     "bitwise",

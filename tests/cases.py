@@ -3,6 +3,10 @@
 from typing import NamedTuple
 
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
+
+from numpyro_ibp import IBP
 
 NOISE = 0.5
 
@@ -61,3 +65,13 @@ def hide(X, share=0.2, seed=0):
     """X with a random share of its cells set to NaN, and which those are."""
     hidden = np.random.default_rng(seed).random(X.shape) < share
     return np.where(hidden, np.nan, X), hidden
+
+
+def textbook(X, noise=dist.Normal, slots=32):
+    """The linear-Gaussian model as a user would write it, or with another law for the noise."""
+    rows, columns = X.shape
+    alpha = numpyro.sample("alpha", dist.Gamma(1.0, 1.0))
+    Z = numpyro.sample("Z", IBP(alpha, num_rows=rows, truncation=slots))
+    A = numpyro.sample("A", dist.Normal(0, 1).expand([slots, columns]).to_event(2))
+    sigma = numpyro.sample("sigma", dist.HalfNormal(1.0))
+    numpyro.sample("X", noise(Z @ A, sigma).to_event(2), obs=X)

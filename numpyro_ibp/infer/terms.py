@@ -97,7 +97,7 @@ class Probe:
         return [child for child, found in self.parents.items() if name in found]
 
     def point(self, share: float = 0.5) -> Values:
-        """Random inputs: unconstrained numbers, and for discrete sites 0 or 1 above the least value."""
+        """Random inputs for `neutral_value`; discrete ones are 1 with probability `share`."""
         return {
             name: np.asarray(self.rng.random(shape) < share, np.int32)
             if name in self.discrete
@@ -146,7 +146,7 @@ class Probe:
                     fits = {a for a, size in enumerate(terms.shape) if size == len(rows)}
                     if not fits:
                         return (
-                            f"the log density of {site!r} has shape {terms.shape}, with no axis for "
+                            f"the density of {site!r} has shape {terms.shape}, with no axis for "
                             f"the {len(rows)} rows of {name!r} (if it is a sum, leave it unsummed)"
                         )
                     apart = {a for a in fits if not terms.compress(~chosen, a).any()}

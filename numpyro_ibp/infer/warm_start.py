@@ -58,7 +58,7 @@ def _cells(site: Site, axis: int) -> Array:
 
 
 def _searches(key: Array, program: Program, trace: Trace, matrices: list[str]) -> list[Values]:
-    """Guesses at the matrices: with and without an offset, along each axis that could be the rows'."""
+    """Guesses at the matrices: with and without an offset, and for each axis that fits."""
     sources = parents(program)
     groups: dict[tuple[str, tuple[int, ...]], list[str]] = {}
     for name in matrices:
@@ -126,7 +126,7 @@ def _ascend(
 def warm_start(
     key: Array, program: Program, given: Mapping[str, Any] | None = None, search: bool = True
 ) -> Values:
-    """A value for every latent site. Those in `given` are kept; without `search`, none is fitted."""
+    """A value for every latent site. Those in `given` are kept; `search` fits the others."""
     given = dict(given or {})
     key, seeds = rng.seeds(key, len(program.shapes()))
     streams = iter(seeds)

@@ -20,7 +20,7 @@ _ONE_ROW = 0.05  # how often a slot's update is confined to one row
 
 
 def offer_integers(seed: rng.Seed, values: Array, low: Array, high: Array | None) -> Array:
-    """A symmetric offer for integers from `low`, in steps of many sizes that wrap round at `high`."""
+    """A symmetric offer for integers from `low`: steps of many sizes, wrapping at `high`."""
     side, scale, step = rng.uniform(seed, (3, *values.shape))
     span = 16 if high is None else high - low + 1
     step = jnp.where(side < 0.5, -1, 1) * (1 + (step * span**scale).astype(values.dtype))

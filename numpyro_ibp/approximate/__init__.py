@@ -1,0 +1,1 @@
+"""The mathematics of the approximate methods. Pure JAX."""

@@ -1,0 +1,243 @@
+"""`IBP_ELBO`: the evidence lower bound, with a low-noise gradient for discrete sites.
+
+Let f be log p − log q, and z a draw. For one entry with law q, the gradient of the bound is the
+mean of Σ ∇q(v) (f(z with the entry set to v) − f(z)) over the entry's other values v. The
+difference holds only the terms that the entry touches, so its noise does not grow with the rows.
+Where rows touch their own terms alone, one run of the model gives it for a whole slot.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from numpyro import handlers
+from numpyro.distributions import Distribution
+from numpyro.infer import ELBO
+
+from numpyro_ibp.approximate import entry_odds
+from numpyro_ibp.checks import check_count
+from numpyro_ibp.distributions import IBP, BernoulliProcess, FiniteIBP, StickBreaking
+from numpyro_ibp.distributions.supports import StickLogitsTransform
+from numpyro_ibp.infer.guide import DEPENDENTS
+from numpyro_ibp.infer.guide_families import Entries
+from numpyro_ibp.infer.program import Site, Trace, Values, is_latent, log_prob, unwrap
+from numpyro_ibp.infer.reparam_sites import finite_logits
+from numpyro_ibp.infer.terms import all_terms, site_terms
+
+# An impossible value must push its probability down without making the gradient infinite.
+_LARGEST_CHANGE = 1e12
+
+
+class IBP_ELBO(ELBO):
+    """The loss that trains `AutoIBP`. Its value and its gradient are unbiased.
+
+    :param num_particles: draws of the guide in each step.
+    :param slots_per_step: how many slots of each matrix get a gradient in a step, chosen at
+        random. Each costs one run of the model, or one for every row if rows are coupled.
+    :param coupled: treat all rows as coupled, whatever the probes of the model found.
+    """
+
+    can_infer_discrete = True
+
+    def __init__(
+        self, num_particles: int = 1, *, slots_per_step: int = 4, coupled: bool = False
+    ) -> None:
+        self.slots_per_step, self.coupled = check_count("slots_per_step", slots_per_step), coupled
+        super().__init__(check_count("num_particles", num_particles))
+
+    def loss(
+        self,
+        rng_key: Array,
+        param_map: Values,
+        model: Callable[..., Any],
+        guide: Callable[..., Any],
+        *args: Any,
+        **kwargs: Any,
+    ) -> Array:
+        def particle(key: Array) -> Array:
+            guide_key, model_key, key = jax.random.split(key, 3)
+            seeded = handlers.seed(handlers.substitute(guide, param_map), guide_key)
+            draws = handlers.trace(seeded).get_trace(*args, **kwargs)
+            drawn = {
+                k: s["value"] for k, s in draws.items() if is_latent(s) or s["type"] == "plate"
+            }
+
+            def run(values: Values) -> Trace:
+                seeded = handlers.seed(handlers.substitute(model, values), model_key)
+                return handlers.trace(seeded).get_trace(*args, **kwargs)
+
+            return self._bound(key, run, param_map | drawn, draws)
+
+        if self.num_particles == 1:
+            return -particle(rng_key)
+        return -jax.vmap(particle)(jax.random.split(rng_key, self.num_particles)).mean()
+
+    def _bound(
+        self, key: Array, run: Callable[[Values], Trace], values: Values, draws: Trace
+    ) -> Array:
+        trace = run(values)
+        _check_match(trace, draws)
+        discrete = [
+            k for k, site in draws.items() if is_latent(site) and DEPENDENTS in site["infer"]
+        ]
+        total = jnp.zeros(())
+        for sign, sites in ((1, trace), (-1, draws)):
+            for name, site in sites.items():
+                if site["type"] == "sample" and name not in discrete:
+                    total += sign * log_prob(site)
+
+        fixed = lax.stop_gradient(values)
+        for name, site_key in zip(discrete, jax.random.split(key, len(discrete)), strict=True):
+            stick_key, other_key, slot_key = jax.random.split(site_key, 3)
+            site, draw = trace[name], draws[name]
+            law, value = draw["fn"], draw["value"]
+            prior, prior_terms = _prior(stick_key, site, draw)
+            log_q = lax.stop_gradient(_scaled(draw, law.entry_log_probs(value)))
+            total += prior_terms - log_q.sum()
+
+            other, choices = law.alternative(other_key, value)
+            other_log_probs = law.entry_log_probs(other)
+            own = _own_change(prior, value, other)
+            change, weight = self._rest_change(slot_key, run, fixed, draw, other, own is None)
+            change += weight * (log_q - _scaled(draw, other_log_probs))
+            if own is not None:
+                change += weight * _scaled(site, own)
+            change = jnp.clip(jnp.nan_to_num(change), -_LARGEST_CHANGE, _LARGEST_CHANGE)
+            probs = jnp.exp(other_log_probs)
+            total += (
+                choices * ((probs - lax.stop_gradient(probs)) * lax.stop_gradient(change)).sum()
+            )
+        return total
+
+    def _rest_change(
+        self,
+        key: Array,
+        run: Callable[[Values], Trace],
+        values: Values,
+        draw: Site,
+        other: Array,
+        with_own: bool,
+    ) -> tuple[Array, Array]:
+        """For each entry, an unbiased estimate of how the other sites change if it alone does.
+
+        Most estimates are zero, for slots or rows that this step leaves out. The second result
+        is a weight of mean 1 that is zero in the same places. With it on the entry's own terms
+        too, the two cancel at the optimum in every step, and not only on average.
+        """
+        name, value = draw["name"], draw["value"]
+        sites, axes = draw["infer"][DEPENDENTS]
+        sites = (*sites, name) if with_own else sites
+        trace = run(values)
+        apart = axes is not None and not self.coupled and all(k in axes for k in sites)
+        rows = len(value) if apart else 1
+        old, new = value.reshape(rows, -1), other.reshape(rows, -1)
+        count = old.shape[1]
+        share = min(self.slots_per_step / value.shape[-1], 1) if value.ndim > 1 else 1
+        chosen = jax.random.permutation(key, count)[: math.ceil(share * count)]
+        index = {k: _row_index(trace, k, axes[k], rows) for k in sites} if apart else {}
+
+        def change(slot: Array) -> Array:
+            flipped = jnp.where(jnp.arange(count) == slot, new, old)
+            moved = run(values | {name: flipped.reshape(value.shape)})
+            if not apart:
+                return (all_terms(moved, sites) - all_terms(trace, sites)).sum(keepdims=True)
+            total = jnp.zeros(rows)
+            for k in sites:
+                terms = site_terms(moved[k]) - site_terms(trace[k])
+                sums = terms.sum([axis for axis in range(terms.ndim) if axis != axes[k]])
+                total = total + sums if index[k] is None else total.at[index[k]].add(sums)
+            return total
+
+        slot_weight = count / len(chosen)
+        changes = jnp.zeros(old.shape).at[:, chosen].set(slot_weight * lax.map(change, chosen).T)
+        weight = jnp.zeros(old.shape).at[:, chosen].set(slot_weight)
+        if index and (batch := index[sites[0]]) is not None:
+            weight *= jnp.zeros((rows, 1)).at[batch].add(rows / len(batch))
+        return changes.reshape(value.shape), weight.reshape(value.shape)
+
+
+def _check_match(trace: Trace, draws: Trace) -> None:
+    for name, site in trace.items():
+        if not is_latent(site):
+            continue
+        if name not in draws:
+            raise ValueError(
+                f"The guide has no site {name!r}. Give SVI and AutoIBP the same model."
+            )
+        if site["fn"].support.is_discrete and not isinstance(draws[name]["fn"], Entries):
+            raise ValueError(
+                f"IBP_ELBO trains the discrete site {name!r} only under AutoIBP(model). Use that "
+                "guide, or TraceGraph_ELBO with your own."
+            )
+    for name, site in draws.items():
+        unknown = is_latent(site) and not (name in trace and is_latent(trace[name]))
+        if unknown and not site["infer"].get("is_auxiliary"):
+            raise ValueError(
+                f"The model has no latent site {name!r}. Give SVI and AutoIBP the same model."
+            )
+
+
+def _scaled(site: Site, terms: Array, event_dim: int | None = None) -> Array:
+    """Terms with this many axes beyond the site's batch, times the site's scale."""
+    if site["scale"] is None:
+        return terms
+    event_dim = site["fn"].event_dim if event_dim is None else event_dim
+    return terms * jnp.reshape(site["scale"], jnp.shape(site["scale"]) + (1,) * event_dim)
+
+
+def _prior(key: Array, site: Site, draw: Site) -> tuple[Distribution, Array]:
+    """The law of the site's entries, and its terms of the bound."""
+    fn, sticks = unwrap(site["fn"]), getattr(draw["fn"], "sticks", None)
+    if sticks is None:
+        return fn, log_prob(site)
+    # Integrating the sticks out for every flip would be slow, so the guide holds them.
+    transform, free = StickLogitsTransform(), sticks.sample(key)
+    logits = transform(free)
+    given = BernoulliProcess(logits=logits, num_rows=fn.num_rows)
+    weights = StickBreaking(fn.alpha, truncation=fn.truncation, as_logits=True)
+    log_p = weights.log_prob(logits) + given.log_prob(site["value"])
+    log_q = sticks.log_prob(free) - transform.log_abs_det_jacobian(free, logits)
+    event_dim = site["fn"].event_dim - 2
+    return given, (_scaled(site, log_p, event_dim) - _scaled(draw, log_q, event_dim)).sum()
+
+
+def _own_change(fn: Distribution, value: Array, other: Array) -> Array | None:
+    """How the site's own log density changes with each entry, where a formula gives it."""
+    # Exact types: a subclass may have another density.
+    if type(fn) is IBP:
+        odds = entry_odds.ibp(value, fn.alpha, fn.beta, fn.discount)
+    elif type(fn) is FiniteIBP:
+        odds = entry_odds.finite(value, fn.alpha, fn.beta)
+    elif type(fn) is BernoulliProcess:
+        odds = finite_logits(fn)[..., None, :]
+    elif not fn.event_shape:
+        inside = fn.support(other)
+        return fn.log_prob(jnp.where(inside, other, value)) - fn.log_prob(value)
+    else:
+        return None
+    return (other - value) * odds
+
+
+def _row_index(trace: Trace, name: str, axis: int, rows: int) -> Array | None:
+    """Which rows a site's terms belong to, if they are a minibatch."""
+    site = trace[name]
+    size = site_terms(site).shape[axis]
+    if size == rows:
+        return None
+    plates = [
+        frame
+        for frame in site["cond_indep_stack"]
+        if frame.size == size and trace[frame.name]["args"][0] == rows
+    ]
+    if len(plates) > 1:
+        plates = [frame for frame in plates if len(site["fn"].batch_shape) + frame.dim == axis]
+    if not plates:
+        raise ValueError(
+            f"The site {name!r} has terms for {size} of {rows} rows, but is in no plate that "
+            "draws them. Move it inside the plate that has the subsample_size, which also "
+            "rescales it."
+        )
+    return trace[plates[0].name]["value"]

@@ -1,0 +1,208 @@
+"""`AutoIBP`: a mean-field guide that keeps Z binary."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpyro
+import numpyro.distributions as dist
+from jax import Array
+from numpyro import handlers
+from numpyro.distributions import Distribution, biject_to, constraints
+from numpyro.infer.autoguide import AutoGuide
+from numpyro.primitives import Messenger
+
+from numpyro_ibp.checks import check_positive
+from numpyro_ibp.infer.guide_families import Bits, Entries, Levels
+from numpyro_ibp.infer.guide_layout import (
+    PARAMETERS,
+    Layout,
+    WholePlates,
+    check_same_rows,
+    label,
+    read_layout,
+    whole,
+)
+from numpyro_ibp.infer.guide_start import starter
+from numpyro_ibp.infer.program import Site, Values, entry_support, free_shape, is_latent
+from numpyro_ibp.infer.program import neutral_value as constrained
+
+DEPENDENTS = "ibp_dependents"  # the key, in a discrete site's `infer`, that `IBP_ELBO` reads
+
+
+class _MeanField(Messenger):
+    """Runs the model with the guide's law at each latent site.
+
+    So the guide has the model's own plates and supports, whatever the arguments make them.
+    """
+
+    def __init__(
+        self, layout: Layout, parameters: dict[str, Values], *, hide: bool, median: bool = False
+    ) -> None:
+        self.layout, self.parameters, self.hide, self.median = layout, parameters, hide, median
+        self.sizes: dict[str, int] = {}
+        self.values: Values = {}
+        super().__init__()
+
+    def process_message(self, msg: Site) -> None:
+        if msg["type"] == "plate":
+            self.sizes[msg["name"]] = msg["args"][0]
+        elif is_latent(msg) and msg["name"] in self.parameters:
+            self._replace(msg)
+        elif msg["type"] in ("sample", "deterministic", "control_flow") and self.hide:
+            msg["stop"] = True
+            if msg["value"] is None:
+                msg["kwargs"]["rng_key"] = numpyro.prng_key()
+
+    def postprocess_message(self, msg: Site) -> None:
+        if msg["type"] == "deterministic" or msg.get("name") in self.parameters:
+            self.values[msg["name"]] = msg["value"]
+
+    def _replace(self, msg: Site) -> None:
+        name, fn = msg["name"], msg["fn"]
+        kind, shape = self.layout.kinds[name], free_shape(msg)
+        batch_ndim = len(fn.batch_shape) + len(msg["kwargs"]["sample_shape"])
+        own = {
+            role: numpyro.subsample(value, jnp.ndim(value) - batch_ndim)
+            for role, value in self.parameters[name].items()
+        }
+        found = jnp.shape(own["loc" if kind == "continuous" else "odds"])
+        if found[: len(shape)] != shape:
+            raise ValueError(
+                f"AutoIBP's parameters for {name!r} have shape {found}, but the model now needs "
+                f"{shape}. The guide holds the training rows alone: pass the training data, or "
+                "train again with the new rows added."
+            )
+        law: Distribution
+        if kind == "continuous":
+            law = dist.Normal(own["loc"], own["scale"]).to_event(len(shape) - batch_ndim)
+            law = dist.TransformedDistribution(law, biject_to(fn.support))
+        else:
+            law = _discrete_law(msg, kind, own)
+            msg["infer"] = msg["infer"] | {DEPENDENTS: self.layout.dependents[name]}
+        if self.median:
+            median = law.median() if isinstance(law, Entries) else constrained(msg, own["loc"])
+            msg["value"] = median
+        # A minibatch scales the guide's terms too. Any other scale is the model's alone.
+        factor = math.prod(self.sizes[f.name] / f.size for f in msg["cond_indep_stack"])
+        msg["fn"], msg["scale"] = law, None if factor == 1 else factor
+        msg["kwargs"]["sample_shape"] = ()
+
+
+def _discrete_law(site: Site, kind: str, own: Values) -> Entries:
+    # An entry must be sure to 1 in 100 N, yet able to change sides in a few hundred steps.
+    logits, event_dim = jnp.sinh(jnp.clip(own["odds"], -10, 10)), site["fn"].event_dim
+    if kind == "levels":
+        support = entry_support(site)
+        span = jnp.asarray(getattr(support, "upper_bound", jnp.inf) - support.lower_bound)
+        allowed = jnp.arange(logits.shape[-1]) <= span[..., None]
+        return Levels(jnp.where(allowed, logits, -1e30), event_dim, support.lower_bound)
+    sticks = dist.Normal(own["loc"], own["scale"]).to_event(1) if kind == "sticks" else None
+    return Bits(logits, event_dim, sticks)
+
+
+class AutoIBP(AutoGuide):
+    """A guide for a model with binary matrix sites. Train it with `IBP_ELBO`.
+
+    Each entry of a discrete site is independent, and each continuous site is a diagonal Normal
+    on its unconstrained scale. Training starts from a search for the features.
+
+    :param model: a NumPyro model.
+    :param prefix: goes into the name of each parameter.
+    :param init_values: where to start any of the latent sites, as the model sees them. A matrix
+        that is given is not searched for.
+    :param init_scale: the initial standard deviation of the Normals.
+    """
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        *,
+        prefix: str = "auto",
+        init_values: Mapping[str, Any] | None = None,
+        init_scale: float = 0.1,
+    ) -> None:
+        if not callable(model):
+            raise TypeError(f"model must be a NumPyro model function, but got {model!r}.")
+        check_positive("init_scale", init_scale)
+        super().__init__(model, prefix=prefix)
+        self._init_values, self._init_scale = dict(init_values or {}), init_scale
+        self._layout: Layout | None = None
+        self._arguments: tuple[tuple, dict] = ((), {})
+
+    def _read(self, args: tuple, kwargs: dict) -> Layout:
+        with handlers.block():
+            self._layout, self._arguments = read_layout(self.model, args, kwargs), (args, kwargs)
+        return self._layout
+
+    def _parameters(self, layout: Layout, get: Callable[[str, str, str], Any]) -> dict[str, Values]:
+        return {
+            name: {role: get(label(name, self.prefix, role), name, role) for role in PARAMETERS[k]}
+            for name, k in layout.kinds.items()
+        }
+
+    def _declare(self, layout: Layout, initial: dict[str, Values]) -> dict[str, Values]:
+        def declare(param: str, name: str, role: str) -> Any:
+            constraint = constraints.positive if role == "scale" else constraints.real
+            return numpyro.param(param, initial.get(name, {}).get(role), constraint=constraint)
+
+        return self._parameters(layout, declare)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Values:
+        if not args and not kwargs:
+            args, kwargs = self._arguments
+        known = self._layout
+        layout = known or self._read(args, kwargs)
+        parameters = self._declare(layout, {})
+        if any(value is None for own in parameters.values() for value in own.values()):
+            # Nothing supplied the parameters, so a training run is beginning.
+            layout = self._read(args, kwargs) if known else layout
+            key, program = numpyro.prng_key(), whole(self.model, args, kwargs)
+            if key is None:
+                raise ValueError("AutoIBP needs a seed. Pass it to SVI, or use handlers.seed.")
+            with handlers.block():
+                initial = starter(program, layout.kinds, self._init_scale)(key, self._init_values)
+            parameters = self._declare(layout, initial)
+        check_same_rows(layout, args, kwargs)
+        mean_field = _MeanField(layout, parameters, hide=True)
+        with mean_field:
+            self.model(*args, **kwargs)
+        return {name: mean_field.values[name] for name in parameters}
+
+    def _run(self, key: Array, params: Values, args: tuple, kwargs: dict, median: bool) -> Values:
+        if not args and not kwargs:
+            if self._layout is None:
+                raise RuntimeError("This AutoIBP has not seen its data. Train it with SVI first.")
+            args, kwargs = self._arguments
+        layout = self._layout or self._read(args, kwargs)
+        check_same_rows(layout, args, kwargs)
+        parameters = self._parameters(layout, lambda param, *_: params[param])
+        mean_field = _MeanField(layout, parameters, hide=False, median=median)
+        model = WholePlates(handlers.substitute(self.model, params))
+        with handlers.block(), handlers.seed(rng_seed=key), mean_field:
+            model(*args, **kwargs)
+        return mean_field.values
+
+    def sample_posterior(
+        self,
+        rng_key: Array,
+        params: Values,
+        *args: Any,
+        sample_shape: tuple[int, ...] = (),
+        **kwargs: Any,
+    ) -> Values:
+        """Draws of the latent and deterministic sites, for all rows. Z is int32.
+
+        The model's arguments default to those of the training run.
+        """
+        if self._layout is None and (args or kwargs):
+            self._read(args, kwargs)
+        keys = jax.random.split(rng_key, math.prod(sample_shape))
+        draws = jax.lax.map(lambda key: self._run(key, params, args, kwargs, False), keys)
+        return {name: x.reshape((*sample_shape, *x.shape[1:])) for name, x in draws.items()}
+
+    def median(self, params: Values) -> Values:
+        """Each latent site's median, and the deterministic sites there. Z is int32."""
+        return self._run(jax.random.key(0), params, (), {}, True)

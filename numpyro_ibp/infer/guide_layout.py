@@ -1,0 +1,206 @@
+"""What `AutoIBP` must know about a model before it trains: its sites, rows and minibatches."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro import handlers
+from numpyro.distributions import constraints
+from numpyro.primitives import Messenger
+
+from numpyro_ibp.checks import is_traced
+from numpyro_ibp.distributions import BinaryMatrix, StickBreakingIBP
+from numpyro_ibp.infer.program import (
+    Program,
+    Site,
+    Trace,
+    entry_support,
+    is_latent,
+    neutral_value,
+    unmask,
+    unwrap,
+)
+from numpyro_ibp.infer.terms import Probe
+
+# Each kind of site has these parameters.
+PARAMETERS = {
+    "continuous": ("loc", "scale"),
+    "bits": ("odds",),
+    "sticks": ("odds", "loc", "scale"),
+    "levels": ("odds",),
+}
+
+
+def label(site: str, prefix: str, role: str) -> str:
+    """The name of a parameter, in the form that the stock autoguides use."""
+    return f"{site}_{prefix}_{role}"
+
+
+class Dependents(NamedTuple):
+    """The other sites that a discrete site feeds."""
+
+    sites: tuple[str, ...]
+    row_axes: dict[str, int] | None  # None if a row may touch other rows' terms
+
+
+class Layout(NamedTuple):
+    kinds: dict[str, str]
+    dependents: dict[str, Dependents]
+    data: dict[str, tuple[Any, Any]]  # observed sites that are arguments: which, and its value
+
+
+class WholePlates(Messenger):
+    """Run a model on all its rows, whatever its plates' `subsample_size`."""
+
+    def process_message(self, msg: Site) -> None:
+        if msg["type"] == "plate":
+            size = msg["args"][0]
+            msg["args"], msg["value"] = (size, None), jnp.arange(size)
+
+
+class _Unscaled(Messenger):
+    def process_message(self, msg: Site) -> None:
+        if msg["type"] == "sample":
+            msg["scale"] = None
+
+
+def whole(model: Callable[..., Any], args: Any, kwargs: Any) -> Program:
+    # The seed serves any `numpyro.param` whose initial value is random.
+    return Program(handlers.seed(WholePlates(model), 0), args, kwargs)
+
+
+def _survey(program: Program) -> Trace:
+    """The sites and plates, for their shapes and types alone."""
+    found: Trace = {}
+
+    def run(zero: Any) -> None:
+        def neutral(site: Site) -> Any:
+            if is_latent(site) and site["value"] is None:
+                return neutral_value(site, zero)
+            return None
+
+        model = handlers.substitute(handlers.seed(program.model, 0), substitute_fn=neutral)
+        with warnings.catch_warnings(action="ignore"):
+            found.update(handlers.trace(model).get_trace(*program.args, **program.kwargs))
+
+    jax.eval_shape(run, 0.0)
+    return found
+
+
+def _check_minibatches(batched: Program) -> None:
+    trace = _survey(batched)
+    plates = {k: site["args"] for k, site in trace.items() if site["type"] == "plate"}
+    for name, site in trace.items():
+        if not is_latent(site) or not isinstance(fn := unmask(site["fn"]), BinaryMatrix):
+            continue
+        for plate, (size, batch) in plates.items():
+            inside = any(frame.name == plate for frame in site["cond_indep_stack"])
+            if batch in (None, size) or fn.num_rows not in (batch, size if inside else None):
+                continue
+            # The sizes may agree by chance. If so, the site is the same without the minibatch.
+            try:
+                again = _survey(replace(batched, model=WholePlates(batched.model)))
+                same = unmask(again[name]["fn"]).num_rows == fn.num_rows
+            except (TypeError, ValueError):
+                same = False
+            if inside or not same:
+                raise ValueError(
+                    f"The site {name!r} has num_rows={fn.num_rows} and shape {site['fn'].shape()}, "
+                    f"while the plate {plate!r} draws {batch} of {size} rows. The rows share their "
+                    f"features, so a minibatch has no prior of its own. Sample {name!r} outside "
+                    f"the plate with num_rows={size}, and take the minibatch's rows inside it "
+                    f"with numpyro.subsample({name}, event_dim=1)."
+                )
+
+
+def _kind(site: Site) -> str:
+    if site.get("_control_flow_done"):
+        raise ValueError(
+            f"AutoIBP cannot reach the latent site {site['name']!r} inside scan or cond. Sample "
+            "it outside, and pass its value in."
+        )
+    if not site["fn"].support.is_discrete:
+        return "continuous"
+    support = entry_support(site)
+    if support is constraints.boolean:
+        return "sticks" if type(unwrap(site["fn"])) is StickBreakingIBP else "bits"
+    if not hasattr(support, "lower_bound"):
+        raise ValueError(
+            f"AutoIBP cannot fit the discrete site {site['name']!r}, whose entries are tied "
+            f"together by the support {support}. Write it with Bernoulli, Categorical or count "
+            "sites."
+        )
+    return "levels"
+
+
+def site_kinds(program: Program) -> dict[str, str]:
+    """The key in `PARAMETERS` of each latent site."""
+    return {name: _kind(site) for name, site in _survey(program).items() if is_latent(site)}
+
+
+def read_layout(model: Callable[..., Any], args: Any, kwargs: Any) -> Layout:
+    """This works under `jit` too: the layout needs the arguments' shapes, not their values."""
+    traced = {path for path, x in jax.tree.leaves_with_path((args, kwargs)) if is_traced(x)}
+    args, kwargs = jax.tree.map(
+        lambda x: np.ones(x.shape, x.dtype) if is_traced(x) else x, (args, kwargs)
+    )
+    with jax.core.eval_context():
+        layout = _read_layout(model, args, kwargs)
+    return layout._replace(
+        data={k: each for k, each in layout.data.items() if each[0] not in traced}
+    )
+
+
+def _read_layout(model: Callable[..., Any], args: Any, kwargs: Any) -> Layout:
+    _check_minibatches(Program(model, args, kwargs))
+    program = whole(model, args, kwargs)
+    trace, kinds = _survey(program), site_kinds(program)
+    if set(kinds.values()) <= {"continuous"}:
+        raise ValueError(
+            "The model has no discrete latent site, so AutoIBP has nothing to do. Use AutoNormal. "
+            "If the model is wrapped in IBPReparam, pass the original model instead."
+        )
+    # A scale changes no dependence, but would hide a matrix distribution from the probe.
+    probe = Probe(replace(program, model=_Unscaled(program.model)))
+    dependents = {}
+    for name in probe.discrete:
+        axes = probe.row_axes(name)
+        dependents[name] = Dependents(
+            tuple(probe.children(name)), None if isinstance(axes, str) else axes
+        )
+
+    rows = {size for name in probe.discrete for size in probe.shapes[name].shape[:1]}
+    data = {
+        name: (path, leaf)
+        for path, leaf in jax.tree.leaves_with_path((args, kwargs))
+        if rows & set(np.shape(leaf))
+        for name, site in trace.items()
+        if site["type"] == "sample" and site["is_observed"] and site["value"] is leaf
+    }
+    return Layout(kinds, dependents, data)
+
+
+def check_same_rows(layout: Layout, args: Any, kwargs: Any) -> None:
+    """Refuse new observations, to which the old rows' Z would be applied without a word."""
+    leaves = dict(jax.tree.leaves_with_path((args, kwargs)))
+    for name, (path, old) in layout.data.items():
+        new = leaves.get(path, old)
+        if new is old or is_traced(new):
+            continue
+        # A comparison with NaN is false, so cells may be hidden or revealed.
+        if (
+            np.shape(new) != np.shape(old)
+            or (
+                abs(np.asarray(new, float) - np.asarray(old)) > 1e-6 * abs(np.asarray(old, float))
+            ).any()
+        ):
+            raise ValueError(
+                f"The data of {name!r} is not what AutoIBP was trained on. The guide holds Z for "
+                "the training rows alone, so it says nothing of new rows. Pass the training data, "
+                "or train again with the new rows added. For minibatches, pass all the data and "
+                "use a plate's subsample_size."
+            )
