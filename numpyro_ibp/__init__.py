@@ -7,6 +7,7 @@ from numpyro_ibp.distributions import (
     BetaProcess,
     FiniteIBP,
     GaussianFactors,
+    PoissonFactors,
     StickBreaking,
     StickBreakingIBP,
 )
@@ -33,6 +34,7 @@ __all__ = [
     "GaussianFactors",
     "IBPGibbs",
     "IBPReparam",
+    "PoissonFactors",
     "StickBreaking",
     "StickBreakingIBP",
     "bitwise",

@@ -1,35 +1,31 @@
 """`fit`: from a matrix to its features, with nothing to tune."""
 
 import math
+import os
 import warnings
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
+from scipy import sparse
 from tqdm.auto import tqdm
 
-from numpyro_ibp import models
-from numpyro_ibp.checks import check_count
+from numpyro_ibp.checks import check_between, check_count, check_positive
 from numpyro_ibp.data import as_matrix
-from numpyro_ibp.infer.runner import Runner
-from numpyro_ibp.models.linear_gaussian import NOISE_FLOOR, location_and_scale
+from numpyro_ibp.memory import check_memory
 from numpyro_ibp.models.priors import Prior
-from numpyro_ibp.results.approximate import Schedule
-from numpyro_ibp.results.draws import Chain
-from numpyro_ibp.results.ensemble import Ensemble
+from numpyro_ibp.models.recipe import RECIPES, Recipe
+from numpyro_ibp.results.alignment import align
 from numpyro_ibp.results.fit import Fit
-from numpyro_ibp.results.relaxed import relaxed_chains
-from numpyro_ibp.results.variational import variational_chains
-from numpyro_ibp.search import find_starts
+from numpyro_ibp.results.posterior import Posterior
+from numpyro_ibp.results.storage import Origin
+from numpyro_ibp.runs import exact
+from numpyro_ibp.runs.checkpoint import Checkpoint
+from numpyro_ibp.runs.ensemble import pack
+from numpyro_ibp.runs.job import Job, Schedule
+from numpyro_ibp.runs.methods import METHODS, Method
+from numpyro_ibp.runs.placement import place
 
-_MODELS = {"gaussian": models.gaussian}
-# Each method's defaults for num_warmup, num_samples and num_chains.
-_METHODS = {"gibbs": (300, 500, 4), "nuts": (100, 100, 2), "svi": (1000, 100, 2)}
-_APPROXIMATE = {"nuts": relaxed_chains, "svi": variational_chains}
-_WARMUP_STAGE = 50  # iterations between looks at the truncation
-_MAX_DRAWS = 100  # kept for each chain
-_DRAW_BYTES = 2**28  # for all chains together
-_GROW_ABOVE, _WARN_ABOVE = 0.02, 0.05
+_FULL_LENGTH_CELLS = 2e6  # the posterior of larger data is narrower, and gets fewer iterations
 
 
 def fit(
@@ -45,145 +41,175 @@ def fit(
     num_chains: int | None = None,
     seed: int = 0,
     progress_bar: bool = True,
+    checkpoint: str | os.PathLike | None = None,
+    checkpoint_seconds: float = 60.0,
+    devices: Any = None,
+    max_memory: float | None = None,
+    **options: Any,
 ) -> Fit:
     """Find the hidden features of a matrix, however many there are.
 
-    :param X: rows by columns, at any offset and scale. NaN marks a missing cell.
+    :param X: rows by columns: an array, nested lists, a sparse matrix or a DataFrame. NaN marks a
+        missing cell.
     :param model: the name of a template in `numpyro_ibp.models`.
-    :param method: "gibbs", which is exact; or "nuts" (on a relaxation) or "svi" (mean field),
-        which are approximate and seldom add a feature to those that the search finds.
+    :param method: "gibbs" is exact. docs/methods.md compares the others, and lists the defaults of
+        `num_warmup`, `num_samples` and `num_chains` for each.
     :param prior: "ibp", "two_parameter", "three_parameter", "stick_breaking" or "finite", each of
         which learns its parameters; or a function `(num_rows, truncation) -> distribution`, which
         may sample its own.
     :param truncation: a fixed number of slots. By default the number grows whenever it binds.
     :param max_truncation: how far it may grow.
-    :param num_warmup: iterations of each chain to discard, after the search: by default 300, or
-        100 for "nuts". For "svi", steps of the optimiser: by default 1000.
-    :param num_samples: iterations of each chain to summarise: by default 500, or 100 for "nuts".
-        For "svi", draws from the guide: by default 100.
-    :param num_chains: independent chains, each with a search of its own: by default 4, or 2 for
-        "nuts" and "svi".
+    :param num_warmup: iterations of each chain to discard after the search, or optimiser steps.
+    :param num_samples: iterations of each chain to summarise, before any thinning.
+    :param num_chains: independent chains, each with a search of its own.
     :param seed: the same seed and data give the same result.
     :param progress_bar: whether to show progress.
+    :param checkpoint: a file in which to save the run as it goes. If it exists, the run resumes.
+    :param checkpoint_seconds: the least time between saves.
+    :param devices: shard the rows over these: a number, a list, or "all". Under `jax.distributed`,
+        with "all", X is this process's own rows.
+    :param max_memory: refuse a problem that would need more bytes; by default, the machine's.
+    :param options: `noise` for "sparse_coding"; `exposure` and `overdispersed` for "poisson".
     """
-    for name, value, choices in (("model", model, [*_MODELS]), ("method", method, [*_METHODS])):
-        if value not in choices:
-            raise ValueError(f"{name} must be one of {list(choices)}, but got {value!r}.")
+    recipe, how = _choose(model, method, options, devices, checkpoint)
     limit = check_count("max_truncation", max_truncation)
-    if truncation is not None:
-        limit = check_count("truncation", truncation)
-    warmup, samples, count = _METHODS[method]
-    num_warmup = check_count("num_warmup", warmup if num_warmup is None else num_warmup, minimum=0)
-    num_samples = check_count("num_samples", samples if num_samples is None else num_samples)
-    num_chains = check_count("num_chains", count if num_chains is None else num_chains)
+    limit = limit if truncation is None else check_count("truncation", truncation)
+    num_chains = check_count("num_chains", how.num_chains if num_chains is None else num_chains)
     rng = np.random.default_rng(check_count("seed", seed, minimum=0))
-    X = as_matrix("X", X)
-    location, scale = location_and_scale(X)
-    X = ((X - location) / scale).astype(jnp.result_type(float))
-    Runner(_MODELS[model], prior, limit).plan(X)  # refuses a bad prior before the search
+    check_between("checkpoint_seconds", checkpoint_seconds, 0, math.inf)
+    if max_memory is not None:
+        check_positive("max_memory", max_memory)
 
-    total = num_chains * (num_warmup + num_samples)
-    with tqdm(total=total, desc="searching", disable=not progress_bar) as bar:
-        starts = find_starts(rng, X, num_chains, offset=True, max_features=limit)
-        slots = truncation or min(_slots_for(max(len(start.A) for start in starts)), limit)
-        if method == "gibbs":
-            ensemble = Ensemble(Runner(_MODELS[model], prior, slots), X, starts, rng)
-            chains = _sample(ensemble, X.shape, limit, num_warmup, num_samples, num_chains, bar)
-            slots = ensemble.truncation
+    def check_size(cells: int, shape: tuple[int, ...], slots: int) -> None:
+        needed = _bytes(recipe, cells, shape, slots, num_chains)
+        fix = "Use fewer rows, chains or slots, or split the rows over machines with devices."
+        check_memory(f"Fitting X of shape {shape} with {slots} slots", needed, fix, max_memory)
+
+    if len(shape := getattr(X, "shape", ())) == 2:
+        check_size(_cells(recipe, X), shape, truncation or min(32, limit))
+    X, labels = as_matrix("X", X)
+    X, placement = recipe.read("X", X), place(devices, X.shape)
+    cells = _cells(recipe, X)
+    check_size(cells, X.shape, truncation or min(32, limit))
+    if all(placement.gather(_nothing_observed(X, recipe))):
+        raise ValueError("Every cell of X is missing (NaN), so there is nothing to fit.")
+    shorter = np.clip((_FULL_LENGTH_CELLS / max(sum(placement.gather(cells)), 1)) ** 0.5, 0.2, 1)
+    shorter = 1 if how.chains else shorter
+    num_warmup = round(how.num_warmup * shorter) if num_warmup is None else num_warmup
+    num_samples = round(how.num_samples * shorter) if num_samples is None else num_samples
+    num_warmup = check_count("num_warmup", num_warmup, minimum=0)
+    num_samples = check_count("num_samples", num_samples)
+
+    X, units, arguments = recipe.standardise(X, options, placement.gather)
+    job = Job(model, prior, X, arguments, placement)
+    how.variant(job.plan(limit))  # refuses a bad prior before the search
+    settings = {"method": method, "truncation": truncation and limit, "max_truncation": limit}
+    settings |= {"num_warmup": num_warmup, "num_samples": num_samples, "num_chains": num_chains}
+    saver = checkpoint and Checkpoint(
+        checkpoint, checkpoint_seconds, job, settings | {"seed": int(seed)}
+    )
+
+    with tqdm(total=1, desc="searching", disable=not progress_bar) as bar:
+        run = saver.load() if saver else None
+        if run is None:
+            run = _start(job, rng, num_chains, limit, truncation is not None)
+            run.num_warmup, run.num_samples = num_warmup, num_samples
+        check_size(cells, X.shape, run.truncation)
+        if how.chains:
+            _approximate(job, run, how, rng, bar)
         else:
-            bar.set_description(method)
-            while True:
-                keep = _draws_to_keep(X.shape, slots, num_chains)
-                schedule = Schedule(num_warmup, num_samples, keep, bar.update)
-                runner = Runner(_MODELS[model], prior, slots)
-                chains = _APPROXIMATE[method](runner, X, starts, rng, schedule)
-                if slots == limit or not _pressure(chains, slots) > _WARN_ABOVE:
-                    break
-                slots = _more_slots(slots, limit)
-                bar.total += total
+            exact.advance(job, run, how.variant, bar, *((saver.due, saver.save) if saver else ()))
 
-    _check(chains, slots, "truncation" if truncation else "max_truncation")
-    return Fit(chains, location, float(scale), slots)
-
-
-def _slots_for(features: float) -> int:
-    """Room for three standard deviations of a count that is Poisson with a rate learned from it."""
-    return max(16 * math.ceil((features + 3 * math.sqrt(2 * (features + 1))) / 16), 32)
+    form, exposure = recipe.form, arguments.get("exposure")
+    rows = X.shape[1] if form.transposed else placement.num_rows
+    alignment = align(run.chains, form, placement.gather)
+    posterior = Posterior(
+        form, X, exposure, units, labels, run.chains, alignment, run.truncation, rows
+    )
+    origin = Origin(model, method, prior, arguments, truncation is not None, run.thin, run.states)
+    result = Fit(posterior, origin)
+    for problem in result.diagnostics().problems:
+        warnings.warn(problem, stacklevel=2)
+    return result
 
 
-def _more_slots(slots: int, limit: int) -> int:
-    return min(16 * math.ceil(1.5 * slots / 16), limit)
+def _choose(
+    model: Any, method: Any, options: dict, devices: Any, checkpoint: Any
+) -> tuple[Recipe, Method]:
+    for name, value, choices in (("model", model, sorted(RECIPES)), ("method", method, [*METHODS])):
+        if value not in choices:
+            raise ValueError(f"{name} must be one of {choices}, but got {value!r}.")
+    recipe, how = RECIPES[model], METHODS[method]
+    if unknown := sorted(set(options) - set(recipe.options)):
+        raise TypeError(
+            f"fit has no argument {unknown[0]!r} for model={model!r}, whose own options are "
+            f"{list(recipe.options)}."
+        )
+    if how.models and model not in how.models:
+        raise ValueError(
+            f"method={method!r} covers only the models {list(how.models)}, not {model!r}. Use "
+            'method="gibbs".'
+        )
+    if checkpoint is not None and how.chains:
+        raise ValueError(f'method={method!r} has no checkpoint. Use method="gibbs", or drop it.')
+    if devices is not None and (method != "gibbs" or recipe.form.transposed or recipe.form.ratings):
+        raise ValueError(
+            'devices needs method="gibbs", and a model other than "factor_analysis" or "ratings".'
+        )
+    return recipe, how
 
 
-def _draws_to_keep(shape: tuple[int, ...], slots: int, num_chains: int) -> int:
-    draw_bytes = num_chains * slots * (shape[0] // 8 + 4 * shape[1])
-    return min(max(_DRAW_BYTES // draw_bytes, 10), _MAX_DRAWS)
+def _cells(recipe: Recipe, X: Any) -> int:
+    return X.nnz if sparse.issparse(X) and recipe.keeps_sparse else math.prod(X.shape)
 
 
-def _pressure(chains: list[Chain], truncation: int) -> float:
-    """How hard the truncation binds: the prior's mass beyond it, or how often it is full."""
-    full = np.mean([chain.traces["num_features"] == truncation for chain in chains])
-    return float(max(full, np.mean([chain.traces["tail_mass"] for chain in chains])))
+def _nothing_observed(X: Any, recipe: Recipe) -> bool:
+    if not sparse.issparse(X):
+        return bool(np.isnan(X).all())
+    return not X.nnz if recipe.form.ratings else np.isnan(X.data).sum() == math.prod(X.shape)
 
 
-def _sample(
-    ensemble: Ensemble,
-    shape: tuple[int, ...],
-    limit: int,
-    num_warmup: int,
-    num_samples: int,
-    num_chains: int,
-    bar: tqdm,
-) -> list[Chain]:
-    """Warm up and sample. The draws that count all come from one truncation."""
+def _bytes(recipe: Recipe, cells: int, shape: tuple[int, ...], slots: int, chains: int) -> float:
+    """A rough peak, besides X itself and the 1 GB or so that JAX takes."""
+    running = min(chains, os.cpu_count() or 1)
+    per_cell = 100 + 40 * running if recipe.keeps_sparse else 12 + 8 * running
+    per_entry = (5 * chains + 30 * running) if recipe.form.weights else (chains + 16 * running)
+    return per_cell * cells + per_entry * slots * sum(shape)
 
-    def run(phase: str, iterations: int, keep: int) -> list[Chain]:
-        def progress(steps: int, features: int) -> None:
-            bar.set_postfix(features=int(features), slots=ensemble.truncation, refresh=False)
-            bar.update(steps)
 
-        bar.set_description(phase)
-        return ensemble.run(iterations, keep, progress)
+def _start(
+    job: Job, rng: np.random.Generator, count: int, limit: int, fixed: bool
+) -> exact.Progress:
+    states = []
+    for start in job.search(rng, count, limit):
+        if np.ndim(noise := start.get("noise_scale")):
+            floor = job.arguments["noise_floor"].reshape(np.shape(noise))
+            start["noise_scale"] = np.maximum(noise, 1.01 * floor)
+        states.append(pack(rng.integers(2**32, size=2, dtype=np.uint32), start, len(start["A"])))
+    slots = limit if fixed else min(exact.slots_for(max(state["slots"] for state in states)), limit)
+    return exact.Progress(states, slots, limit, 0, 0)
 
-    def grew(chains: list[Chain], threshold: float) -> bool:
-        slots = ensemble.truncation
-        if slots == limit or _pressure(chains, slots) <= threshold:
-            return False
-        ensemble.grow(_more_slots(slots, limit))
-        return True
 
-    remaining = num_warmup
+def _approximate(
+    job: Job, run: exact.Progress, how: Method, rng: np.random.Generator, bar: tqdm
+) -> None:
+    """Fill in the run's chains, again with more slots for as long as they bind."""
+    assert how.chains
+    num_warmup, num_samples = run.num_warmup, run.num_samples
+    if how.gibbs_first:
+        run.num_warmup, run.num_samples = how.gibbs_first, 0
+        exact.advance(job, run, lambda plan: plan, bar)
     while True:
-        while remaining:
-            stage = min(remaining, _WARMUP_STAGE)
-            remaining -= stage
-            if grew(run("warming up", stage, 0), _GROW_ABOVE) and remaining < stage:
-                bar.total += num_chains * (stage - remaining)
-                remaining = stage
-        keep = _draws_to_keep(shape, ensemble.truncation, num_chains)
-        chains = run("sampling", num_samples, keep)
-        if not grew(chains, _WARN_ABOVE):
-            return chains
-        remaining = min(num_warmup, _WARMUP_STAGE)
-        bar.total += num_chains * (remaining + num_samples)
-
-
-def _check(chains: list[Chain], truncation: int, argument: str) -> None:
-    if not all(np.isfinite(chain.traces["log_density"]).all() for chain in chains):
-        raise FloatingPointError(
-            "The log density is not finite. If prior is a function, check that its parameters "
-            "are valid for every value of the sites that it samples."
-        )
-    if _pressure(chains, truncation) > _WARN_ABOVE:
-        used = max(chain.traces["num_features"].max() for chain in chains)
-        warnings.warn(
-            f"The truncation binds: up to {used} of the {truncation} slots were in use, so "
-            f"features may be missing or merged, and alpha is biased upward. Raise {argument}.",
-            stacklevel=3,
-        )
-    if np.mean([chain.traces["noise_scale"] for chain in chains]) < 1.5 * NOISE_FLOOR:
-        warnings.warn(
-            f"The features explain X to within {NOISE_FLOOR:g} of its spread, which is the least "
-            "noise that the model allows. Read noise_scale as an upper bound.",
-            stacklevel=3,
-        )
+        bar.set_description("fitting")
+        bar.total = bar.n + len(run.states) * (num_warmup + num_samples)
+        run.thin = exact.thinning(job, run.states, run.truncation, num_samples)
+        schedule = Schedule(num_warmup, num_samples, run.thin, bar.update)
+        run.chains = how.chains(job, run.truncation, run.states, rng, schedule)
+        exact.check_finite(run.chains)
+        if (
+            run.truncation == run.limit
+            or exact.pressure(run.chains, run.truncation) <= exact.WARN_ABOVE
+        ):
+            run.states = []
+            return
+        run.truncation = exact.more_slots(run.truncation, run.limit)

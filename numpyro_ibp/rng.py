@@ -36,6 +36,11 @@ def _mix(x: Array) -> Array:
     return x ^ (x >> 16)
 
 
+def branch(seed: Seed, index: ArrayLike) -> Seed:
+    """A seed for each index that is unrelated to this one and to its folds."""
+    return _mix(fold(_mix(seed), index) ^ seed[::-1])
+
+
 def _integers(seed: Seed, shape: Shape, bits: int) -> Array:
     position = lax.iota(jnp.uint32, math.prod(shape)).reshape(shape)
     word = _mix(_mix(position ^ seed[0]) + seed[1])

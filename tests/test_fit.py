@@ -8,7 +8,8 @@ import pytest
 from scipy import sparse
 from sklearn.datasets import load_digits
 
-from numpyro_ibp import IBP, BernoulliProcess, BetaProcess, fit, fitting
+from numpyro_ibp import IBP, BernoulliProcess, BetaProcess, fit
+from numpyro_ibp.runs import exact
 from tests import cases
 
 BLOCKS = cases.blocks(0)
@@ -103,7 +104,7 @@ def test_every_prior(prior):
 
 @pytest.mark.parametrize("num_warmup", [0, 100])
 def test_the_truncation_grows_until_it_does_not_bind(monkeypatch, num_warmup):
-    monkeypatch.setattr(fitting, "_slots_for", lambda features: 5)
+    monkeypatch.setattr(exact, "slots_for", lambda features: 5)
     result = run(BLOCKS.X, num_warmup=num_warmup)
     assert result.truncation > 5
     assert solved(BLOCKS, result)

@@ -3,6 +3,7 @@
 from numpyro_ibp.distributions.bernoulli_process import BernoulliProcess
 from numpyro_ibp.distributions.binary_matrix import BinaryMatrix
 from numpyro_ibp.distributions.factors import GaussianFactors
+from numpyro_ibp.distributions.poisson import PoissonFactors
 from numpyro_ibp.distributions.priors import IBP, FiniteIBP, StickBreakingIBP
 from numpyro_ibp.distributions.weights import BetaProcess, StickBreaking
 
@@ -13,6 +14,7 @@ __all__ = [
     "BinaryMatrix",
     "FiniteIBP",
     "GaussianFactors",
+    "PoissonFactors",
     "StickBreaking",
     "StickBreakingIBP",
 ]

@@ -1,8 +1,12 @@
-"""Factor likelihoods. `IBPGibbs` recognises them, and runs their tuned updates."""
+"""Factor likelihoods. `IBPGibbs` recognises them, and runs their tuned updates.
+
+This file has what they share, and the Gaussian one.
+"""
 
 # NumPyro declares its class-level tables as plain dicts and lists.
 # ruff: noqa: RUF012
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,23 +16,35 @@ from jax import Array
 from jax.typing import ArrayLike
 from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.util import validate_sample
+from scipy import sparse
 
 from numpyro_ibp.checks import check_positive
 from numpyro_ibp.distributions.arguments import as_array, check_event_shape, check_key
 from numpyro_ibp.likelihoods import gaussian
+from numpyro_ibp.likelihoods.cells import dot
 
 
-class _RealOrMissing(constraints.ParameterFreeConstraint):
-    """A matrix of finite numbers, in which NaN marks a missing cell."""
+class CellsOrMissing(constraints.Constraint):
+    """A matrix whose cells pass a test, or are NaN to mark them missing."""
 
     event_dim = 2
 
+    def __init__(self, test: Callable[[Any], Any], discrete: bool = False) -> None:
+        self._test, self._discrete = test, discrete
+
+    @property
+    def is_discrete(self) -> bool:
+        return self._discrete
+
     def __call__(self, x: Any) -> Any:
-        xp = np if isinstance(x, np.ndarray) else jnp
-        return ~xp.isinf(x).any((-2, -1))
+        x = x.tocoo().data[None] if sparse.issparse(x) else x
+        return (self._test(x) | (x != x)).all((-2, -1))
 
     def feasible_like(self, prototype: Any) -> Array:
         return jnp.zeros_like(prototype)
+
+    def tree_flatten(self) -> tuple[Any, Any]:
+        return (), ((), {"_test": self._test, "_discrete": self._discrete})
 
 
 def _product_shape(Z: Any, A: Any, **cellwise: Any) -> tuple[int, ...]:
@@ -57,7 +73,62 @@ def _broadcast_matrix(name: str, value: Any, shape: tuple[int, ...], axes: str) 
     return wide
 
 
-class GaussianFactors(Distribution):
+class Factors(Distribution):
+    """A law for a matrix whose cells are independent given (Z ⊗ weights) A + offset.
+
+    A subclass supplies `_cells`, the log density of each cell given that predictor.
+    """
+
+    pytree_data_fields: tuple[str, ...] = ("Z", "A", "weights", "offset")
+    support = CellsOrMissing(lambda x: abs(x) < np.inf)
+
+    def __init__(
+        self, Z: Any, A: Any, weights: Any, offset: Any, validate_args: bool | None, **cellwise: Any
+    ) -> None:
+        self.Z, self.A, self.offset = map(as_array, (Z, A, offset))
+        self.weights = None if weights is None else as_array(weights)
+        shape = _product_shape(self.Z, self.A, **cellwise, offset=self.offset)
+        batch_shape = shape[:-2]
+        if self.weights is not None:
+            wide = _broadcast_matrix("weights", self.weights, np.shape(self.Z), "(rows, slots)")
+            batch_shape = np.broadcast_shapes(batch_shape, wide[:-2])
+        super().__init__(batch_shape, shape[-2:], validate_args=validate_args)
+
+    def _held(self) -> Array:
+        return jnp.asarray(self.Z, float) * (1.0 if self.weights is None else self.weights)
+
+    def predictor(self) -> Array:
+        return jnp.broadcast_to(dot(self._held(), self.A) + self.offset, self.shape())
+
+    def _cells(self, value: Array, predictor: Array) -> Array:
+        raise NotImplementedError
+
+    def _sparse_rows(self, value: Any) -> Array:
+        """The log density of each row of a sparse matrix."""
+        return self.cell_log_prob(value.toarray()).sum(-1)
+
+    def cell_log_prob(self, value: Any) -> Array:
+        """The log density of each cell; zero where it is missing.
+
+        For a sparse matrix the cells of each row are summed, into one column.
+        """
+        value = value if sparse.issparse(value) else as_array(value)
+        check_event_shape(self, value, "(rows, columns)")
+        if sparse.issparse(value):
+            if self.batch_shape:
+                raise ValueError("A batch of factors needs dense data. Use jax.vmap instead.")
+            return self._sparse_rows(value)[:, None]
+        observed = ~jnp.isnan(value)
+        # NaN must go before any arithmetic, or it would reach the gradient.
+        value = jnp.where(observed, jnp.asarray(value, float), 0)
+        return jnp.where(observed, self._cells(value, self.predictor()), 0)
+
+    @validate_sample
+    def log_prob(self, value: Any) -> Array:
+        return self.cell_log_prob(value).sum((-2, -1))
+
+
+class GaussianFactors(Factors):
     """X = (Z ⊗ weights) A + offset + Gaussian noise, as one event of shape (rows, columns).
 
     A NaN in the observed value is a missing cell, and adds nothing to the density.
@@ -70,8 +141,7 @@ class GaussianFactors(Distribution):
     """
 
     arg_constraints = {"noise_scale": constraints.positive}
-    pytree_data_fields = ("Z", "A", "noise_scale", "weights", "offset")
-    support = _RealOrMissing()
+    pytree_data_fields = ("noise_scale",)
 
     def __init__(
         self,
@@ -83,21 +153,13 @@ class GaussianFactors(Distribution):
         offset: ArrayLike = 0.0,
         validate_args: bool | None = None,
     ) -> None:
-        self.Z, self.A, self.noise_scale, self.offset = map(as_array, (Z, A, noise_scale, offset))
-        self.weights = None if weights is None else as_array(weights)
+        self.noise_scale = as_array(noise_scale)
         check_positive("noise_scale", self.noise_scale)
-        shape = _product_shape(self.Z, self.A, noise_scale=self.noise_scale, offset=self.offset)
-        batch_shape = shape[:-2]
-        if self.weights is not None:
-            wide = _broadcast_matrix("weights", self.weights, np.shape(self.Z), "(rows, slots)")
-            batch_shape = np.broadcast_shapes(batch_shape, wide[:-2])
-        super().__init__(batch_shape, shape[-2:], validate_args=validate_args)
+        super().__init__(Z, A, weights, offset, validate_args, noise_scale=self.noise_scale)
 
     @property
     def mean(self) -> Array:
-        held = jnp.asarray(self.Z, float) * (1.0 if self.weights is None else self.weights)
-        product = jnp.matmul(held, self.A, precision=jax.lax.Precision.HIGHEST)
-        return jnp.broadcast_to(product + self.offset, self.shape())
+        return self.predictor()
 
     @property
     def variance(self) -> Array:
@@ -107,15 +169,5 @@ class GaussianFactors(Distribution):
         noise = jax.random.normal(check_key(key), self.shape(sample_shape))
         return self.mean + self.noise_scale * noise
 
-    def cell_log_prob(self, value: ArrayLike) -> Array:
-        """The log density of each cell; zero where it is missing."""
-        value = as_array(value)
-        check_event_shape(self, value, "(rows, columns)")
-        observed = ~jnp.isnan(value)
-        # NaN must go before any arithmetic, or it would reach the gradient.
-        residual = jnp.where(observed, jnp.where(observed, value, 0) - self.mean, 0)
-        return gaussian.log_density(residual**2, observed.astype(float), self.noise_scale)
-
-    @validate_sample
-    def log_prob(self, value: ArrayLike) -> Array:
-        return self.cell_log_prob(value).sum((-2, -1))
+    def _cells(self, value: Array, predictor: Array) -> Array:
+        return gaussian.log_density((value - predictor) ** 2, jnp.ones(()), self.noise_scale)

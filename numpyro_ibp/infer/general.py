@@ -106,16 +106,18 @@ class GeneralPlan:
     ) -> IBPGibbsState:
         matrices = self._structure.matrices
         sites = {name: site for name, site in trace.items() if site["type"] == "sample"}
-        densities = [
-            priors[k].log_density() if k in priors else log_prob(s) for k, s in sites.items()
-        ]
+        densities = jnp.stack(
+            [priors[k].log_density() if k in priors else log_prob(s) for k, s in sites.items()]
+        )
+        observed = np.array([site["is_observed"] for site in sites.values()])
         size = sum(trace[name]["value"].size for name in matrices)
         return IBPGibbsState(
             z=latent_values(trace),
             rng_key=key,
             auxiliary=Auxiliary({name: prior.sticks for name, prior in priors.items()}, continuous),
             num_features=jnp.asarray(sum(trace[k]["value"].any(-2).sum() for k in matrices), int),
-            log_density=jnp.stack(densities).sum(),
+            log_density=densities.sum(),
+            log_likelihood=densities[observed].sum(),
             flip_rate=jnp.asarray(
                 sum(flips[k].sum() / size for k in matrices if k in flips), float
             ),

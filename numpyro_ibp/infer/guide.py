@@ -25,7 +25,7 @@ from numpyro_ibp.infer.guide_layout import (
     read_layout,
     whole,
 )
-from numpyro_ibp.infer.guide_start import starter
+from numpyro_ibp.infer.guide_start import initial_parameters
 from numpyro_ibp.infer.program import Site, Values, entry_support, free_shape, is_latent
 from numpyro_ibp.infer.program import neutral_value as constrained
 
@@ -163,7 +163,9 @@ class AutoIBP(AutoGuide):
             if key is None:
                 raise ValueError("AutoIBP needs a seed. Pass it to SVI, or use handlers.seed.")
             with handlers.block():
-                initial = starter(program, layout.kinds, self._init_scale)(key, self._init_values)
+                initial = initial_parameters(
+                    key, program, layout.kinds, self._init_values, self._init_scale
+                )
             parameters = self._declare(layout, initial)
         check_same_rows(layout, args, kwargs)
         mean_field = _MeanField(layout, parameters, hide=True)

@@ -11,6 +11,7 @@ import numpy as np
 from numpyro import handlers
 from numpyro.distributions import constraints
 from numpyro.primitives import Messenger
+from scipy import sparse
 
 from numpyro_ibp.checks import is_traced
 from numpyro_ibp.distributions import BinaryMatrix, StickBreakingIBP
@@ -191,6 +192,8 @@ def check_same_rows(layout: Layout, args: Any, kwargs: Any) -> None:
         new = leaves.get(path, old)
         if new is old or is_traced(new):
             continue
+        if sparse.issparse(new) and sparse.issparse(old):
+            new, old = (np.append(x.tocoo().coords, x.tocoo().data) for x in (new, old))
         # A comparison with NaN is false, so cells may be hidden or revealed.
         if (
             np.shape(new) != np.shape(old)

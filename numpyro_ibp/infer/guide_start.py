@@ -1,7 +1,7 @@
 """The initial parameters of `AutoIBP`, centred on the result of the warm-up search."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +10,20 @@ from jax import Array
 
 from numpyro_ibp.checks import is_traced
 from numpyro_ibp.distributions.supports import StickLogitsTransform
-from numpyro_ibp.infer.program import Program, Site, Values, entry_support, log_prob, unconstrain
+from numpyro_ibp.infer.families import NotTunable
+from numpyro_ibp.infer.program import (
+    Program,
+    Site,
+    Trace,
+    Values,
+    entry_support,
+    log_prob,
+    unconstrain,
+    unwrap,
+)
 from numpyro_ibp.infer.reparam_sites import weights_near
 from numpyro_ibp.infer.starts import checked_values
+from numpyro_ibp.infer.tunable import tuned_plan
 from numpyro_ibp.infer.warm_start import matrix_sites, warm_start
 
 _LEAST_LEVELS = 16
@@ -38,48 +49,67 @@ def _num_levels(site: Site) -> int:
 
 
 def _odds(site: Site, kind: str, known: bool) -> Array:
-    """Log odds that keep nearly all the rows at a known value, and else favour nothing."""
+    """Log odds that keep nearly all the rows at a known value, and else say little."""
     value = site["value"]
     confidence = known * (math.log(max(np.shape(value), default=1)) + 5)
     if kind != "levels":
         return confidence * (2.0 * value - 1)
-    return confidence * jax.nn.one_hot(value - entry_support(site).lower_bound, _num_levels(site))
+    low, count, fn = entry_support(site).lower_bound, _num_levels(site), unwrap(site["fn"])
+    if known or fn.event_shape:
+        return confidence * jax.nn.one_hot(value - low, count)
+    # Even odds on far-fetched counts would give first gradients so large that Adam stalls.
+    levels = low + jnp.arange(count).reshape(-1, *[1] * value.ndim) + 0 * value
+    inside = fn.support(levels)
+    prior = jnp.where(inside, fn.log_prob(jnp.where(inside, levels, value)), -jnp.inf)
+    return jnp.moveaxis(jnp.maximum(prior - prior.max(0), -30), 0, -1)
 
 
-def starter(
-    program: Program, kinds: Mapping[str, str], scale: float
-) -> Callable[[Array, Values], dict[str, Values]]:
-    """A function from a key and any given values to each site's parameters, compiled once."""
+def _start(key: Array, program: Program, given: Values) -> Values:
+    try:
+        plan = tuned_plan(program)
+    except NotTunable:
+        return warm_start(key, program, given)
+    if plan.roles.Z in given:
+        return warm_start(key, program, given)
+    return plan.init(key, 0, program, given, search=True).z
 
+
+def parameters_at(
+    trace: Trace, kinds: Mapping[str, str], known: Collection[str], scale: float
+) -> dict[str, Values]:
+    """Each site's parameters, about its value. Discrete sites are sure of theirs if `known`."""
+    parameters: dict[str, Values] = {name: {} for name in kinds}
+    for name, kind in kinds.items():
+        site = trace[name]
+        if kind != "continuous":
+            parameters[name]["odds"] = jnp.arcsinh(_odds(site, kind, name in known))
+        if kind == "sticks":
+            loc = StickLogitsTransform().inv(weights_near(site["value"]))
+        elif kind == "continuous":
+            loc = jnp.asarray(unconstrain(site), float)
+        else:
+            continue
+        parameters[name] |= {"loc": loc, "scale": jnp.full_like(loc, scale)}
+    return parameters
+
+
+def initial_parameters(
+    key: Array, program: Program, kinds: Mapping[str, str], given: Values, scale: float
+) -> dict[str, Values]:
     @jax.jit
-    def search(key: Array, given: Values) -> tuple[Values, Values, Array]:
-        values = warm_start(key, program, given)
-        trace = program.trace(values)
-        free = {k: unconstrain(trace[k]) for k, kind in kinds.items() if kind == "continuous"}
-        for name in (k for k, kind in kinds.items() if kind == "sticks"):
-            free[name] = StickLogitsTransform().inv(weights_near(values[name]))
-        observed = (site for site in trace.values() if site.get("is_observed"))
-        return values, free, sum(map(log_prob, observed), jnp.zeros(()))
+    def search(key: Array, given: Values) -> tuple[Values, Array]:
+        values = _start(key, program, given)
+        observed = (site for site in program.trace(values).values() if site.get("is_observed"))
+        return values, sum(map(log_prob, observed), jnp.zeros(()))
 
-    def start(key: Array, given: Values) -> dict[str, Values]:
-        values, free, likelihood = search(key, checked_values(program, given))
-        if not is_traced(likelihood) and not np.isfinite(likelihood):
-            raise ValueError(
-                f"AutoIBP found no start: the log likelihood is {likelihood} at the best one. "
-                "Check the data for NaN (use GaussianFactors, or replace and mask them) and for "
-                "values outside the likelihood's support, or pass init_values."
-            )
-        trace = program.trace(values)
-        searched = matrix_sites(trace)
-        parameters: dict[str, Values] = {name: {} for name in kinds}
-        for name, kind in kinds.items():
-            if name in free:
-                loc = jnp.asarray(free[name], float)
-                parameters[name] |= {"loc": loc, "scale": jnp.full_like(loc, scale)}
-            if kind != "continuous":
-                # An empty matrix is a trap: no feature is learned until some row holds it.
-                known = name in given or (name in searched and values[name].any())
-                parameters[name]["odds"] = jnp.arcsinh(_odds(trace[name], kind, known))
-        return parameters
-
-    return start
+    values, likelihood = search(key, checked_values(program, given))
+    if not is_traced(likelihood) and not np.isfinite(likelihood):
+        raise ValueError(
+            f"AutoIBP found no start: the log likelihood is {likelihood} at the best one. "
+            "Check the data for NaN (use GaussianFactors, or replace and mask them) and for "
+            "values outside the likelihood's support, or pass init_values."
+        )
+    trace = program.trace(values)
+    # An empty matrix is a trap: no feature is learned until some row holds it.
+    found = [k for k in matrix_sites(trace) if is_traced(values[k]) or values[k].any()]
+    return parameters_at(trace, kinds, [*given, *found], scale)

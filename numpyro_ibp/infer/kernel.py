@@ -13,11 +13,12 @@ from numpyro.infer.mcmc import MCMCKernel
 
 from numpyro_ibp.checks import is_traced
 from numpyro_ibp.infer.analysis import analyse
+from numpyro_ibp.infer.families import NotTunable
 from numpyro_ibp.infer.general import GeneralPlan
 from numpyro_ibp.infer.program import Program, Values
 from numpyro_ibp.infer.starts import checked_values
 from numpyro_ibp.infer.state import IBPGibbsState
-from numpyro_ibp.infer.tunable import NotTunable, tuned_plan
+from numpyro_ibp.infer.tunable import tuned_plan
 from numpyro_ibp.infer.tuned import TunedPlan
 
 Model = Callable[..., Any]

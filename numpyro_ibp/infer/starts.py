@@ -1,6 +1,6 @@
 """Calling the warm-up search from JAX, and checking the initial values that a user gives."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -10,25 +10,37 @@ from jax import Array
 
 from numpyro_ibp.checks import is_traced
 from numpyro_ibp.infer.program import Program, Values, is_latent, neutral_value
-from numpyro_ibp.search import find_starts
+from numpyro_ibp.search import linear, one_blas_thread
 
 
-def search_slots(key: Array, X: Array, slots: int, offset: bool) -> tuple[Array, Array, Array]:
-    """Z, A and the offset from the linear-Gaussian search, with the features in the first slots."""
-    rows, columns = X.shape
-    shapes = (
-        jax.ShapeDtypeStruct((rows, slots), jnp.int32),
-        jax.ShapeDtypeStruct((slots, columns), X.dtype),
-        jax.ShapeDtypeStruct((columns,), X.dtype),
+def on_host(
+    key: Array, find: Callable[[np.random.Generator, Any], Values], inputs: Any, like: Values
+) -> Values:
+    """Run a NumPy search from traced code. The result has the shapes and types of `like`."""
+    leaves, tree = jax.tree.flatten(inputs)
+    traced = {i: leaf for i, leaf in enumerate(leaves) if is_traced(leaf)}
+    known = [np.asarray(x) if isinstance(x, Array) and not is_traced(x) else x for x in leaves]
+    shapes = {k: jax.ShapeDtypeStruct(x.shape, x.dtype) for k, x in like.items()}
+
+    def run(words: Any, traced: dict[int, Any]) -> Values:
+        given = [np.asarray(traced[i]) if i in traced else x for i, x in enumerate(known)]
+        with one_blas_thread():
+            found = find(np.random.default_rng(np.asarray(words)), tree.unflatten(given))
+        return {k: np.asarray(found[k], x.dtype).reshape(x.shape) for k, x in shapes.items()}
+
+    return jax.pure_callback(
+        run, shapes, jax.random.key_data(key), traced, vmap_method="sequential"
     )
 
-    def on_host(words: Any, X: Any) -> tuple[np.ndarray, ...]:
-        generator = np.random.default_rng(np.asarray(words))
-        (start,) = find_starts(generator, np.asarray(X), 1, offset=offset, max_features=slots)
-        values = (*start.in_slots(slots), start.offset)
-        return tuple(np.asarray(v, shape.dtype) for v, shape in zip(values, shapes, strict=True))
 
-    return jax.pure_callback(on_host, shapes, jax.random.key_data(key), X, vmap_method="sequential")
+def search_slots(key: Array, X: Array, slots: int, offset: bool) -> Array:
+    """Z from the linear-Gaussian search, with the features in the first slots."""
+
+    def find(generator: np.random.Generator, X: np.ndarray) -> Values:
+        Z = linear.find(generator, X, offset, slots).Z
+        return {"Z": np.pad(Z, ((0, 0), (0, slots - Z.shape[1])))}
+
+    return on_host(key, find, X, {"Z": jax.ShapeDtypeStruct((len(X), slots), jnp.int32)})["Z"]
 
 
 def checked_values(program: Program, given: Mapping[str, Any] | None) -> Values:

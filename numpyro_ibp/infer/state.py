@@ -13,6 +13,7 @@ class IBPGibbsState(NamedTuple):
     auxiliary: Any  # what the plan carries besides the sites
     num_features: Array  # slots in use
     log_density: Array
+    log_likelihood: Array  # of the observed sites
     flip_rate: Array  # the share of Z's entries that the iteration changed
     tail_mass: Array  # the prior probability that more slots are needed
     diverging: Array  # of the HMC step; False without one

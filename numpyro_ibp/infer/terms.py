@@ -12,7 +12,7 @@ from jax import Array
 from numpyro.distributions import Independent
 
 from numpyro_ibp.checks import is_traced
-from numpyro_ibp.distributions import GaussianFactors
+from numpyro_ibp.distributions.factors import Factors
 from numpyro_ibp.infer.matrix_prior import is_counted
 from numpyro_ibp.infer.program import (
     Program,
@@ -31,7 +31,7 @@ def site_terms(site: Site) -> Array:
     fn, split = site["fn"], 0
     while type(fn) is Independent:
         fn, split = fn.base_dist, split + fn.reinterpreted_batch_ndims
-    if type(fn) is GaussianFactors:
+    if type(fn).log_prob is Factors.log_prob:
         terms, split = fn.cell_log_prob(site["value"]), split + 2
     else:
         terms = fn.log_prob(site["value"])
@@ -161,8 +161,3 @@ class Probe:
         changed = self.changed(point, self.vary(point, name, where))
         fed = {child for site in self.discrete for child in self.children(site)}
         return not any(changed[k].any() for k in fed if k in changed and k != name)
-
-
-def row_axes(program: Program, name: str) -> dict[str, int] | str:
-    """`Probe.row_axes` for one site."""
-    return Probe(program).row_axes(name)

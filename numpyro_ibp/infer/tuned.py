@@ -1,11 +1,13 @@
-"""The tuned plan: Gibbs on sufficient statistics, for a model built on `GaussianFactors`.
+"""The tuned plan, for a model built on one of the factor likelihoods.
 
-Z, A and the offset have conjugate updates. Every other site is slice-sampled against the model's
-own densities, so any prior on them is honoured, with the large sites reduced to sums of squares.
+The likelihood's family sweeps Z and the other large sites. Every other site is slice-sampled
+against the model's own densities, so any prior on them is honoured. For that step the large sites
+are reduced to a few sums, with the entries that the data cannot see integrated out.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,168 +16,211 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from numpyro_ibp import rng
-from numpyro_ibp.checks import is_traced
+from numpyro_ibp.infer.families.base import SLOT_AXES, Conditions, Family, Roles, law_of
 from numpyro_ibp.infer.matrix_prior import MatrixPrior
 from numpyro_ibp.infer.program import (
     Program,
     Trace,
     Values,
     latent_values,
-    log_prob,
     neutral_value,
     unconstrain,
     unwrap,
 )
-from numpyro_ibp.infer.starts import search_slots
+from numpyro_ibp.infer.starts import on_host
 from numpyro_ibp.infer.state import IBPGibbsState
-from numpyro_ibp.likelihoods import gaussian
-from numpyro_ibp.likelihoods.gaussian import Data, Factors, Scales
-from numpyro_ibp.samplers import gaussian_gibbs, shrinkage
+from numpyro_ibp.infer.terms import site_terms
+from numpyro_ibp.samplers import shrinkage
+from numpyro_ibp.shard import Shard
 
 _SETTLING_SWEEPS = 40
 
+# Runs `function(data, state, shard) -> (state, rest)` on every shard of the rows.
+Spreader = Callable[[Callable[..., Any], Any, Values], tuple[Values, Any]]
 
-def _scalar(value: Any) -> Array:
-    return jnp.ravel(jnp.asarray(value, float))[0]
+
+def in_one_piece(function: Callable[..., Any], data: Any, state: Values) -> tuple[Values, Any]:
+    return function(data, state, Shard(len(state["Z"])))
 
 
-def _no_hmc() -> tuple[Array, Array]:
-    return jnp.array(False), jnp.ones(())
+class _Sums(NamedTuple):
+    """All that the sliced sites need to know of the large ones."""
+
+    likelihood: Any
+    laws: dict[str, tuple[Array, ...]]  # for A and V
+
+
+def _active(state: Values, counts: Array) -> Values:
+    """The entries of A and V that reach the data."""
+    features = (counts > 0)[:, None] & (state["Y"].T > 0 if "Y" in state else True)
+    return {"A": features} | ({"V": state["Z"] > 0} if "V" in state else {})
+
+
+def in_slots(start: Values, slots: int) -> Values:
+    """A search's result, with empty slots added to make up the number."""
+    padded = dict(start)
+    for role in SLOT_AXES.keys() & start.keys():
+        widths = [(0, 0), (0, 0)]
+        widths[SLOT_AXES[role]] = (0, slots - start[role].shape[SLOT_AXES[role]])
+        padded[role] = np.pad(start[role], widths, constant_values=role != "Z")
+    return padded
 
 
 @dataclass(frozen=True)
 class TunedPlan:
-    """The sites' names, by their roles."""
-
     name: ClassVar[str] = "tuned"
 
-    X: str
-    Z: str
-    A: str
-    offset: str | None
+    family: Family
+    roles: Roles
     sliced: tuple[str, ...]
 
     @property
     def reason(self) -> str:
-        return f"{self.X!r} is GaussianFactors, and its features {self.A!r} have a conjugate prior"
+        X, A = self.roles.X, self.roles.A
+        return f"{X!r} is a factor likelihood, and its features {A!r} have a conjugate prior"
 
-    def observations(self, trace: Trace) -> Array:
-        """X, less the offset if that is fixed."""
-        site = trace[self.X]
-        with jax.ensure_compile_time_eval():
-            return jnp.asarray(site["value"] - (0 if self.offset else site["fn"].offset), float)
+    def inputs(self, program: Program) -> Values:
+        """The data and its fixed companions, as concrete as the model's arguments are."""
+        found: list[Values] = []
+        program.sources(lambda trace: found.append(self._inputs(trace)))
+        return found[0]
 
-    def prepare(self, trace: Trace) -> Data:
-        X = self.observations(trace)
-        with jax.ensure_compile_time_eval():
-            complete = not is_traced(X) and not np.isnan(X).any()
-            return gaussian.prepare(X, complete=complete, centered=self.offset is not None)
+    def _inputs(self, trace: Trace) -> Values:
+        return self.family.inputs(trace[self.roles.X], self.roles)
 
     def state(self, key: Array, program: Program, values: Values) -> IBPGibbsState:
         """A state at the given values, with neutral ones for the other sites."""
-        trace = program.trace(values, lambda site: neutral_value(site, 0.0 * values[self.A][0, 0]))
-        prior = MatrixPrior.start(trace[self.Z]["fn"], values[self.Z].sum(0))
-        zero = jnp.zeros((), float)
-        used = (prior.counts > 0).sum()
-        return IBPGibbsState(
-            latent_values(trace), key, prior.sticks, used, zero, zero, zero, *_no_hmc()
-        )
+        zero = 0.0 * values[self.roles.A][0, 0]
+        trace = program.trace(values, lambda site: neutral_value(site, zero))
+        prior = MatrixPrior.start(trace[self.roles.Z]["fn"], values[self.roles.Z].sum(0))
+        return _state(latent_values(trace), key, prior, zero, zero, zero)
 
     def init(
         self, key: Array, num_warmup: int, program: Program, given: Values, search: bool
     ) -> IBPGibbsState:
         key, search_key = jax.random.split(key)
         trace = program.trace(given, lambda site: neutral_value(site, jnp.zeros(())))
-        values = latent_values(trace)
-        if not search or self.Z in given:
+        values, swept = latent_values(trace), self.roles.swept()
+        if not search or self.roles.Z in given:
             return self.state(key, program, values)
-        slots = values[self.Z].shape[1]
-        Z, A, offset = search_slots(search_key, self.observations(trace), slots, bool(self.offset))
-        values |= {self.Z: Z.astype(int), self.A: A} | (
-            {self.offset: offset} if self.offset else {}
-        )
-        values |= given
-        free = tuple(name for name in self.sliced if name not in given)
 
-        def settle(state: IBPGibbsState) -> IBPGibbsState:
-            # A first sweep at the wrong noise scale would undo the search.
-            trace = program.trace(state.z)
-            data = self.prepare(trace)
-            error = (gaussian.residual(data, self._factors(state.z, data)) ** 2).sum()
-            key, seeds = rng.seeds(state.rng_key, _SETTLING_SWEEPS)
+        def find(generator: np.random.Generator, inputs: Values) -> Values:
+            slots = values[self.roles.Z].shape[1]
+            return in_slots(self.family.search(generator, inputs, slots), slots)
 
-            def sweep(carry: tuple[Values, Any], seed: Array) -> tuple[tuple[Values, Any], None]:
-                trace = program.trace(carry[0])
-                prior = MatrixPrior(trace[self.Z]["fn"], carry[0][self.Z].sum(0), carry[1])
-                trace, prior = self._slice(seed, program, trace, prior, error, data, free)
-                return (latent_values(trace), prior.sticks), None
+        like = {role: values[name] for role, name in swept.items() if role != "spread"}
+        found = on_host(search_key, find, self._inputs(trace), like)
+        state = self.state(key, program, values | {swept[k]: x for k, x in found.items()} | given)
+        return self._settle(state, program, given)
 
-            (z, sticks), _ = lax.scan(sweep, (state.z, state.auxiliary), seeds)
-            return state._replace(z=z, auxiliary=sticks, rng_key=key)
+    def _settle(self, state: IBPGibbsState, program: Program, given: Values) -> IBPGibbsState:
+        """Fit the small sites to the search. A first sweep at the wrong noise would undo it."""
+        trace, counts = program.trace(state.z), state.z[self.roles.Z].sum(0)
+        parts, shard = self._parts(state.z), Shard(len(state.z[self.roles.Z]))
+        data = self.family.prepare(self._inputs(trace))
+        summary = self.family.summarise(data, parts, self._spread(trace), shard)
+        sums = _Sums(summary, self._sums(parts, counts, self._priors(trace), shard))
+        key, seeds = rng.seeds(state.rng_key, _SETTLING_SWEEPS + 1)
+        free, spread = tuple(k for k in self.sliced if k not in given), self.roles.spread
 
-        return settle(self.state(key, program, values))
+        def sweep(carry: tuple[Values, Any], seed: Array) -> tuple[tuple[Values, Any], None]:
+            values, trace = dict(carry[0]), program.trace(carry[0])
+            if spread and spread not in given:
+                values[spread] = shrinkage.positive(
+                    rng.branch(seed, 0),
+                    self._priors(trace)["spread"],
+                    lambda new: self.family.change(summary, carry[0][spread], new),
+                    values[spread],
+                )
+            prior = MatrixPrior(trace[self.roles.Z]["fn"], counts, carry[1])
+            trace, prior = self._slice(seed, program, program.trace(values), prior, sums, free)
+            return (latent_values(trace), prior.sticks), None
+
+        (z, sticks), _ = lax.scan(sweep, (state.z, state.auxiliary), seeds[1:])
+        z = z | self.fill(seeds[0], program.trace(z), counts)[0] | given
+        return state._replace(z=z, auxiliary=sticks, rng_key=key)
 
     def step(
-        self, state: IBPGibbsState, program: Program, data: Data | None = None
+        self,
+        state: IBPGibbsState,
+        program: Program,
+        data: Any = None,
+        spreader: Spreader = in_one_piece,
     ) -> IBPGibbsState:
-        """One iteration. A caller that traces X may pass its statistics, computed once."""
-        key, seeds = rng.seeds(state.rng_key, gaussian_gibbs.NUM_SEEDS + 5)
-        trace = program.trace(state.z)
-        unknown = data is None and is_traced(self.observations(trace))
-        data = self.prepare(trace) if data is None else data
-        old = self._factors(state.z, data)
-        prior = MatrixPrior(trace[self.Z]["fn"], old.Z.sum(0).astype(int), state.auxiliary)
-        odds, scales = prior.odds(seeds[0]), self._scales(trace, data)
+        """One iteration.
 
-        def sweep(data: Data) -> tuple[Factors, Array, Array]:
-            return gaussian_gibbs.step(seeds[5:], data, old, prior.counts, scales, odds)
+        A caller that passes the prepared `data` owns the state. The entries that the data cannot
+        see are then left stale, and out of the log density, and no flip rate is computed.
+        """
+        key, seeds = rng.seeds(state.rng_key, self.family.num_seeds + 5)
+        trace, Z, whole = program.trace(state.z), self.roles.Z, data is None
+        data = self.family.prepare(self._inputs(trace)) if whole else data
+        prior = MatrixPrior(trace[Z]["fn"], state.z[Z].sum(0).astype(int), state.auxiliary)
+        fixed = self._priors(trace), self._spread(trace), prior.odds(seeds[0])
 
-        if unknown:
-            complete = data._replace(observed=None)
-            whole = (data.row_cells == data.X.shape[1]).all()
-            new, counts, error = lax.cond(whole, lambda: sweep(complete), lambda: sweep(data))
-        else:
-            new, counts, error = sweep(data)
-        flip_rate = abs(new.Z - old.Z).mean()
+        def sweep(data: Any, parts: Values, shard: Shard) -> tuple[Values, Any]:
+            parts, counts, summary = self.family.sweep(
+                seeds[5:], data, parts, prior.counts, Conditions(*fixed, shard)
+            )
+            return parts, (counts, _Sums(summary, self._sums(parts, counts, fixed[0], shard)))
+
+        parts, (counts, sums) = spreader(sweep, data, self._parts(state.z))
+        flip_rate = (parts["Z"] != state.z[Z]).mean(dtype=float) if whole else jnp.zeros(())
         prior = prior._replace(counts=counts.astype(int))
         if prior.sticks is not None:
             prior, order = prior.redraw_last_stick(seeds[1]).reorder_sticks(seeds[2])
-            new = new._replace(Z=new.Z[:, order], A=new.A[order])
+            parts |= {k: parts[k].take(order, axis) for k, axis in SLOT_AXES.items() if k in parts}
 
-        values = state.z | {self.Z: new.Z.astype(state.z[self.Z].dtype), self.A: new.A}
-        if self.offset:
-            values[self.offset] = new.offset + data.center
-        trace = program.trace(values)
-        trace, prior = self._slice(seeds[3], program, trace, prior, error, data, self.sliced)
-        scales, used = self._scales(trace, data), prior.counts > 0
-        A = jnp.where(used[:, None], new.A, scales.feature * rng.normal(seeds[4], new.A.shape))
+        swept = self.roles.swept().items()
+        values = state.z | {name: parts[role].astype(state.z[name].dtype) for role, name in swept}
+        trace, prior = self._slice(
+            seeds[3], program, program.trace(values), prior, sums, self.sliced
+        )
+        values, laws = latent_values(trace), sums.laws
+        if whole:
+            filled, laws = self.fill(seeds[4], trace, prior.counts)
+            values |= filled
 
+        priors = self._priors(trace)
+        likelihood = self.family.log_likelihood(sums.likelihood, self._spread(trace))
         log_density = (
-            prior.log_density()
-            + gaussian.log_density(error, data.row_cells.sum(), scales.noise)
-            + gaussian.log_density((A**2).sum(), jnp.array(A.size), scales.feature)
-            + self._other_sites(trace)
+            likelihood
+            + prior.log_density()
+            + sum(priors[role].log_density(*each) for role, each in laws.items())
+            + sum(terms.sum() for terms in self._other_terms(trace))
         )
-        z = latent_values(trace) | {self.A: A}
-        return IBPGibbsState(
-            z, key, prior.sticks, used.sum(), log_density, flip_rate, prior.tail_mass(), *_no_hmc()
-        )
+        return _state(values, key, prior, log_density, likelihood, flip_rate)
 
-    def _factors(self, values: Values, data: Data) -> Factors:
-        offset = values[self.offset] - data.center if self.offset else jnp.zeros_like(data.center)
-        return Factors(values[self.Z].astype(float), values[self.A], offset)
+    def _parts(self, values: Values) -> Values:
+        return {role: values[name].astype(float) for role, name in self.roles.swept().items()}
 
-    def _scales(self, trace: Trace, data: Data) -> Scales:
-        noise = _scalar(trace[self.X]["fn"].noise_scale)
-        feature = _scalar(unwrap(trace[self.A]["fn"]).scale)
-        if self.offset is None:
-            return Scales(noise, feature, None, jnp.zeros_like(data.center))
-        offset = unwrap(trace[self.offset]["fn"])
-        return Scales(noise, feature, _scalar(offset.scale), offset.loc - data.center)
+    def _spread(self, trace: Trace) -> Any:
+        return self.family.spread(trace[self.roles.X]["fn"])
 
-    def _other_sites(self, trace: Trace) -> Array:
-        sites = (site for name, site in trace.items() if name not in (self.X, self.Z, self.A))
-        return sum((log_prob(site) for site in sites if site["type"] == "sample"), jnp.zeros(()))
+    def _priors(self, trace: Trace) -> Values:
+        special = {"Y": lambda site: site["fn"].logits, "spread": lambda site: unwrap(site["fn"])}
+        swept = self.roles.swept().items()
+        return {role: special.get(role, law_of)(trace[k]) for role, k in swept if role != "Z"}
+
+    @staticmethod
+    def _sums(parts: Values, counts: Array, priors: Values, shard: Shard) -> Values:
+        sums = {k: priors[k].sums(parts[k], on) for k, on in _active(parts, counts).items()}
+        return sums | ({"V": shard.sum(sums["V"])} if "V" in sums else {})
+
+    def fill(self, seed: Array, trace: Trace, counts: Array) -> tuple[Values, Values]:
+        """A and V with their unseen entries drawn from the prior, and the sums of all entries."""
+        parts, priors = self._parts(latent_values(trace)), self._priors(trace)
+        values, sums = {}, {}
+        for i, (role, active) in enumerate(_active(parts, counts).items()):
+            draw = priors[role].draw(rng.branch(seed, i), parts[role].shape)
+            values[getattr(self.roles, role)] = filled = jnp.where(active, parts[role], draw)
+            sums[role] = priors[role].sums(filled, True)
+        return values, sums
+
+    def _other_terms(self, trace: Trace) -> list[Array]:
+        summed = (self.roles.X, self.roles.Z, self.roles.A, self.roles.V)
+        sites = (site for name, site in trace.items() if name not in summed)
+        return [site_terms(site) for site in sites if site["type"] == "sample"]
 
     def _slice(
         self,
@@ -183,29 +228,31 @@ class TunedPlan:
         program: Program,
         trace: Trace,
         prior: MatrixPrior,
-        error: Array,
-        data: Data,
+        sums: _Sums,
         names: tuple[str, ...],
     ) -> tuple[Trace, MatrixPrior]:
-        """Redraw the named sites, with the features of empty slots integrated out."""
+        """Redraw the named sites. The density is taken relative to its present value."""
         if not names:
             return trace, prior
-        values, old = latent_values(trace), self._scales(trace, data)
-        used, A = prior.counts > 0, values[self.A]
-        size, entries = jnp.where(used, (A**2).sum(1), 0).sum(), used.sum() * A.shape[1]
-        cells = data.row_cells.sum()
+        values, spread = latent_values(trace), self._spread(trace)
+        priors, terms = self._priors(trace), self._other_terms(trace)
         start, unravel = ravel_pytree({name: unconstrain(trace[name]) for name in names})
 
         def log_density(x: Array) -> Array:
-            trace, jacobian = program.constrain(values, unravel(x))
-            new = self._scales(trace, data)
-            return (
-                prior.log_kernel(trace[self.Z]["fn"])
-                + gaussian.log_density_change(error, cells, old.noise, new.noise)
-                + gaussian.log_density_change(size, entries, old.feature, new.feature)
-                + self._other_sites(trace)
-                + jacobian
-            )
+            trace, total = program.constrain(values, unravel(x))
+            total += prior.log_kernel(trace[self.roles.Z]["fn"])
+            total += self.family.change(sums.likelihood, spread, self._spread(trace)).sum()
+            for role, each in sums.laws.items():
+                total += law_of(trace[getattr(self.roles, role)]).change(priors[role], *each)
+            pairs = zip(self._other_terms(trace), terms, strict=True)
+            # A start outside a site's support must not bar the way in.
+            return total + sum((a - jnp.where(jnp.isfinite(b), b, 0)).sum() for a, b in pairs)
 
         trace, _ = program.constrain(values, unravel(shrinkage.sweep(seed, log_density, start)))
-        return trace, prior.move_to(trace[self.Z]["fn"])
+        return trace, prior.move_to(trace[self.roles.Z]["fn"])
+
+
+def _state(values: Values, key: Array, prior: MatrixPrior, *fields: Array) -> IBPGibbsState:
+    used, no_hmc = (prior.counts > 0).sum(), (jnp.array(False), jnp.ones(()))
+    density, likelihood, flips, tail = (jnp.asarray(x, float) for x in (*fields, prior.tail_mass()))
+    return IBPGibbsState(values, key, prior.sticks, used, density, likelihood, flips, tail, *no_hmc)

@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 from numpyro.distributions import MaskedDistribution, constraints
+from scipy import sparse
 
 from numpyro_ibp import rng
 from numpyro_ibp.distributions import BinaryMatrix
@@ -48,7 +49,7 @@ def matrix_sites(trace: Trace) -> list[str]:
     ]
 
 
-def _cells(site: Site, axis: int) -> Array:
+def observed_cells(site: Site, axis: int) -> Array:
     """An observed site as a matrix with this axis for its rows, and NaN where it is masked."""
     X, terms = jnp.asarray(site["value"], float), site_terms(site)
     if isinstance(unwrap(site["fn"]), MaskedDistribution) and terms.shape == X.shape[: terms.ndim]:
@@ -67,6 +68,7 @@ def _searches(key: Array, program: Program, trace: Trace, matrices: list[str]) -
             (child, tuple(np.flatnonzero(np.equal(np.shape(site["value"]), rows)).tolist()))
             for child, site in trace.items()
             if name in sources.get(child, ()) and site["is_observed"] and np.size(site["value"])
+            if not sparse.issparse(site["value"])
         ]
         views = [view for view in views if view[1] and view[0] not in program.siblings]
         if views:
@@ -80,8 +82,8 @@ def _searches(key: Array, program: Program, trace: Trace, matrices: list[str]) -
             # Matrices that explain the same rows of the same data share out one search.
             for (child, axes), names in groups.items():
                 ends = np.cumsum([trace[name]["value"].shape[1] for name in names])
-                X = _cells(trace[child], axes[turn % len(axes)])
-                Z = search_slots(key, X, int(ends[-1]), offset)[0].astype(int)
+                X = observed_cells(trace[child], axes[turn % len(axes)])
+                Z = search_slots(key, X, int(ends[-1]), offset).astype(int)
                 guess |= dict(zip(names, jnp.split(Z, ends[:-1], axis=1), strict=True))
             guesses.append(guess)
     return guesses

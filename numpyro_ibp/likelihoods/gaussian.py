@@ -6,16 +6,14 @@ residual; missing cells are integrated out, never imputed.
 """
 
 import math
-from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from numpyro_ibp import rng
-
-# The default precision on recent GPUs keeps ten bits, which is too few for differences of products.
-_dot = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+from numpyro_ibp.likelihoods.cells import dot
+from numpyro_ibp.shard import Shard
 
 
 class Data(NamedTuple):
@@ -63,7 +61,7 @@ def log_density_change(error: Array, cells: Array, old: Array, new: Array) -> Ar
 
 
 def residual(data: Data, factors: Factors) -> Array:
-    R = data.X - _dot(factors.Z, factors.A) - factors.offset
+    R = data.X - dot(factors.Z, factors.A) - factors.offset
     return R if data.observed is None else R * data.observed
 
 
@@ -71,7 +69,7 @@ def residual(data: Data, factors: Factors) -> Array:
 
 
 def draw_assignments(
-    seed: rng.Seed, data: Data, factors: Factors, noise_scale: Array, logits: Array
+    seed: rng.Seed, data: Data, factors: Factors, noise_scale: Array, logits: Array, shard: Shard
 ) -> tuple[Array, Array]:
     """One Gibbs scan of the slots, all rows at once, given each slot's weight as a logit.
 
@@ -80,19 +78,23 @@ def draw_assignments(
     """
     Z = factors.Z
     # An entry is on if being on lowers half the squared residual by more than its threshold.
-    threshold = -(noise_scale**2) * (logits + rng.logistic(seed, Z.shape))
+    threshold = -(noise_scale**2) * (logits + rng.logistic(shard.own(seed), Z.shape))
+    threshold = shard.real(threshold, jnp.inf)
     if data.observed is not None:
-        return _scan_missing(data, data.observed, factors, threshold)
-    Z, errors = _scan_complete(data, factors, threshold)
+        return _scan_missing(data, data.observed, factors, threshold, shard)
+    Z, errors = _scan_complete(data, factors, threshold, shard)
     rounding = jnp.finfo(Z.dtype).eps * (data.row_squares.mean() + (factors.offset**2).sum())
-    return Z, lax.cond(
+    errors = lax.cond(
         rounding < 4e-3 * noise_scale**2,
         lambda: errors,
         lambda: (residual(data, factors._replace(Z=Z)) ** 2).sum(1),
     )
+    return Z, shard.real(errors)
 
 
-def _scan_complete(data: Data, factors: Factors, threshold: Array) -> tuple[Array, Array]:
+def _scan_complete(
+    data: Data, factors: Factors, threshold: Array, shard: Shard
+) -> tuple[Array, Array]:
     """The scan as the solution of a triangular system.
 
     With the thresholds drawn, slot k depends on the new slots before it and the old ones after
@@ -101,37 +103,37 @@ def _scan_complete(data: Data, factors: Factors, threshold: Array) -> tuple[Arra
     which is far fewer than there are slots, and each round is one matrix product.
     """
     old, A, offset = factors
-    gram = _dot(A, A.T)
-    alone = _dot(data.X, A.T) - (_dot(A, offset) + jnp.diag(gram) / 2)
-    margin = alone - _dot(old, jnp.tril(gram, -1)) - threshold
+    gram = dot(A, A.T)
+    alone = dot(data.X, A.T) - (dot(A, offset) + jnp.diag(gram) / 2)
+    margin = alone - dot(old, jnp.tril(gram, -1)) - threshold
     earlier = jnp.triu(gram, 1)
 
     def substitute(carry: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
         rounds, Z, _, _ = carry
-        overlap = _dot(Z, earlier)
+        overlap = dot(Z, earlier)
         new = (margin > overlap).astype(Z.dtype)
-        new = jnp.where(new.max(0) > 0, new, old)
-        return rounds + 1, new, overlap, abs(new - Z).max() > 0
+        new = jnp.where(shard.sum(new.max(0)) > 0, new, old)
+        return rounds + 1, new, overlap, shard.sum(abs(new - Z).max()) > 0
 
     _, Z, overlap, _ = lax.while_loop(
         lambda carry: carry[3] & (carry[0] <= old.shape[1]),
         substitute,
         (jnp.array(0), old, old, jnp.array(True)),
     )
-    unexplained = data.row_squares - 2 * _dot(data.X, offset) + _dot(offset, offset)
+    unexplained = data.row_squares - 2 * dot(data.X, offset) + dot(offset, offset)
     return Z, unexplained - 2 * (Z * (alone - overlap)).sum(1)
 
 
 def _scan_missing(
-    data: Data, observed: Array, factors: Factors, threshold: Array
+    data: Data, observed: Array, factors: Factors, threshold: Array, shard: Shard
 ) -> tuple[Array, Array]:
     Z, A, _ = factors
-    threshold = threshold - (Z - 0.5) * _dot(observed, (A**2).T)
+    threshold = threshold - (Z - 0.5) * dot(observed, (A**2).T)
 
     def visit(R: Array, slot: tuple[Array, Array, Array]) -> tuple[Array, Array]:
         old, feature, threshold = slot
-        new = (_dot(R, feature) > threshold).astype(R.dtype)
-        new = jnp.where(new.max() > 0, new, old)
+        new = (dot(R, feature) > threshold).astype(R.dtype)
+        new = jnp.where(shard.sum(new.max()) > 0, new, old)
         return R - observed * jnp.outer(new - old, feature), new
 
     R, slots = lax.scan(visit, residual(data, factors), (Z.T, A, threshold.T))
@@ -141,11 +143,13 @@ def _scan_missing(
 # A and the offset given Z
 
 
-def draw_features(seed: rng.Seed, data: Data, factors: Factors, scales: Scales) -> Factors:
+def draw_features(
+    seed: rng.Seed, data: Data, factors: Factors, scales: Scales, shard: Shard
+) -> Factors:
     """Redraw A, and the offset unless it is fixed."""
     if data.observed is None:
-        return _features_complete(seed, data, factors, scales)
-    return _features_missing(seed, data, data.observed, factors, scales)
+        return _features_complete(seed, data, factors, scales, shard)
+    return _features_missing(seed, data, data.observed, factors, scales, shard)
 
 
 def _inverse_root(precision: Array) -> Array:
@@ -164,16 +168,18 @@ def _inverse_root(precision: Array) -> Array:
     return lax.fori_loop(0, size, eliminate, jnp.hstack([precision, jnp.eye(size)]))[:, size:]
 
 
-def _features_complete(seed: rng.Seed, data: Data, factors: Factors, scales: Scales) -> Factors:
+def _features_complete(
+    seed: rng.Seed, data: Data, factors: Factors, scales: Scales, shard: Shard
+) -> Factors:
     """One joint draw, with the offset as a last feature that every row holds."""
     Z, A, offset = factors
-    gram, cross = _dot(Z.T, Z), _dot(Z.T, data.X)
+    gram, cross, sums = shard.sum((dot(Z.T, Z), dot(Z.T, data.X), data.column_sums))
     prior = jnp.full(len(A), (scales.noise / scales.feature) ** 2)
     pull = -prior[:, None] * A
     if scales.offset is not None:
         counts = jnp.diag(gram)[None]
-        gram = jnp.block([[gram, counts.T], [counts, jnp.full((1, 1), len(Z), Z.dtype)]])
-        cross, A = jnp.vstack([cross, data.column_sums]), jnp.vstack([A, offset])
+        gram = jnp.block([[gram, counts.T], [counts, jnp.full((1, 1), shard.num_rows, Z.dtype)]])
+        cross, A = jnp.vstack([cross, sums]), jnp.vstack([A, offset])
         prior = jnp.append(prior, (scales.noise / scales.offset) ** 2)
         pull = jnp.vstack([pull, prior[-1] * (scales.offset_loc - offset)])
     # Equal slots can make the precision singular in floating point. A ridge mends that, and the
@@ -181,20 +187,20 @@ def _features_complete(seed: rng.Seed, data: Data, factors: Factors, scales: Sca
     ridge = 100 * jnp.finfo(A.dtype).eps * jnp.diag(gram)
     inverse = _inverse_root(gram + jnp.diag(prior + ridge))
     noise = scales.noise * rng.normal(seed, (2, *A.shape))
-    slope = cross - _dot(gram, A) + pull + jnp.sqrt(ridge)[:, None] * noise[0]
-    A = A + _dot(inverse.T, _dot(inverse, slope) + noise[1])
+    slope = cross - dot(gram, A) + pull + jnp.sqrt(ridge)[:, None] * noise[0]
+    A = A + dot(inverse.T, dot(inverse, slope) + noise[1])
     return Factors(Z, A, offset) if scales.offset is None else Factors(Z, A[:-1], A[-1])
 
 
 def _features_missing(
-    seed: rng.Seed, data: Data, observed: Array, factors: Factors, scales: Scales
+    seed: rng.Seed, data: Data, observed: Array, factors: Factors, scales: Scales, shard: Shard
 ) -> Factors:
     """Each feature in turn, jointly with the offset, which it would otherwise have to drag."""
     Z, A, offset = factors
     prior = (scales.noise / scales.feature) ** 2
     # A fixed offset is one of infinite prior precision, and so of zero variance.
     offset_prior = 0.0 if scales.offset is None else (scales.noise / scales.offset) ** 2
-    cells = observed.sum(0)
+    cells = shard.sum(observed.sum(0))
     variance = 0.0 if scales.offset is None else 1 / (cells + offset_prior)
 
     def visit(
@@ -208,7 +214,7 @@ def _features_missing(
         offset_slope = sums + offset_prior * (scales.offset_loc - offset)
         share = held * variance
         precision = prior + held * (1 - share)
-        slope = _dot(z, R) - prior * feature - share * offset_slope
+        slope = shard.sum(dot(z, R)) - prior * feature - share * offset_slope
         step = slope / precision + noise[0] * lax.rsqrt(precision)
         shift = variance * offset_slope - share * step + noise[1] * jnp.sqrt(variance)
         sums = sums - held * step - cells * shift
@@ -216,8 +222,8 @@ def _features_missing(
 
     R, zero = residual(data, factors), jnp.zeros_like(offset)
     noise = scales.noise * rng.normal(seed, (len(A), 2, A.shape[1]))
-    start: tuple[Array, ...] = (R, R.sum(0), offset, Z[:, 0], zero, zero)
-    carry, A = lax.scan(visit, start, (Z.T, A, _dot(Z.T, observed), noise))
+    start: tuple[Array, ...] = (R, shard.sum(R.sum(0)), offset, Z[:, 0], zero, zero)
+    carry, A = lax.scan(visit, start, (Z.T, A, shard.sum(dot(Z.T, observed)), noise))
     return Factors(Z, A, carry[2])
 
 
@@ -226,7 +232,7 @@ def _features_missing(
 
 def row_residuals(data: Data, factors: Factors, rows: Array) -> tuple[Array, Array]:
     """The residuals of some rows, and which of their cells are observed."""
-    R = data.X[rows] - _dot(factors.Z[rows], factors.A) - factors.offset
+    R = data.X[rows] - dot(factors.Z[rows], factors.A) - factors.offset
     observed = jnp.ones_like(R) if data.observed is None else data.observed[rows]
     return R * observed, observed
 
@@ -254,7 +260,7 @@ def draw_singletons(
     draw, noise = rng.normal(seed, (2, *R.shape))
     draw = scales.feature * draw
     first = together.argmax(1)  # slots of one row must share one draw of its noise
-    gap = observed * (R - _dot(together, draw) - scales.noise * noise[first])
+    gap = observed * (R - dot(together, draw) - scales.noise * noise[first])
     variance = scales.noise**2 + together.sum(1, keepdims=True) * scales.feature**2
     features = draw + scales.feature**2 / variance * gap
-    return features, R - observed * _dot(together, features)
+    return features, R - observed * dot(together, features)

@@ -72,6 +72,22 @@ def log_rising_ratio(start: ArrayLike, offset: ArrayLike, length: ArrayLike) -> 
     return shifted + leading + first + ((rest[0] - rest[1]) - (rest[2] - rest[3]))
 
 
+def stirling_error(x: Array) -> Array:
+    """log Γ(x + 1) less Stirling's formula for it, for x > 0."""
+    large, small = jnp.maximum(x, SHIFT), jnp.minimum(x, SHIFT)
+    direct = jax.lax.lgamma(small + 1) - (small + 0.5) * jnp.log(small) + small
+    series = polynomial(_STIRLING, large**-2) / large
+    return jnp.where(x > SHIFT, series, direct - math.log(2 * math.pi) / 2)
+
+
+def deviance(x: Array, mean: Array) -> Array:
+    """x log(x / mean) + mean − x, for positive arguments, which may be huge and close."""
+    gap = (mean - x) / x
+    near = abs(gap) < 0.5
+    log_ratio = jnp.where(near, jnp.log1p(jnp.where(near, gap, 0)), jnp.log(mean) - jnp.log(x))
+    return mean - x - x * log_ratio
+
+
 def log_beta(a: Array, b: Array) -> Array:
     """log B(a, b), for tiny and huge arguments alike."""
     return jnp.log(1 / a + 1 / b) - log_rising_ratio(1.0, a, b)

@@ -1,72 +1,79 @@
 """Following features from draw to draw, though they swap slots, come and go, and flip sides.
 
-With an offset, a feature and its complement fit equally well. So two features are compared by the
-cosine between their centred contributions to the matrix, which is the same on either side: the
-correlation of their rows times the cosine of their values.
+Two features are compared by the cosine between their contributions to the matrix: the cosine of
+their rows times the cosine of their values. That ignores a change of sign in both. With an offset,
+a feature and its complement fit equally well; centring the rows makes that a change of sign too.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 from scipy.optimize import linear_sum_assignment
 
-from numpyro_ibp.results.draws import Chain
+from numpyro_ibp.models.recipe import Form, Gather
+from numpyro_ibp.runs.draws import Chain, Draw
 
 _SAME_IN_A_DRAW = 0.5  # single draws are noisy
 _SAME_ON_AVERAGE = 0.8
 _CERTAIN = 0.9
+_SKETCH = 4096  # more rows are folded into this many, which moves a cosine by about 0.02
 
 
-class Features(NamedTuple):
-    """Totals over the draws in which each feature was seen."""
+class Alignment(NamedTuple):
+    # (features, draws of all chains): 1 + the feature's place in the draw, negated if it lies on
+    # the other side there, and 0 if the draw lacks it.
+    members: np.ndarray
+    agreeing: list[int]  # the chain of highest density, and those that have its features
 
-    rows: np.ndarray  # (features, rows)
-    values: np.ndarray  # (features, columns)
-    seen: np.ndarray  # (features,)
-    num_draws: int
+
+class _Tracks(NamedTuple):
+    """Totals over the draws in which each feature was seen. Flipping one negates them all."""
+
+    rows: np.ndarray
+    values: np.ndarray
+    members: np.ndarray
 
     @property
-    def existence(self) -> np.ndarray:
-        return self.seen / self.num_draws
+    def seen(self) -> np.ndarray:
+        return np.count_nonzero(self.members, axis=1)
 
-    def take(self, index: np.ndarray) -> "Features":
-        return Features(self.rows[index], self.values[index], self.seen[index], self.num_draws)
-
-    def flipped(self, flip: np.ndarray) -> "Features":
-        rows = np.where(flip[:, None], self.seen[:, None] - self.rows, self.rows)
-        return self._replace(rows=rows, values=np.where(flip[:, None], -self.values, self.values))
+    def take(self, index: np.ndarray) -> "_Tracks":
+        return _Tracks(*(x[index] for x in self))
 
 
 def _cosines(U: np.ndarray, V: np.ndarray) -> np.ndarray:
     return U @ V.T / (np.outer(np.linalg.norm(U, axis=1), np.linalg.norm(V, axis=1)) + 1e-30)
 
 
-def _match(a: Features, b: Features, least: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Pairs of features at least this alike, and which of b's lie on the other side."""
-    rows = _cosines(*(each.rows - each.rows.mean(1, keepdims=True) for each in (a, b)))
+def _match(a: _Tracks, b: _Tracks, least: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Pairs of features at least this alike, and the sign that turns each of b's to a's side."""
+    rows = _cosines(a.rows, b.rows)
     similarity = rows * _cosines(a.values, b.values)
     i, j = linear_sum_assignment(np.where(similarity > least, similarity, 0), maximize=True)
     alike = similarity[i, j] > least
-    return i[alike], j[alike], rows[i, j][alike] < 0
+    return i[alike], j[alike], np.where(rows[i, j][alike, None] < 0, -1, 1).astype(np.int8)
 
 
-def _merge(a: Features, b: Features, least: float) -> Features:
-    i, j, flip = _match(a, b, least)
-    new = b.take(np.setdiff1d(np.arange(len(b.seen)), j))
-    totals = [np.concatenate(pair) for pair in zip(a[:3], new[:3], strict=True)]
-    for total, addition in zip(totals, b.take(j).flipped(flip)[:3], strict=True):
-        total[i] += addition
-    return Features(totals[0], totals[1], totals[2], a.num_draws + b.num_draws)
+def _merge(a: _Tracks, b: _Tracks, least: float) -> _Tracks:
+    i, j, sign = _match(a, b, least)
+    new = b.take(np.setdiff1d(np.arange(len(b.rows)), j))
+    totals = _Tracks(*(np.concatenate(pair) for pair in zip(a, new, strict=True)))
+    for total, addition in zip(totals, b.take(j), strict=True):
+        total[i] += sign * addition
+    return totals
 
 
-def follow(chain: Chain) -> Features:
-    """The features of one chain."""
+def _follow(draws: dict[int, Draw], count: int, sketch: Callable[[Draw], np.ndarray]) -> _Tracks:
+    """The features of one chain, whose draws have these numbers among `count`."""
     total = None
-    for draw in chain.draws:
-        Z = draw.Z
-        features = Features(Z.T, draw.A, np.ones(len(draw.A), np.float32), 1)
-        features = features.take(Z.min(0) == 0)  # what every row holds is part of the offset
-        total = features if total is None else _merge(total, features, _SAME_IN_A_DRAW)
+    for number, draw in draws.items():
+        members = np.zeros((len(draw.A), count), np.int32)
+        members[:, number] = 1 + np.arange(len(draw.A))
+        tracks = _Tracks(sketch(draw), draw.A.astype(float), members)
+        tracks = tracks.take(tracks.rows.any(1))  # what every row holds is part of the offset
+        total = tracks if total is None else _merge(total, tracks, _SAME_IN_A_DRAW)
         # Passing features would pile up. Keep the most often seen, and among equals the newest.
         keep = np.argsort(total.seen, kind="stable")[-(2 * len(draw.A) + 8) :]
         total = total.take(np.sort(keep))
@@ -74,27 +81,70 @@ def follow(chain: Chain) -> Features:
     return total
 
 
-def _agree(a: Features, b: Features) -> bool:
-    """Whether each has every feature of which the other is sure."""
-    i, j, _ = _match(a, b, _SAME_ON_AVERAGE)
-    unmatched = np.concatenate([np.delete(a.existence, i), np.delete(b.existence, j)])
-    return not (unmatched > _CERTAIN).any()
+def _sketcher(rows: int, form: Form, gather: Gather) -> tuple[Callable[[Draw], np.ndarray], int]:
+    """A function that gives a draw's rows in a form that keeps cosines, and the number of rows."""
+    sizes = gather(rows)
+    total, fold, ones = sum(sizes), None, np.ones(rows)
+    if total > _SKETCH or len(sizes) > 1:
+        rng = np.random.default_rng(0)
+        signs = rng.choice(np.array([-1, 1], np.float32), rows)
+        where = rng.permutation(max(rows, _SKETCH))[:rows] % _SKETCH, np.arange(rows)
+        fold = sparse.csc_array((signs, where), (_SKETCH, rows))
+        ones = np.concatenate(gather(fold.sum(1)))
+
+    def sketch(draw: Draw) -> np.ndarray:
+        if fold is None:
+            held: Any = draw.held()
+        else:
+            parts = (slice(first, first + 2**16) for first in range(0, rows, 2**16))
+            held = np.concatenate(gather(sum(fold[:, part] @ draw.held(part) for part in parts)))
+        return held.T - form.complement * np.outer(draw.values["counts"] / total, ones)
+
+    return sketch, total
 
 
-def align(chains: list[Chain]) -> tuple[Features, list[Chain]]:
-    """The features that more likely exist than not, commonest first, and the chains behind them.
+def shares(members: np.ndarray, draws: list[Draw], form: Form, rows: int) -> np.ndarray:
+    """The mean share of the rows that hold each feature, over the draws that have it."""
+    total = np.zeros(len(members))
+    for member, draw in zip(members.T, draws, strict=True):
+        has = member != 0
+        share = draw.values["counts"][abs(member[has]) - 1] / rows
+        total[has] += np.where(form.complement & (member[has] < 0), 1 - share, share)
+    return total / np.maximum(np.count_nonzero(members, axis=1), 1)
 
-    Those are the chain of highest mean density and the ones that agree with it: an average over
-    different modes would give features that no chain holds.
+
+def align(chains: list[Chain], form: Form, gather: Gather = lambda value: [value]) -> Alignment:
+    """The features that more likely exist than not, commonest first.
+
+    They come from the chain of highest mean density and the ones that agree with it: an average
+    over different modes would give features that no chain holds.
     """
-    best, *others = sorted(chains, key=lambda chain: -chain.traces["log_density"].mean(dtype=float))
-    total = reference = follow(best)
-    agreeing = [best]
-    for chain in others:
-        features = follow(chain)
-        if _agree(reference, features):
-            total = _merge(total, features, _SAME_ON_AVERAGE)
-            agreeing.append(chain)
-    total = total.take(total.existence > 0.5)
-    total = total.flipped(total.rows.mean(1) > total.seen / 2)
-    return total.take(np.argsort(-total.rows.sum(1) / total.seen, kind="stable")), agreeing
+    draws, length = [draw for chain in chains for draw in chain.draws], len(chains[0].draws)
+    sketch, rows = _sketcher(len(draws[0].bits), form, gather)
+    tracks = [
+        _follow(dict(enumerate(chain.draws, c * length)), len(draws), sketch)
+        for c, chain in enumerate(chains)
+    ]
+    densities = [chain.traces["log_density"].mean(dtype=float) for chain in chains]
+    best, *others = np.argsort(-np.array(densities), kind="stable").tolist()
+    total, agreeing = tracks[best], [best]
+    for c in others:
+        i, j, _ = _match(tracks[best], tracks[c], _SAME_ON_AVERAGE)
+        unmatched = np.concatenate([np.delete(tracks[best].seen, i), np.delete(tracks[c].seen, j)])
+        if not (unmatched > _CERTAIN * length).any():
+            total = _merge(total, tracks[c], _SAME_ON_AVERAGE)
+            agreeing.append(c)
+    total = total.take(total.seen > len(agreeing) * length / 2)
+
+    share, members = shares(total.members, draws, form, rows), total.members.copy()
+    for c in set(others) - set(agreeing):
+        i, j, sign = _match(total, tracks[c], _SAME_ON_AVERAGE)
+        members[i] += sign * tracks[c].members[j]
+    if form.complement:
+        flip, share = share > 0.5, np.minimum(share, 1 - share)
+    else:
+        # The loadings are what the user reads, and there they run along the rows of Z.
+        values = total.rows if form.transposed and rows <= _SKETCH else total.values
+        flip = values.max(1) < -values.min(1)
+    members[flip] *= -1
+    return Alignment(members[np.argsort(-share, kind="stable")], sorted(agreeing))

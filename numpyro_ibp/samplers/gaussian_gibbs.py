@@ -1,5 +1,7 @@
 """The tuned Gibbs step for the linear-Gaussian model, given its scales and its slots' odds."""
 
+from functools import partial
+
 import jax.numpy as jnp
 from jax import Array
 
@@ -8,47 +10,62 @@ from numpyro_ibp.likelihoods.gaussian import Data, Factors, Scales
 from numpyro_ibp.samplers import singletons
 from numpyro_ibp.samplers.singletons import NO_ROW
 from numpyro_ibp.samplers.slots import SlotOdds
+from numpyro_ibp.shard import Shard
 
 NUM_SEEDS = 4
 
 
 def step(
-    seeds: Array, data: Data, factors: Factors, counts: Array, scales: Scales, odds: SlotOdds
+    seeds: Array,
+    data: Data,
+    factors: Factors,
+    counts: Array,
+    scales: Scales,
+    odds: SlotOdds,
+    shard: Shard,
 ) -> tuple[Factors, Array, Array]:
     """Redraw A and the offset, then Z, then the one-row features.
 
     Returns the factors, the slots' counts and the total squared residual. The features of empty
     slots are stale: they count as integrated out, and the caller redraws them from their prior.
     """
-    factors = gaussian.draw_features(seeds[0], data, factors, scales)
+    factors = gaussian.draw_features(seeds[0], data, factors, scales, shard)
     logits = jnp.where(counts > 0, odds.logits, -jnp.inf)
-    Z, errors = gaussian.draw_assignments(seeds[1], data, factors, scales.noise, logits)
-    return _births_and_deaths(seeds[2:], data, factors._replace(Z=Z), errors, scales, odds)
+    Z, errors = gaussian.draw_assignments(seeds[1], data, factors, scales.noise, logits, shard)
+    return births_and_deaths(seeds[2:], data, factors._replace(Z=Z), errors, scales, odds, shard)
 
 
-def _births_and_deaths(
-    seeds: Array, data: Data, factors: Factors, errors: Array, scales: Scales, odds: SlotOdds
+def births_and_deaths(
+    seeds: Array,
+    data: Data,
+    factors: Factors,
+    errors: Array,
+    scales: Scales,
+    odds: SlotOdds,
+    shard: Shard,
 ) -> tuple[Factors, Array, Array]:
+    """The last part of `step`, from two seeds. `errors` are the rows' squared residuals."""
     Z, A, offset = factors
-    num_rows = len(Z)
-    counts = Z.sum(0)
+    length, counts = len(Z), shard.sum(Z.sum(0))
     shared = factors._replace(A=jnp.where(counts[:, None] > 1, A, 0))
 
+    def residuals(rows: Array) -> tuple[Array, Array]:
+        return singletons.fetch(partial(gaussian.row_residuals, data, shared), rows, length, shard)
+
     def put(errors: Array, rows: Array, R: Array) -> Array:
-        return errors.at[jnp.where(rows == NO_ROW, num_rows, rows)].set((R**2).sum(1), mode="drop")
+        return errors.at[singletons.places(rows, length, shard)].set((R**2).sum(1), mode="drop")
 
-    old = singletons.sole_rows(Z, counts)
-    errors = put(errors, old, gaussian.row_residuals(data, shared, old)[0])
-
-    def log_ratio(rows: Array, others: Array) -> Array:
-        return gaussian.singleton_log_ratio(errors[rows], data.row_cells[rows], others, scales)
-
-    new = singletons.step(seeds[0], old, counts, odds, log_ratio, num_rows)
+    old = singletons.sole_rows(Z, counts, shard)
+    errors = put(errors, old, residuals(old)[0])
+    log_ratio = partial(gaussian.singleton_log_ratio, scales=scales)
+    new = singletons.step(seeds[0], old, counts, odds, (errors, data.row_cells), log_ratio, shard)
 
     held = new != NO_ROW
     together = (held & (new == new[:, None])).astype(A.dtype)
-    R, observed = gaussian.row_residuals(data, shared, new)
-    features, R = gaussian.draw_singletons(seeds[1], R, observed, together, scales)
-    Z = jnp.where(counts > 1, Z, jnp.arange(num_rows)[:, None] == new)
+    features, R = gaussian.draw_singletons(seeds[1], *residuals(new), together, scales)
+    Z = jnp.where(
+        counts > 1, Z, jnp.arange(length)[:, None] == singletons.places(new, length, shard)
+    )
     A = jnp.where(held[:, None], features, A)
-    return Factors(Z, A, offset), jnp.where(counts > 1, counts, held), put(errors, new, R).sum()
+    error = shard.sum(put(errors, new, R).sum())
+    return Factors(Z, A, offset), jnp.where(counts > 1, counts, held), error

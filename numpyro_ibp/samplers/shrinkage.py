@@ -5,6 +5,7 @@ listed in advance and scored in one batch, which costs far less than a loop of t
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +18,18 @@ _TRIES = 23
 
 
 def step(
-    seed: rng.Seed, log_density: Callable[[Array], Array], x: Array, low: Array, high: Array
+    seed: rng.Seed,
+    log_density: Callable[[Array], Array],
+    x: Array,
+    low: Array,
+    high: Array,
+    batched: bool = True,
 ) -> Array:
-    """Redraw each entry of `x` within (low, high). `log_density` works entry by entry."""
+    """Redraw each entry of `x` within (low, high). `log_density` works entry by entry.
+
+    Unbatched, the points are scored one by one until the step is decided, which suits a costly
+    density of one number.
+    """
     uniforms = rng.uniform(seed, (1 + _TRIES, *x.shape))
 
     def shrink(interval: tuple[Array, Array], u: Array) -> tuple[tuple[Array, Array], Array]:
@@ -28,10 +38,33 @@ def step(
         return (jnp.where(y < x, y, low), jnp.where(y < x, high, y)), y
 
     points = jnp.concatenate([lax.scan(shrink, (low, high), uniforms[1:])[1], x[None]])
+    if not batched:
+        level = log_density(x) + jnp.log(uniforms[0])
+
+        def fails(i: Array) -> Array:
+            return (i < _TRIES) & ~(log_density(points[i]) > level)
+
+        return points[lax.while_loop(fails, lambda i: i + 1, jnp.array(0))]
     densities = jax.vmap(log_density)(points)
     inside = densities - densities[-1] > jnp.log(uniforms[0])
     first = inside.at[-1].set(True).argmax(0)
     return jnp.take_along_axis(points, first[None], axis=0)[0]
+
+
+def positive(
+    seed: rng.Seed, prior: Any, gain: Callable[[Array], Array], x: Array, batched: bool = True
+) -> Array:
+    """Redraw independent positive entries on the log scale, given their prior and likelihood."""
+
+    def log_density(t: Array) -> Array:
+        new = x * jnp.exp(t)
+        inside = prior.support(new)
+        return jnp.where(
+            inside, prior.log_prob(jnp.where(inside, new, x)) + gain(new) + t, -jnp.inf
+        )
+
+    low = -2 * rng.uniform(rng.fold(seed, 1), jnp.shape(x))
+    return x * jnp.exp(step(seed, log_density, jnp.zeros_like(low), low, low + 2, batched))
 
 
 def sweep(

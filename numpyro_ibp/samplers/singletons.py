@@ -1,30 +1,51 @@
-"""Births and deaths: each slot with at most one row is redrawn among empty and any one row."""
+"""Births and deaths: each slot with at most one row is redrawn among empty and any one row.
+
+A row's number is its shard's index times the shard's length, plus its place there. Every shard
+makes the same decisions, from the few rows that are holders or are proposed.
+"""
 
 import math
 from collections.abc import Callable
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.nn import logsumexp
 
 from numpyro_ibp import rng
+from numpyro_ibp.likelihoods.cells import dot
 from numpyro_ibp.samplers.slots import SlotOdds
+from numpyro_ibp.shard import Shard
 
 NO_ROW = -1
 
 
-def sole_rows(Z: Array, counts: Array) -> Array:
+def sole_rows(Z: Array, counts: Array, shard: Shard) -> Array:
     """For each slot, the one row that holds it, or `NO_ROW`."""
-    # A product is the fastest way to find it. In two digits, the index is exact in float32.
-    digits = jnp.stack(jnp.divmod(jnp.arange(len(Z)), 4096)).astype(Z.dtype)
-    high, low = jnp.matmul(digits, Z, precision=lax.Precision.HIGHEST).astype(int)
+    # A product is the fastest way to find it. In two digits, the number is exact in float32.
+    digits = jnp.stack(jnp.divmod(shard.index * len(Z) + jnp.arange(len(Z)), 4096))
+    high, low = shard.sum(dot(digits.astype(Z.dtype), Z)).astype(int)
     return jnp.where(counts == 1, 4096 * high + low, NO_ROW)
 
 
-def _propose_rows(seed: rng.Seed, logits: Array, count: int) -> tuple[Array, Array]:
+def places(rows: Array, length: int, shard: Shard) -> Array:
+    """Where this shard keeps these rows; `length`, which is out of bounds, for those it lacks."""
+    local = rows - shard.index * length
+    return jnp.where((local >= 0) & (local < length), local, length)
+
+
+def fetch(read: Callable[[Array], Any], rows: Array, length: int, shard: Shard) -> Any:
+    """What `read` gives for these rows, from whichever shards have them; zero for `NO_ROW`."""
+    local = places(rows, length, shard)
+    found = read(jnp.minimum(local, length - 1))
+    return shard.sum(jax.tree.map(lambda x: jnp.where(local < length, x.T, 0).T, found))
+
+
+def _propose_rows(seed: rng.Seed, logits: Array, count: int, shard: Shard) -> tuple[Array, Array]:
     """`count` rows drawn in proportion to exp(logits), and the log of the total.
 
-    Picking a block of √N rows and then a row in it takes one pass over the rows for all draws,
+    Picking a shard, a block of √N rows and then a row takes one pass over the rows for all draws,
     and has none of the rounding of a long cumulative sum.
     """
     size = math.isqrt(len(logits) - 1) + 1
@@ -32,7 +53,13 @@ def _propose_rows(seed: rng.Seed, logits: Array, count: int) -> tuple[Array, Arr
     totals = logsumexp(blocks, axis=1)
     block = rng.categorical(seed, jnp.broadcast_to(totals, (count, len(totals))))
     rows = block * size + rng.categorical(rng.fold(seed, 1), blocks[block])
-    return jnp.minimum(rows, len(logits) - 1), logsumexp(totals)
+    rows, total = jnp.minimum(rows, len(logits) - 1), logsumexp(totals)
+    if shard.axis is None:
+        return rows, total
+    totals = shard.gather(total)
+    chosen = rng.categorical(rng.fold(seed, 4), jnp.broadcast_to(totals, (count, len(totals))))
+    rows = jnp.where(chosen == shard.index, chosen * len(logits) + rows, 0)
+    return shard.sum(rows), logsumexp(totals)
 
 
 def step(
@@ -40,28 +67,33 @@ def step(
     rows: Array,
     counts: Array,
     odds: SlotOdds,
-    log_ratio: Callable[[Array, Array], Array],
-    num_rows: int,
+    statistics: tuple[Array, ...],
+    log_ratio: Callable[..., Array],
+    shard: Shard,
 ) -> Array:
     """Redraw `rows`, as `sole_rows` gives them, by one Metropolis step for each slot in turn.
 
-    `log_ratio(n, j)` is the log likelihood that row n gains from one more feature of its own when
-    it has j. The proposal is the conditional law at j = 0, with the gain capped: otherwise a row
-    far from the rest would draw every proposal even after it has the feature that it needs.
+    `log_ratio(*statistics, j)` is the log likelihood that a row gains from one more feature of its
+    own when it has j. The proposal is the conditional law at j = 0, with the gain capped: otherwise
+    a row far from the rest would draw every proposal even after it has the feature that it needs.
     """
-    slots = len(rows)
-    logits = jnp.minimum(log_ratio(jnp.arange(num_rows), jnp.array(0)), math.log(num_rows))
-    proposals, total = _propose_rows(seed, logits, slots)
+    slots, length = len(rows), len(statistics[0])
+    logits = jnp.minimum(log_ratio(*statistics, jnp.array(0)), math.log(shard.num_rows))
+    proposals, total = _propose_rows(seed, shard.real(logits, -jnp.inf), slots, shard)
     coins = rng.logistic(rng.fold(seed, 2), (slots,))
     bars = jnp.log(rng.uniform(rng.fold(seed, 3), (slots,)))
-    open_slots = counts <= 1
+    open_slots, both = counts <= 1, jnp.stack([rows, proposals], 1).ravel()
+    table = fetch(
+        lambda at: jnp.stack([x[at] for x in (logits, *statistics)], 1), both, length, shard
+    )
 
     def visit(k: Array, rows: Array) -> Array:
         others = jnp.arange(slots) != k
         birth = odds.log_birth(k, (others & open_slots & (rows == NO_ROW)).sum())
         pair = jnp.stack([rows[k], jnp.where(birth + total + coins[k] > 0, proposals[k], NO_ROW)])
         sharing = (others & (rows == pair[:, None])).sum(1)
-        weight = jnp.where(pair == NO_ROW, 0, log_ratio(pair, sharing) - logits[pair])
+        offered, *statistics = table.reshape(slots, 2, -1)[k].T
+        weight = jnp.where(pair == NO_ROW, 0, log_ratio(*statistics, sharing) - offered)
         accept = open_slots[k] & (bars[k] < weight[1] - weight[0])
         return rows.at[k].set(jnp.where(accept, pair[1], pair[0]))
 

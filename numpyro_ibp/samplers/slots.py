@@ -7,6 +7,7 @@ from jax import Array
 
 from numpyro_ibp import rng
 from numpyro_ibp.process.density import log_singleton_weight
+from numpyro_ibp.shard import Shard
 
 
 class SlotOdds(NamedTuple):
@@ -48,3 +49,20 @@ def finite(seed: rng.Seed, counts: Array, num_rows: int, alpha: Array, beta: Arr
 def given(logits: Array) -> SlotOdds:
     """Slots whose weights are part of the state."""
     return SlotOdds(logits, logits, pooled=False)
+
+
+def redraw(
+    seed: rng.Seed, odds: SlotOdds, counts: Array, k: Array, old: Array, gains: Array, shard: Shard
+) -> tuple[Array, Array]:
+    """Redraw which rows hold slot k, given what each would gain in log likelihood.
+
+    Independent draws have the right law but for the odds of the empty slot, which a Metropolis
+    test mends. So this step gives births and deaths too. Returns the slot and the new counts.
+    """
+    logit, birth = odds.logits[k], odds.log_birth(k, (counts == 0).sum() - (counts[k] == 0))
+    new = shard.real(gains + logit + rng.logistic(shard.own(seed), old.shape) > 0, False)
+    count = shard.sum(new.sum(dtype=counts.dtype))
+    born = jnp.sign(count) - jnp.sign(counts[k])
+    log_ratio = jnp.where((born == 0) | (birth == logit), 0, born * (birth - logit))
+    accept = jnp.log(rng.uniform(rng.branch(seed, -1))) < log_ratio
+    return jnp.where(accept, new, old), counts.at[k].set(jnp.where(accept, count, counts[k]))

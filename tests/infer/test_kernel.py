@@ -226,7 +226,7 @@ def test_float64_and_deterministic_sites(plan):
 
     with jax.enable_x64():
         mcmc = sampler(model)
-        mcmc.run(KEY, X)
+        mcmc.run(KEY, X.copy())  # JAX may hold a float32 conversion of X itself
         draws = jax.device_get(mcmc.get_samples())
     assert draws["A"].dtype == np.float64
     assert CASE.found(draws["A"].mean(0)).all()

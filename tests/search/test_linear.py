@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from numpyro_ibp.search import find_starts
+from numpyro_ibp.search import linear
 from tests import cases
 
 
 def search(X, offset=True, max_features=128):
-    return find_starts(np.random.default_rng(0), X, 1, offset=offset, max_features=max_features)[0]
+    return linear.find(np.random.default_rng(0), X, offset, max_features)
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,8 @@
-"""From a data matrix to a start for the sampler: scaling, missing cells and large data."""
+"""The search for X = Z A + noise: scaling, missing cells and large data, around `climb`."""
 
-import os
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from numpyro_ibp.search import candidates
 from numpyro_ibp.search.climb import assign, entry_costs, search
@@ -20,11 +17,6 @@ class Start(NamedTuple):
     offset: Matrix
     noise_scale: float
     feature_scale: float
-
-    def in_slots(self, slots: int) -> tuple[np.ndarray, Matrix]:
-        """Z and A, with empty slots added to make up the number."""
-        spare = (0, slots - len(self.A))
-        return np.pad(self.Z, ((0, 0), spare)), np.pad(self.A, (spare, (0, 0)))
 
 
 def column_means(X: Matrix) -> Matrix:
@@ -52,7 +44,7 @@ def _fit(rng: np.random.Generator, X: Matrix, Z: Matrix, offset: bool, max_featu
         X = _fill(np.where(missing, column_means(X), X), observed)
     Y = X - X.mean(0) if offset else X
     whole = problem = Problem(Y, observed, X.shape[1], offset, max_features)
-    if observed is None and X.shape[1] > len(X):
+    if observed is None and X.shape[1] > len(X) and Y.any():
         # The score ignores rotations of the columns, and N of them can carry all the data.
         values, vectors = candidates.leading_directions(Y)
         problem = problem._replace(Y=vectors * values)
@@ -62,7 +54,7 @@ def _fit(rng: np.random.Generator, X: Matrix, Z: Matrix, offset: bool, max_featu
     return Start(model.Z, model.A, rest, model.noise_variance**0.5, model.feature_variance**0.5)
 
 
-def _extend(X: Matrix, start: Start) -> tuple[np.ndarray, Matrix]:
+def extend(X: Matrix, start: Start) -> tuple[np.ndarray, Matrix]:
     """Assign all rows to features found on a sample. Returns Z and the rows' squared errors."""
     shares = start.Z.mean(0)
     costs = entry_costs(start.Z, start.noise_scale**2)
@@ -80,7 +72,8 @@ def _extend(X: Matrix, start: Start) -> tuple[np.ndarray, Matrix]:
     return Z, errors
 
 
-def _find_start(rng: np.random.Generator, X: Matrix, offset: bool, max_features: int) -> Start:
+def find(rng: np.random.Generator, X: Matrix, offset: bool, max_features: int) -> Start:
+    """A Z of high linear-Gaussian posterior density. NaN is missing."""
     rows = rng.permutation(len(X))[:_MAX_ROWS] if len(X) > _MAX_ROWS else np.arange(len(X))
     sample = np.asarray(X[rows], float)
     center = column_means(sample) * offset
@@ -96,19 +89,10 @@ def _find_start(rng: np.random.Generator, X: Matrix, offset: bool, max_features:
     Z = start.Z > 0
     if len(rows) < len(X):
         # Features too rare for the sample show in the rows that it fits worst.
-        Z, errors = _extend(X, start)
+        Z, errors = extend(X, start)
         rows = np.union1d(rows, np.argsort(-errors)[: _MAX_ROWS // 8])
         start = fit(rows, Z[rows][:, Z[rows].any(0)].astype(float))
-        Z, _ = _extend(X, start)
+        Z, _ = extend(X, start)
         Z[rows] = start.Z
     order = np.argsort(-Z.sum(0), kind="stable")
     return start._replace(Z=Z[:, order], A=start.A[order])
-
-
-def find_starts(
-    rng: np.random.Generator, X: Matrix, count: int, *, offset: bool, max_features: int
-) -> list[Start]:
-    """Independent searches for a Z of high linear-Gaussian posterior density. NaN is missing."""
-    # The products are small: BLAS's own threads gain nothing, and crawl on a busy machine.
-    with threadpool_limits(1, "blas"), ThreadPoolExecutor(os.cpu_count()) as pool:
-        return list(pool.map(lambda r: _find_start(r, X, offset, max_features), rng.spawn(count)))

@@ -1,0 +1,93 @@
+"""`PoissonFactors`, the factor likelihood for counts."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from numpyro_ibp.checks import check_between, check_positive
+from numpyro_ibp.distributions.arguments import as_array, check_key
+from numpyro_ibp.distributions.factors import CellsOrMissing, Factors
+from numpyro_ibp.likelihoods import poisson
+
+
+class PoissonFactors(Factors):
+    """Counts with rate exposure · ((Z ⊗ weights) A + background), as one event (rows, columns).
+
+    A NaN in the observed value is a missing cell. A SciPy sparse value is never made dense.
+
+    :param Z: (rows, slots): which rows hold which features.
+    :param A: (slots, columns): the features, which are not negative.
+    :param background: a positive rate in every row; one number, or one for each column.
+    :param weights: how much of each feature a row holds; broadcasts to (rows, slots).
+    :param exposure: a known positive factor; one number, or one for each row.
+    :param overdispersion: φ > 0 makes the counts negative binomial, with variance rate · (1 + φ).
+    """
+
+    pytree_data_fields = ("exposure", "overdispersion")
+    support = CellsOrMissing(lambda x: (x >= 0) & (x < np.inf) & (x == x.round()), discrete=True)
+
+    def __init__(
+        self,
+        Z: ArrayLike,
+        A: ArrayLike,
+        background: ArrayLike,
+        *,
+        weights: ArrayLike | None = None,
+        exposure: ArrayLike = 1.0,
+        overdispersion: ArrayLike | None = None,
+        validate_args: bool | None = None,
+    ) -> None:
+        background, self.exposure = as_array(background), as_array(exposure)
+        self.overdispersion = None if overdispersion is None else as_array(overdispersion)
+        check_positive("background", background)
+        check_positive("exposure", self.exposure)
+        for name, value in (("A", A), ("weights", weights)):
+            if value is not None:
+                check_between(name, value, 0, np.inf)
+        if overdispersion is not None:
+            check_positive("overdispersion", self.overdispersion)
+        super().__init__(Z, A, weights, background, validate_args, background=background)
+        for name, value, shapes in (
+            ("exposure", self.exposure, [(), self.event_shape[:1]]),
+            ("overdispersion", self.overdispersion, [()]),
+        ):
+            if np.shape(value) not in shapes:
+                raise ValueError(
+                    f"{name} must have a shape in {shapes}, but has shape {np.shape(value)}."
+                )
+
+    @property
+    def background(self) -> Array:
+        return self.offset
+
+    def predictor(self) -> Array:
+        return jnp.reshape(self.exposure, (-1, 1)) * super().predictor()
+
+    @property
+    def mean(self) -> Array:
+        return self.predictor()
+
+    @property
+    def variance(self) -> Array:
+        return self.mean * (1 if self.overdispersion is None else 1 + self.overdispersion)
+
+    def sample(self, key: Array | None, sample_shape: tuple[int, ...] = ()) -> Array:
+        gamma_key, key = jax.random.split(check_key(key))
+        rate = jnp.broadcast_to(self.mean, self.shape(sample_shape))
+        if self.overdispersion is not None:
+            rate = self.overdispersion * jax.random.gamma(gamma_key, rate / self.overdispersion)
+        return jax.random.poisson(key, rate)
+
+    def _cells(self, value: Array, predictor: Array) -> Array:
+        return poisson.log_pmf(value, predictor, self.overdispersion)
+
+    def _sparse_rows(self, value: Any) -> Array:
+        if np.ndim(self.offset) > 1:
+            raise ValueError("Sparse counts need a background that is the same in every row.")
+        data = poisson.prepare(value, self.exposure)
+        factors = poisson.factors(self._held(), self.A, self.offset, data.exposure)
+        return poisson.row_log_likelihood(data, *factors)(self.overdispersion)

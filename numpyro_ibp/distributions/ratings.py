@@ -1,0 +1,36 @@
+"""The likelihood of the `ratings` template."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from numpyro_ibp.distributions.factors import GaussianFactors
+from numpyro_ibp.likelihoods.cells import dot, from_sparse, masked
+
+
+class RatingFactors(GaussianFactors):
+    """X = (Z ⊗ weights)(A ⊗ Yᵀ) + row_offset + offset + noise.
+
+    A cell is missing if it is NaN, or absent from a sparse matrix.
+    """
+
+    pytree_data_fields = ("Y", "row_offset")
+
+    def __init__(
+        self, Z: Any, A: Any, noise_scale: Any, weights: Any, Y: Any, offset: Any, row_offset: Any
+    ) -> None:
+        self.Y, self.row_offset = Y, row_offset
+        super().__init__(Z, A, noise_scale, weights=weights, offset=offset)
+
+    def _features(self) -> Array:
+        return self.A * jnp.swapaxes(self.Y, -2, -1)
+
+    def predictor(self) -> Array:
+        return dot(self._held(), self._features()) + self.row_offset[..., None] + self.offset
+
+    def _sparse_rows(self, value: Any) -> Array:
+        side = from_sparse(value).rows
+        predictor = side.product(self._held().T, self._features())
+        predictor += side.own(self.row_offset) + side.other(self.offset)
+        return side.total(masked(side, self._cells(side.values, predictor)))

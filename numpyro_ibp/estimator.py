@@ -1,0 +1,88 @@
+"""A scikit-learn transformer over `fit`. It needs the `sklearn` extra."""
+
+from typing import Any
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils import Tags, check_array, check_random_state
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from numpyro_ibp.fitting import fit
+from numpyro_ibp.models.priors import Prior
+from numpyro_ibp.models.recipe import RECIPES
+from numpyro_ibp.results.observations import OBSERVATIONS
+
+__all__ = ["IBPTransformer"]
+
+
+class IBPTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+    """Latent features, however many the data has. The parameters are those of `numpyro_ibp.fit`.
+
+    :ivar components_: (n_components_, n_features_in_), the features.
+    :ivar n_components_: how many were found.
+    :ivar fit_: the whole `Fit`.
+    """
+
+    def __init__(
+        self,
+        model: str = "gaussian",
+        method: str = "gibbs",
+        *,
+        prior: Prior = "ibp",
+        truncation: int | None = None,
+        max_truncation: int = 128,
+        num_warmup: int | None = None,
+        num_samples: int | None = None,
+        num_chains: int | None = None,
+        random_state: Any = 0,
+    ) -> None:
+        self.model, self.method, self.prior = model, method, prior
+        self.truncation, self.max_truncation = truncation, max_truncation
+        self.num_warmup, self.num_samples, self.num_chains = num_warmup, num_samples, num_chains
+        self.random_state = random_state
+
+    def _validated(self, X: Any, reset: bool = False) -> Any:
+        formats = ("csr", "csc", "coo")
+        return validate_data(
+            self, X, reset=reset, accept_sparse=formats, ensure_all_finite="allow-nan"
+        )
+
+    def fit(self, X: Any, y: Any = None) -> "IBPTransformer":
+        options = self.get_params(deep=False)
+        seed = options.pop("random_state")
+        if not isinstance(seed, int | np.integer):
+            seed = check_random_state(seed).randint(2**31)
+        self.fit_ = fit(self._validated(X, reset=True), **options, seed=seed, progress_bar=False)
+        self.components_ = self.fit_.features
+        self.n_components_ = self._n_features_out = self.fit_.num_features
+        return self
+
+    def transform(self, X: Any) -> np.ndarray:
+        """How much of each feature each row has: for binary features, the probability."""
+        check_is_fitted(self)
+        return self.fit_.transform(self._validated(X), weighted=True)
+
+    def inverse_transform(self, X: Any) -> np.ndarray:
+        """The mean of the rows that have these amounts of the features."""
+        check_is_fitted(self)
+        weights = check_array(X, ensure_min_features=0)
+        if weights.shape[1] != self.n_components_:
+            raise ValueError(
+                f"X must have the {self.n_components_} columns that transform gives, but has "
+                f"{weights.shape[1]}."
+            )
+        observation = OBSERVATIONS[RECIPES[self.model].form.observation]
+        return observation.mean(weights @ self.components_ + self.fit_.offset)
+
+    def score_samples(self, X: Any) -> np.ndarray:
+        """The log predictive density of each row."""
+        check_is_fitted(self)
+        return self.fit_.score(self._validated(X))
+
+    def score(self, X: Any, y: Any = None) -> float:
+        return float(self.score_samples(X).mean())
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.sparse = True
+        return tags

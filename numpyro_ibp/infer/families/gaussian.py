@@ -1,0 +1,127 @@
+"""`GaussianFactors` with no weights and one noise scale."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from scipy import sparse
+
+from numpyro_ibp import search
+from numpyro_ibp.checks import is_traced
+from numpyro_ibp.distributions import GaussianFactors
+from numpyro_ibp.infer.families import base
+from numpyro_ibp.infer.families.base import Conditions, Family, Roles, require, require_law
+from numpyro_ibp.infer.program import Trace, Values
+from numpyro_ibp.likelihoods import conjugate, gaussian
+from numpyro_ibp.likelihoods.gaussian import Data, Factors, Scales
+from numpyro_ibp.samplers import gaussian_gibbs
+from numpyro_ibp.shard import Shard
+
+_prepare = jax.jit(gaussian.prepare, static_argnames=("complete", "centered"))
+
+
+class _Prepared(NamedTuple):
+    data: Data
+    complete: Array | None  # if only the running program can tell
+
+
+def observations(inputs: Values) -> Any:
+    """X as a dense matrix, less the offset if that is fixed."""
+    X = inputs["X"].toarray() if sparse.issparse(inputs["X"]) else inputs["X"]
+    xp: Any = jnp if is_traced(inputs) else np
+    return (
+        xp.asarray(X) if inputs["offset"] is None else xp.asarray(X) - xp.asarray(inputs["offset"])
+    )
+
+
+class GaussianNoise(Family):
+    """A summary is the squared residuals and the numbers of cells."""
+
+    def spread(self, fn: Any) -> Array:
+        return base.reduced(fn.noise_scale)
+
+    def log_likelihood(self, summary: Any, spread: Any) -> Array:
+        return gaussian.log_density(*summary, spread).sum()
+
+    def change(self, summary: Any, old: Any, new: Any) -> Array:
+        return gaussian.log_density_change(*summary, old, new)
+
+
+def binary_roles(trace: Trace, X: str) -> Roles:
+    """The conditions of `gaussian_gibbs` on A and the offset."""
+    roles, fn = base.factor_roles(trace, X), trace[X]["fn"]
+    require_law(trace[roles.A], conjugate.Normal)
+    if roles.offset:
+        require_law(trace[roles.offset], conjugate.Normal, centred=False)
+        require(np.shape(fn.offset) == fn.event_shape[1:], "the offset is not a vector")
+    return roles
+
+
+def _factors(data: Data, state: Values) -> Factors:
+    return Factors(state["Z"], state["A"], state.get("offset", 0.0) - data.center)
+
+
+def binary_sweep(
+    seeds: Array, data: Data, state: Values, counts: Array, given: Conditions, noise: Array
+) -> tuple[Values, Array, Array]:
+    """`gaussian_gibbs.step` on a state. Returns the state, the counts and the squared residual."""
+    loc, scale = given.priors.get("offset", (0.0, None))
+    scales = Scales(noise, given.priors["A"].scale, scale, loc - data.center)
+    new, counts, error = gaussian_gibbs.step(
+        seeds, data, _factors(data, state), counts, scales, given.odds, given.shard
+    )
+    offset = {"offset": new.offset + data.center} if "offset" in state else {}
+    return {"Z": new.Z, "A": new.A} | offset, counts, error
+
+
+class Gaussian(GaussianNoise):
+    likelihoods = (GaussianFactors,)
+    num_seeds = gaussian_gibbs.NUM_SEEDS
+
+    def covers(self, fn: Any) -> bool:
+        return super().covers(fn) and fn.weights is None
+
+    def roles(self, trace: Trace, X: str) -> Roles:
+        one = base.is_one_number(trace[X]["fn"].noise_scale)
+        require(one, f"{X!r} has more than one noise scale")
+        return binary_roles(trace, X)
+
+    def prepare(self, inputs: Values, complete: bool | None = None) -> _Prepared:
+        X = observations(inputs)
+        # Shards could not agree on a centre, and `fit` has centred their data already.
+        prepare = partial(_prepare, centered=inputs["offset"] is None and complete is None)
+        if is_traced(X):
+            return _Prepared(prepare(X.astype(float), complete=False), ~jnp.isnan(X).any())
+        complete = not np.isnan(X).any() if complete is None else complete
+        with jax.core.eval_context():
+            return _Prepared(
+                prepare(np.asarray(X, jnp.result_type(float)), complete=complete), None
+            )
+
+    def search(self, rng: np.random.Generator, inputs: Values, slots: int) -> Values:
+        offset = inputs["offset"] is None
+        return search.linear.find(rng, observations(inputs), offset, slots)._asdict()
+
+    def extend(self, inputs: Values, start: Values) -> Values:
+        return {"Z": search.linear.extend(observations(inputs), search.linear.Start(**start))[0]}
+
+    def sweep(
+        self, seeds: Array, data: _Prepared, state: Values, counts: Array, given: Conditions
+    ) -> tuple[Values, Array, Any]:
+        def run(data: Data) -> tuple[Values, Array, Array]:
+            return binary_sweep(seeds, data, state, counts, given, given.spread)
+
+        plain = data.data
+        if data.complete is None:
+            state, counts, error = run(plain)
+        else:
+            branches = partial(run, plain._replace(observed=None)), partial(run, plain)
+            state, counts, error = lax.cond(data.complete, *branches)
+        return state, counts, (error, given.shard.sum(plain.row_cells.sum()))
+
+    def summarise(self, data: _Prepared, state: Values, spread: Any, shard: Shard) -> Any:
+        R = shard.real(gaussian.residual(data.data, _factors(data.data, state)))
+        return shard.sum(((R**2).sum(), data.data.row_cells.sum()))

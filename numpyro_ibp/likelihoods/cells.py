@@ -1,0 +1,173 @@
+"""The cells of a data matrix, seen from its rows or from its columns.
+
+A sweep updates one *side* at a time: every row given the columns' values, or the reverse. A side
+offers the same few operations whether the matrix is dense or sparse, so an update is written once.
+Its `own` axis is the one being updated. Factors have the slots on their first axis.
+"""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from scipy import sparse
+
+# The default precision on recent GPUs keeps ten bits, which is too few for differences of products.
+dot = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+
+_WIDTH = 8  # cells in a chunk of a sparse line
+_DENSE_ABOVE = 0.3  # a fuller matrix takes less time and memory as a grid
+
+
+class Grid(NamedTuple):
+    """A side of a dense matrix."""
+
+    values: Array
+    stored: Array | None  # 0.0 and 1.0; None if every cell counts
+    axis: int
+
+    @property
+    def block(self) -> int:
+        """How many slots it pays to handle in one product."""
+        return 8 if self.stored is None else 4
+
+    def own(self, x: Array) -> Array:
+        return jnp.expand_dims(x, 1 - self.axis)
+
+    def other(self, x: Array) -> Array:
+        return jnp.expand_dims(x, self.axis)
+
+    def total(self, cells: Array) -> Array:
+        return cells.sum(1 - self.axis)
+
+    def product(self, own: Array, other: Array) -> Array:
+        return dot(other.T, own) if self.axis else dot(own.T, other)
+
+    def project(self, cells: Array, other: Array) -> Array:
+        return dot(other, cells if self.axis else cells.T)
+
+    def adopt(self, cells: Array) -> Array:
+        """Cells that are laid out for the other side."""
+        return cells
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Lines:
+    """A side of a sparse matrix: each line's stored cells, padded to whole chunks.
+
+    A scatter is slow on CPU. Summing each chunk first leaves an eighth as much to scatter.
+    """
+
+    values: Array  # (width, chunks), as are the next three
+    stored: Array
+    index: Array  # along the other axis
+    source: Array  # where the other side keeps the same cell: chunk · width + place
+    owner: Array  # (chunks,), ascending
+    size: int = field(metadata={"static": True})
+    block = 1
+
+    def own(self, x: Array) -> Array:
+        return _take(x, self.owner)
+
+    def other(self, x: Array) -> Array:
+        return _take(x, self.index)
+
+    def total(self, cells: Array) -> Array:
+        return jax.ops.segment_sum(cells.sum(0), self.owner, self.size, indices_are_sorted=True)
+
+    def product(self, own: Array, other: Array) -> Array:
+        # Slot by slot, so that memory does not grow as cells times slots.
+        def add(total: Array, slot: tuple[Array, Array]) -> tuple[Array, None]:
+            return total + self.own(slot[0]) * self.other(slot[1]), None
+
+        first = self.own(own[0]) * self.other(other[0])
+        return first if len(own) == 1 else lax.scan(add, first, (own[1:], other[1:]))[0]
+
+    def project(self, cells: Array, other: Array) -> Array:
+        def one(x: Array) -> Array:
+            return self.total(cells * self.other(x))
+
+        return one(other[0])[None] if len(other) == 1 else lax.map(one, other)
+
+    def adopt(self, cells: Array) -> Array:
+        place = self.source % _WIDTH * cells.shape[1] + self.source // _WIDTH
+        return _take(cells.ravel(), place) * self.stored
+
+
+def _take(x: Array, index: Array) -> Array:
+    return jnp.asarray(x).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+Side = Grid | Lines
+
+
+class DenseCells(NamedTuple):
+    values: Any  # zero where not stored
+    stored: Any
+
+    @property
+    def rows(self) -> Grid:
+        return Grid(self.values, self.stored, 0)
+
+    @property
+    def columns(self) -> Grid:
+        return Grid(self.values, self.stored, 1)
+
+
+class SparseCells(NamedTuple):
+    rows: Lines
+    columns: Lines
+
+
+Cells = DenseCells | SparseCells
+
+
+def masked(side: Side, cells: Array) -> Array:
+    return cells if side.stored is None else cells * side.stored
+
+
+def from_dense(X: Any, complete: bool | None = None) -> DenseCells:
+    """The cells that are not NaN. In a shard said to be complete, NaN is only padding."""
+    xp: Any = jnp if isinstance(X, jax.core.Tracer) else np
+    X = xp.asarray(X, jnp.result_type(float))
+    missing = xp.isnan(X)
+    if xp is np and not missing.any() and complete is not False:
+        return DenseCells(X, None)
+    if complete:
+        return DenseCells(xp.where(missing, 0, X), None)
+    return DenseCells(xp.where(missing, 0, X), (~missing).astype(X.dtype))
+
+
+def from_sparse(X: sparse.sparray, allow_dense: bool = True) -> Cells:
+    """The stored cells of a matrix that has no duplicates."""
+    entries, real = X.tocoo(), jnp.result_type(float)
+    if allow_dense and X.nnz > _DENSE_ABOVE * X.shape[0] * X.shape[1]:
+        values, stored = np.zeros((2, *X.shape), real)
+        values[entries.coords], stored[entries.coords] = entries.data, 1
+        return DenseCells(values, stored)
+
+    owners, places = [], []
+    for line, size in zip(entries.coords, X.shape, strict=True):
+        order, rank = np.argsort(line, kind="stable"), np.empty(X.nnz, int)
+        lengths = np.bincount(line, minlength=size)
+        rank[order] = np.arange(X.nnz) - np.repeat(lengths.cumsum() - lengths, lengths)
+        chunks = -(-lengths // _WIDTH)
+        chunks[-1] = max(chunks[-1], 1)  # so that there is at least one
+        owners.append(np.repeat(np.arange(size, dtype=np.int32), chunks))
+        places.append((chunks.cumsum() - chunks)[line] * _WIDTH + rank)
+
+    def side(axis: int) -> Lines:
+        def lay(values: Any, dtype: Any) -> Any:
+            cells = np.zeros((_WIDTH, len(owners[axis])), dtype)
+            cells[places[axis] % _WIDTH, places[axis] // _WIDTH] = values
+            return cells
+
+        index, source = lay(entries.coords[1 - axis], np.int32), lay(places[1 - axis], np.int32)
+        owner: Any = owners[axis]
+        return Lines(lay(entries.data, real), lay(1, real), index, source, owner, X.shape[axis])
+
+    return SparseCells(side(0), side(1))

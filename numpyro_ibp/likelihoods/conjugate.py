@@ -1,0 +1,68 @@
+"""The priors of the large sites, which a sampler sees only through a few sums."""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from numpyro_ibp import rng
+
+
+def _sum_like(cells: Array, shape: tuple[int, ...]) -> Array:
+    return cells.sum(0) if shape else cells.sum()
+
+
+class Normal(NamedTuple):
+    loc: Array
+    scale: Array
+
+    def draw(self, seed: rng.Seed, shape: tuple[int, ...]) -> Array:
+        return self.loc + self.scale * rng.normal(seed, shape)
+
+    def sums(self, x: Array, active: Array) -> tuple[Array, ...]:
+        """Over the active entries of a matrix whose `loc` is zero; by column if the prior is."""
+        active, shape = jnp.broadcast_to(active, x.shape).astype(x.dtype), self.scale.shape
+        return _sum_like(active, shape), _sum_like(active * x**2, shape)
+
+    def log_density(self, count: Array, squares: Array) -> Array:
+        terms = count * jnp.log(math.sqrt(2 * math.pi) * self.scale) + squares / (2 * self.scale**2)
+        return -terms.sum()
+
+    def change(self, old: "Normal", count: Array, squares: Array) -> Array:
+        """`log_density` less the old prior's, free of the rounding of its huge terms."""
+        step = jnp.log1p((self.scale - old.scale) / old.scale)
+        return -(count * step + squares / (2 * old.scale**2) * jnp.expm1(-2 * step)).sum()
+
+
+class Gamma(NamedTuple):
+    shape: Array
+    rate: Array
+
+    def draw(self, seed: rng.Seed, shape: tuple[int, ...]) -> Array:
+        logs = rng.log_gamma(seed, jnp.broadcast_to(self.shape, shape))
+        return positive(jnp.exp(logs - jnp.log(self.rate)))
+
+    def sums(self, x: Array, active: Array) -> tuple[Array, ...]:
+        active = jnp.broadcast_to(active, x.shape).astype(x.dtype)
+        shape = jnp.broadcast_shapes(self.shape.shape, self.rate.shape)
+        logs = jnp.log(jnp.where(active > 0, x, 1))
+        return tuple(_sum_like(cells, shape) for cells in (active, active * x, logs))
+
+    def _constant(self) -> Array:
+        return self.shape * jnp.log(self.rate) - lax.lgamma(self.shape)
+
+    def log_density(self, count: Array, total: Array, logs: Array) -> Array:
+        return (count * self._constant() - self.rate * total + (self.shape - 1) * logs).sum()
+
+    def change(self, old: "Gamma", count: Array, total: Array, logs: Array) -> Array:
+        terms = count * (self._constant() - old._constant()) - (self.rate - old.rate) * total
+        return (terms + (self.shape - old.shape) * logs).sum()
+
+
+def positive(x: Array) -> Array:
+    """Values too small for a float stand at a floor, far below any effect on a rate."""
+    return jnp.maximum(x, 1e12 * jnp.finfo(x.dtype).tiny)
+
+
+Law = Normal | Gamma

@@ -1,0 +1,140 @@
+"""Counts with a given rate: Poisson, or negative binomial with variance rate · (1 + φ).
+
+In both, a zero has a log probability proportional to its rate. So the zeros enter only through
+sums of rates, and the work follows the cells that are not zero.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from scipy import sparse
+
+from numpyro_ibp.checks import is_traced
+from numpyro_ibp.likelihoods.cells import Cells, DenseCells, Side, from_dense, from_sparse
+from numpyro_ibp.likelihoods.conjugate import positive
+from numpyro_ibp.process.special import deviance, stirling_error
+
+
+class Data(NamedTuple):
+    counts: Cells  # holds every positive count
+    missing: Cells | None  # stores the missing cells
+    exposure: Array  # (rows,)
+
+
+def split(X: Any) -> tuple[sparse.csr_array, sparse.csr_array]:
+    """The positive counts, and ones in the missing cells."""
+    X = sparse.csr_array(X, dtype=float, copy=True)
+    X.sum_duplicates()
+    missing = X.copy()
+    missing.data, X.data = 1.0 * np.isnan(X.data), np.nan_to_num(X.data)
+    X.eliminate_zeros()
+    missing.eliminate_zeros()
+    return X, missing
+
+
+def prepare(X: Any, exposure: Any, complete: bool | None = None) -> Data:
+    """Giving `complete` fixes the layout, so that it is the same for every shard."""
+    xp: Any = jnp if is_traced(exposure) else np
+    exposure = xp.broadcast_to(xp.asarray(exposure, jnp.result_type(float)), X.shape[:1])
+    if is_traced(X):
+        cells = from_dense(X)
+        return Data(cells, cells._replace(stored=1 - cells.stored), exposure)
+    counts, missing = split(X)
+    stored = from_sparse(counts, complete is None)
+    if not missing.nnz if complete is None else complete:
+        return Data(stored, None, exposure)
+    # A mask goes through matrix products, which are a hundred times faster for each cell.
+    if complete is None and 50 * missing.nnz > X.shape[0] * X.shape[1]:
+        mask = np.zeros(X.shape, exposure.dtype)
+        mask[missing.nonzero()] = 1
+        return Data(stored, DenseCells(None, mask), exposure)
+    return Data(stored, from_sparse(missing, False), exposure)
+
+
+def _saddle(x: Array, mean: Array) -> Array:
+    # Loader's (2000) form. The plain formula is a difference of terms as large as x log x.
+    return -deviance(x, mean) - stirling_error(x) - jnp.log(2 * math.pi * x) / 2
+
+
+def zero_slope(overdispersion: Array | None) -> Array | float:
+    """−log P(0) / rate."""
+    return 1.0 if overdispersion is None else jnp.log1p(overdispersion) / overdispersion
+
+
+def log_pmf(x: Array, rate: Array, overdispersion: Array | None = None) -> Array:
+    # Stand-ins keep the gradient finite at a count or a rate of zero.
+    count, mean = jnp.where(x > 0, x, 1.0), jnp.where((x > 0) & (rate > 0), rate, 1.0)
+    if overdispersion is None:
+        terms = _saddle(count, mean)
+    else:
+        size = mean / overdispersion
+        both = size + count
+        rest = both / (1 + overdispersion)
+        terms = _saddle(size, rest) + _saddle(count, rest * overdispersion) - _saddle(both, both)
+        terms += jnp.log(size / both)
+    terms = jnp.where(rate > 0, terms, -jnp.inf)
+    return jnp.where(x > 0, terms, -zero_slope(overdispersion) * rate)
+
+
+def log_gain(x: Array, rate: Array, step: Array, overdispersion: Array | None) -> Array:
+    """What a cell gains when its rate takes a step, beyond what a zero would."""
+    if overdispersion is None:
+        return x * jnp.log1p(step / rate)
+    change = log_pmf(x, rate + step, overdispersion) - log_pmf(x, rate, overdispersion)
+    return jnp.where(x > 0, change + zero_slope(overdispersion) * step, 0)
+
+
+def slope(x: Array, rate: Array, overdispersion: Array | None) -> Array:
+    """The derivative of `log_gain`. With overdispersion it is rough, and fit for proposals only."""
+    if overdispersion is None:
+        return x / rate
+    later = jnp.log1p(jnp.maximum(x - 1, 0) / (rate / overdispersion + 0.5)) / overdispersion
+    return jnp.where(x > 0, 1 / rate + later, 0)
+
+
+def gamma_log_pdf(shape: Array, scaled: Array) -> Array:
+    """The density of log y at y = `scaled`, for y ~ Gamma(shape, 1)."""
+    return _saddle(shape, scaled) + jnp.log(shape)
+
+
+def observed_sums(missing: Side | None, other: Array) -> Array:
+    """For each slot and line, the sum of `other` over the cells that are not missing."""
+    whole = other.sum(1, keepdims=True)
+    if missing is None or missing.stored is None:
+        return whole
+    if missing.block > 1:
+        return missing.project(1 - missing.stored, other)
+    return jnp.maximum(whole - missing.project(missing.stored, other), 0)
+
+
+def factors(held: Array, A: Array, background: Any, exposure: Array) -> tuple[Array, Array]:
+    """Both factors, with the exposure in the rows' one and the background as a last slot."""
+    return (
+        jnp.vstack([held.T, jnp.ones(len(held))]) * exposure,
+        jnp.vstack([A, jnp.broadcast_to(background, A.shape[1:])]),
+    )
+
+
+def rates(side: Side, own: Array, other: Array) -> Array:
+    """The rate at each positive count, and 1 in the other cells."""
+    return jnp.where(side.values > 0, positive(side.product(own, other)), 1)
+
+
+def row_log_likelihood(data: Data, held: Array, features: Array) -> Callable[[Any], Array]:
+    """Each row's, as a function of the overdispersion."""
+    side, missing = data.counts.rows, data.missing and data.missing.rows
+    rate, counted = rates(side, held, features), side.values > 0
+    whole = (observed_sums(missing, features) * held).sum(0)
+    cells = observed_sums(missing, jnp.ones_like(features[:1]))[0]
+    # In a row with no zeros the difference would be all rounding.
+    zeros = jnp.where(side.total(1.0 * counted) < cells, whole - side.total(rate * counted), 0)
+
+    def at(overdispersion: Array | None) -> Array:
+        terms = jnp.where(counted, log_pmf(side.values, rate, overdispersion), 0)
+        return side.total(terms) - zero_slope(overdispersion) * zeros
+
+    return at

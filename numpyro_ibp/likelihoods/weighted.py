@@ -1,0 +1,74 @@
+"""The Gaussian likelihood when both factors are continuous: X = H A + offsets + noise.
+
+Given the other factor, one slot's values on a side are independent, and each has a quadratic log
+likelihood. `scan` supplies its slope and curvature, slot after slot.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from numpyro_ibp.likelihoods.cells import Side, dot, masked
+
+# (carry, slot, slope at zero, curvature) -> (carry, (the slot's new values, anything else))
+Draw = Callable[[Any, Array, Array, Array], tuple[Any, tuple[Array, Any]]]
+
+
+def _overlaps(side: Side, weighted: Array, other: Array) -> Array:
+    """Σ precision · otherᵢ · otherⱼ over each line's cells, as (slots, slots, lines or 1)."""
+    if side.stored is None:
+        return dot(weighted, other.T)[..., None]
+    i, j = np.triu_indices(len(other))
+    place = np.zeros((len(other),) * 2, int)
+    place[i, j] = place[j, i] = np.arange(len(i))
+    return side.project(side.stored, weighted[i] * other[j])[place]
+
+
+def scan(
+    side: Side,
+    R: Array,
+    own: Array,
+    other: Array,
+    precisions: tuple[Array, Array],
+    draw: Draw,
+    carry: Any = None,
+    total: Callable[[Any], Any] = lambda parts: parts,
+) -> tuple[Array, Any, tuple[Array, Any]]:
+    """Redraw each slot of `own` in turn. Returns the residual, the carry and the draws.
+
+    A cell's precision is the product of `precisions`, which run along the own and the other axis.
+    `total` adds sums over the other axis across shards. The residual is read and written once for
+    a block of slots; within a block, the slots' overlaps keep the slopes up to date.
+    """
+    size = math.gcd(len(own), side.block)
+
+    def visit_block(state: tuple[Array, Any], block: tuple[Array, ...]) -> tuple[Any, Any]:
+        (R, carry), (slots, old, other) = state, block
+        weighted = other * precisions[1]
+        slopes, overlaps = total((side.project(R, weighted), _overlaps(side, weighted, other)))
+
+        def visit(state: tuple[Array, Any], j: Array) -> tuple[Any, Any]:
+            (slopes, carry), curvature = state, overlaps[j, j]
+            slope = precisions[0] * (slopes[j] + curvature * old[j])
+            carry, drawn = draw(carry, slots[j], slope, precisions[0] * curvature)
+            return (slopes - overlaps[j] * (drawn[0] - old[j]), carry), drawn
+
+        (_, carry), drawn = lax.scan(visit, (slopes, carry), jnp.arange(size))
+        return (R - masked(side, side.product(drawn[0] - old, other)), carry), drawn
+
+    blocks = tuple(x.reshape(-1, size, *x.shape[1:]) for x in (jnp.arange(len(own)), own, other))
+    (R, carry), drawn = lax.scan(visit_block, (R, carry), blocks)
+    return R, carry, jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), drawn)
+
+
+def slab(slope: Array, curvature: Array, scale: Array, noise: Array) -> tuple[Array, Array]:
+    """Under a Normal(0, scale) prior: the log likelihood gained over zero, and a posterior draw."""
+    precision = curvature + scale**-2
+    mean = slope / precision
+    gain = (mean * slope - jnp.log1p(curvature * scale**2)) / 2
+    return gain, mean + noise * lax.rsqrt(precision)

@@ -1,0 +1,104 @@
+"""A fit as ArviZ's data."""
+
+import importlib
+import math
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from numpyro_ibp.memory import check_memory
+from numpyro_ibp.results.posterior import Posterior
+
+_STATISTICS = {
+    "log_density": "lp",
+    "log_likelihood": "total_log_likelihood",
+    "tail_mass": "tail_mass",
+    "accept_prob": "acceptance_rate",
+}
+
+
+def optional(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as cause:
+        raise ModuleNotFoundError(
+            f'This needs {module}. In a clone of numpyro_ibp, run: pip install ".[{extra}]"'
+        ) from cause
+
+
+def _names(index: Any, size: int) -> Any:
+    if index is None:
+        return np.arange(size)
+    return np.array([str(label) for label in index]) if index.nlevels > 1 else index.to_numpy()
+
+
+def _pointwise(posterior: Posterior, unit: str) -> tuple[tuple[str, ...], np.ndarray, np.ndarray]:
+    """The dimensions, each draw's log likelihood, and the data."""
+    cells, draws = math.prod(posterior.shape), posterior.draws
+    needed = 40 * cells + 4 * len(draws) * (cells if unit == "cell" else posterior.X.shape[0])
+    check_memory("The pointwise log likelihood", needed, 'Pass pointwise="row" or None.')
+    x = posterior.cells(slice(None))
+    seen, jacobian = posterior.like_X(~np.isnan(x)), np.log(posterior.units.scale)
+    whole, found = seen.all(), []
+    for draw in draws:
+        terms = posterior.observation.log_prob(np.nan_to_num(x), *posterior.at(draw, slice(None)))
+        terms = posterior.like_X(terms) - jacobian
+        terms = (terms * seen).sum(1) if unit == "row" else terms if whole else terms[seen]
+        found.append(terms.astype(np.float32))
+    dims = ("row",) if unit == "row" else ("row", "column") if whole else ("cell",)
+    return dims, np.stack(found), posterior.in_units(x)
+
+
+def to_arviz(posterior: Posterior, pointwise: str | None) -> Any:
+    if pointwise not in ("cell", "row", None):
+        raise ValueError(f'pointwise must be "cell", "row" or None, but got {pointwise!r}.')
+    arviz, xarray = optional("arviz", "arviz"), optional("xarray", "arviz")
+    chains, draws, members = posterior.chains, posterior.draws, posterior.alignment.members
+    kept = [int(draw.values["iteration"]) for draw in chains[0].draws]
+    (rows, columns), labels = posterior.X.shape, posterior.labels or (None, None)
+    coords = {
+        "chain": np.arange(len(chains)),
+        "draw": np.arange(len(kept)),
+        "feature": np.arange(len(members)),
+        "row": _names(labels[0], rows),
+        "column": _names(labels[1], columns),
+    }
+
+    def by_draw(values: Any, *dims: str) -> tuple[tuple[str, ...], np.ndarray]:
+        array = np.asarray(values)
+        return ("chain", "draw", *dims), array.reshape(len(chains), len(kept), *array.shape[1:])
+
+    def dataset(variables: dict[str, Any]) -> Any:
+        used = {dim for dims, _ in variables.values() for dim in dims}
+        return xarray.Dataset(variables, {k: x for k, x in coords.items() if k in used})
+
+    traces = {
+        k: by_draw(np.concatenate([c.traces[k][kept] for c in chains])) for k in chains[0].traces
+    }
+    sites = {name: x for name, x in traces.items() if name not in _STATISTICS}
+    if len(members):
+        features = [posterior.features_in(*pair) for pair in zip(members.T, draws, strict=True)]
+        sites["features"] = by_draw(features, "feature", "column")
+        sites["exists"] = by_draw((members.T != 0).astype(np.int8), "feature")
+    if "spread" in draws[0].values and posterior.form.observation != "poisson":
+        noise = [np.squeeze(draw.values["spread"]) * posterior.units.scale for draw in draws]
+        sites["noise_scale"] = by_draw(noise, *["column"] * np.ndim(noise[0]))
+    statistics = {new: traces[old] for old, new in _STATISTICS.items() if old in traces}
+    groups = {"posterior": dataset(sites), "sample_stats": dataset(statistics)}
+    if pointwise:
+        dims, terms, X = _pointwise(posterior, pointwise)
+        groups["log_likelihood"] = dataset({"X": by_draw(terms, *dims)})
+        observed = (dims, X[~np.isnan(X)]) if dims == ("cell",) else (("row", "column"), X)
+        groups["observed_data"] = dataset({"X": observed})
+        if dims == ("cell",):
+            i, j = np.nonzero(~np.isnan(X))
+            where = {
+                "cell_row": ("cell", coords["row"][i]),
+                "cell_column": ("cell", coords["column"][j]),
+            }
+            for name in ("log_likelihood", "observed_data"):
+                groups[name] = groups[name].assign_coords(where)
+    if arviz.__version__.startswith("0."):
+        return arviz.InferenceData(**groups)
+    return xarray.DataTree.from_dict(groups)

@@ -1,0 +1,116 @@
+"""A fit's pictures. Each draws on the axes that it is given, or on a new figure."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from numpyro_ibp.checks import check_count
+from numpyro_ibp.results.export import optional
+
+_BLUE, _RED = "#2166ac", "#b2182b"
+_MAX_TICKS = 30
+
+
+def _subplots(*shape: int, **options: Any) -> Any:
+    return optional("matplotlib.pyplot", "plot").subplots(*shape, layout="constrained", **options)[
+        1
+    ]
+
+
+def _ticks(axis: Any, labels: Any, **options: Any) -> None:
+    if labels is not None and len(labels) <= _MAX_TICKS:
+        # A label is text, whatever dollar signs it holds.
+        axis.set_ticks(range(len(labels)), [str(x) for x in labels], parse_math=False, **options)
+    else:
+        axis.get_major_locator().set_params(integer=True)
+
+
+def assignments(ax: Any, probs: np.ndarray, best: np.ndarray, names: Any, what: str) -> Any:
+    ax = ax or _subplots(figsize=(5, 5))
+    order = np.lexsort(np.packbits(best == 0, axis=0)[::-1])
+    if len(order):
+        ax.imshow(
+            probs[:, order], cmap="Greys", vmin=0, vmax=1, aspect="auto", interpolation="auto"
+        )
+    ax.set(xlabel="feature", ylabel=what, title="Assignments, left-ordered")
+    _ticks(ax.xaxis, order, fontsize=7)
+    if len(order) > _MAX_TICKS:
+        ax.set_xticks([])
+    _ticks(ax.yaxis, names)
+    return ax
+
+
+def features(
+    axes: Any, values: np.ndarray, shares: np.ndarray, names: Any, shape: Any, top: int, most: int
+) -> np.ndarray:
+    if shape is not None and (len(shape) not in (2, 3) or math.prod(shape) != values.shape[1]):
+        raise ValueError(
+            f"image_shape must be (height, width) or (height, width, 3), with {values.shape[1]} "
+            f"pixels in all, but got {shape}."
+        )
+    top, count = check_count("top", top), min(len(values), check_count("max_features", most))
+    if axes is None:
+        across = max(min(count, 4 if shape is None else 8), 1)
+        down, size = (
+            max(math.ceil(count / across), 1),
+            (1.2, 1.35) if shape else (2.6, 0.7 + top / 6),
+        )
+        axes = _subplots(down, across, figsize=(size[0] * across, size[1] * down), squeeze=False)
+    axes = np.asarray(axes, object)
+    for k, ax in enumerate(axes.flat):
+        if k >= count:
+            ax.set_axis_off()
+            continue
+        ax.set_title(f"{k}: in {shares[k]:.0%}", fontsize=9)
+        largest = abs(values[k]).max() or 1.0
+        if shape is None:
+            chosen = np.argsort(-abs(values[k]))[:top][::-1]
+            ax.barh(
+                range(len(chosen)),
+                values[k, chosen],
+                color=np.where(values[k, chosen] > 0, _RED, _BLUE),
+            )
+            labels = [str(j if names is None else names[j]) for j in chosen]
+            ax.set_yticks(range(len(chosen)), labels, parse_math=False)
+            ax.tick_params(labelsize=8)
+            continue
+        image = values[k].reshape(shape)
+        if len(shape) == 3:
+            ax.imshow(0.5 + image / (2 * largest))
+        else:
+            ax.imshow(image, cmap="RdBu_r", vmin=-largest, vmax=largest)
+        ax.set(xticks=[], yticks=[])
+    return axes
+
+
+def num_features(axes: Any, counts: np.ndarray) -> np.ndarray:
+    axes = np.ravel(_subplots(1, 2, figsize=(8, 3), width_ratios=(2, 1)) if axes is None else axes)
+    if len(axes) != 2:
+        raise ValueError(f"axes must be two, for the trace and the histogram, not {len(axes)}.")
+    for index, chain in enumerate(counts):
+        axes[0].plot(chain, drawstyle="steps-mid", linewidth=0.8, alpha=0.8, label=f"chain {index}")
+    axes[0].set(
+        xlabel="iteration", ylabel="slots in use", ylim=(counts.min() - 1, counts.max() + 2)
+    )
+    axes[0].legend(fontsize=7, ncols=4, loc="upper left")
+    levels, times = np.unique(counts, return_counts=True)
+    axes[1].bar(levels, times / counts.size, color=_BLUE)
+    axes[1].set(
+        xlabel="slots in use", ylabel="probability", xlim=(levels[0] - 1.5, levels[-1] + 1.5)
+    )
+    for axis in (axes[0].yaxis, axes[1].xaxis):
+        _ticks(axis, None)
+    return axes
+
+
+def covariance(ax: Any, matrix: np.ndarray, names: Any) -> Any:
+    ax = ax or _subplots(figsize=(5.5, 4.5))
+    # The diagonal would take up the whole range of colour.
+    largest = abs(matrix - np.diag(np.diag(matrix))).max() or matrix.max()
+    image = ax.imshow(matrix, cmap="RdBu_r", vmin=-largest, vmax=largest)
+    ax.figure.colorbar(image, ax=ax, label="covariance", extend="max")
+    ax.set(xlabel="column", ylabel="column")
+    _ticks(ax.xaxis, names, rotation=90)
+    _ticks(ax.yaxis, names)
+    return ax

@@ -1,0 +1,23 @@
+"""Trading a feature's size against its weights', which leaves their product as it is.
+
+Updates of one given the other cross this ridge in steps as small as the noise.
+"""
+
+import jax.numpy as jnp
+from jax import Array
+
+from numpyro_ibp import rng
+from numpyro_ibp.samplers import shrinkage
+
+
+def step(seed: rng.Seed, surplus: Array, weights: Array, features: Array, power: int) -> Array:
+    """For each slot, a factor c for its weights, by which its feature is to be divided.
+
+    The density of log c is c^surplus · exp(−weights · c^power − features / c^power).
+    """
+
+    def log_density(t: Array) -> Array:
+        return surplus * t - weights * jnp.expm1(power * t) - features * jnp.expm1(-power * t)
+
+    low = -2 * rng.uniform(rng.fold(seed, 1), surplus.shape)
+    return jnp.exp(shrinkage.step(seed, log_density, jnp.zeros_like(low), low, low + 2))

@@ -1,0 +1,89 @@
+"""The search for probit data.
+
+The linear search finds who holds what. But it also fits the link's curvature, with features that
+are the overlaps of true ones. A probit regression on its result shows those to be idle.
+"""
+
+from typing import Any
+
+import numpy as np
+from scipy.special import betaln, log_ndtr
+
+from numpyro_ibp.search import linear
+from numpyro_ibp.search.score import Matrix
+
+_MAX_ROWS = 4000
+
+
+def _signs(X: Matrix) -> Matrix:
+    return np.nan_to_num(2 * X - 1.0)
+
+
+def _regress(signs: Matrix, Z: Matrix, variance: float) -> tuple[Matrix, Matrix]:
+    """Each column's posterior mode and covariance, with the offset last."""
+    design = np.column_stack([Z, np.ones(len(Z))])
+    ridge = np.append(np.full(Z.shape[1], 1 / variance), 0.25)
+    modes = np.zeros((signs.shape[1], len(ridge)))
+    for _ in range(7):
+        margin = signs * (design @ modes.T)
+        hazard = np.exp(-(margin**2) / 2 - log_ndtr(margin)) / np.sqrt(2 * np.pi)
+        weights = abs(signs) * hazard * (hazard + margin)
+        curvature = np.stack([(design.T * w) @ design for w in weights.T]) + np.diag(ridge)
+        slope = (signs * hazard).T @ design - ridge * modes
+        modes += np.linalg.solve(curvature, slope[..., None])[..., 0]
+    return modes, np.linalg.inv(curvature)
+
+
+def _prune(Z: Matrix, modes: Matrix, covariance: Matrix, variance: float) -> np.ndarray:
+    """The slots to keep, dropping the least useful while the Laplace evidence rises."""
+    keep, counts = np.ones(Z.shape[1], bool), Z.sum(0)
+    prior = betaln(counts, len(Z) - counts + 1)
+    while keep.any():
+        spread = np.diagonal(covariance, 0, 1, 2)[:, :-1][:, keep]
+        worth = (modes[:, :-1][:, keep] ** 2 / spread + np.log(spread / variance)).sum(0) / 2
+        worth += prior[keep]
+        if worth.min() > 0:
+            break
+        k = np.flatnonzero(keep)[worth.argmin()]
+        along = covariance[:, k] / covariance[:, k, k, None]
+        modes = modes - along * modes[:, k, None]
+        covariance = covariance - along[:, :, None] * covariance[:, k, None]
+        keep[k] = False
+    return keep
+
+
+def _assign(signs: Matrix, Z: Matrix, start: dict[str, Any]) -> Matrix:
+    """Two greedy passes over the slots."""
+    Z, A, shares = Z.copy(), start["A"], (start["Z"].sum(0) + 0.5) / (len(start["Z"]) + 1)
+    predictor = Z @ A + start["offset"]
+    current = log_ndtr(signs * predictor).sum(1)
+    for k in [*range(len(A))] * 2:
+        step = 1 - 2 * Z[:, k]
+        moved = predictor + np.outer(step, A[k])
+        other = log_ndtr(signs * moved).sum(1)
+        flip = other - current + step * np.log(shares[k] / (1 - shares[k])) > 0
+        Z[flip, k], predictor[flip], current[flip] = 1 - Z[flip, k], moved[flip], other[flip]
+    return Z
+
+
+def extend(X: Matrix, start: dict[str, Any]) -> np.ndarray:
+    parts = np.array_split(X, -(-len(X) // _MAX_ROWS))
+    found = [_assign(_signs(x), np.zeros((len(x), len(start["A"]))), start) for x in parts]
+    return np.vstack(found) > 0
+
+
+def find(rng: np.random.Generator, X: Matrix, limit: int) -> dict[str, Any]:
+    if len(X) > _MAX_ROWS:
+        start = find(rng, X[rng.permutation(len(X))[:_MAX_ROWS]], limit)
+        return start | {"Z": extend(X, start)}
+    X = np.asarray(X, float)
+    signs, Z, variance = _signs(X), linear.find(rng, X, True, limit).Z.astype(float), 1.0
+    for turn in range(3):
+        Z = Z[:, Z.any(0)]
+        Z = Z[:, _prune(Z, *_regress(signs, Z, variance), variance)]
+        modes = _regress(signs, Z, variance)[0]
+        A = modes[:, :-1].T
+        variance = ((A**2).sum() + 1) / (A.size + 1)
+        start = {"Z": Z > 0, "A": A, "offset": modes[:, -1], "feature_scale": variance**0.5}
+        Z = _assign(signs, Z, start) if turn < 2 else Z
+    return start

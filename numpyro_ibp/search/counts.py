@@ -1,0 +1,139 @@
+"""The search for counts: a spectral start for a non-negative factorisation, made sparse.
+
+`X` holds the positive counts and `missing` has ones in the missing cells. Both stay sparse.
+"""
+
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from numpyro_ibp.search.score import Matrix
+from numpyro_ibp.search.spectral import leading, sparse_rotation
+
+_MAX_COUNTS = 2**18  # the search sees a sample of the rows of larger data
+_TINY = 1e-12
+
+
+class _Table:
+    def __init__(self, X: sparse.csr_array, missing: sparse.csr_array) -> None:
+        self.X, self.missing, self.cells = X, missing, X.tocoo().coords
+
+    def like(self, values: Matrix) -> sparse.csr_array:
+        return sparse.csr_array((values, self.X.indices, self.X.indptr), self.X.shape)
+
+    def rates(self, H: Matrix, A: Matrix) -> Matrix:
+        """H is rows by slots, and A columns by slots."""
+        rates, (rows, columns) = np.empty(self.X.nnz), self.cells
+        H, A = H.astype(np.float32), A.astype(np.float32)
+        for first in range(0, len(rates), 2048):
+            part = slice(first, first + 2048)
+            rates[part] = np.einsum("ik,ik->i", H[rows[part]], A[columns[part]])
+        return rates + _TINY
+
+    def row_costs(self, A: Matrix) -> Matrix:
+        return np.maximum(A.sum(0) - self.missing @ A, _TINY)
+
+    def column_costs(self, H: Matrix) -> Matrix:
+        return np.maximum(H.sum(0) - self.missing.T @ H, _TINY)
+
+    def fit(self, H: Matrix, A: Matrix, passes: int, features: bool = True) -> None:
+        """Multiplicative updates (Lee and Seung 2001). The last slot is the background."""
+        costs = self.row_costs(A)
+        for _ in range(passes):
+            ratios = self.like(self.X.data / self.rates(H, A))
+            H[:, :-1] *= (ratios @ A / costs)[:, :-1]
+            H[H < _TINY] = 0
+            if features:
+                ratios = self.like(self.X.data / self.rates(H, A))
+                A[:] = np.maximum(A * (ratios.T @ H) / self.column_costs(H), _TINY)
+                costs = self.row_costs(A)
+
+    def thin(self, H: Matrix, A: Matrix) -> None:
+        """Set to zero each weight that gains its row less than one nat."""
+        rates, costs, (rows, columns) = self.rates(H, A), self.row_costs(A), self.cells
+        for k in range(H.shape[1] - 1):
+            part = np.minimum(H[rows, k] * A[columns, k], rates * (1 - 1e-6))
+            gain = self.like(-self.X.data * np.log1p(-part / rates)).sum(1) - H[:, k] * costs[:, k]
+            H[gain < 1, k] = 0
+            rates -= part * (gain < 1)[rows]
+
+
+def _scores(rng: np.random.Generator, table: _Table, limit: int) -> Matrix:
+    """How much each row has of each direction that stands above the noise."""
+    X, missing = table.X, table.missing
+    r, c = np.ones((X.shape[0], 1)), np.ones((X.shape[1], 1))
+    for _ in range(3):
+        c = (X.sum(0)[:, None] + 0.5) / (table.column_costs(r) + 0.5)
+        r = (X.sum(1)[:, None] + 0.5) / (table.row_costs(c) + 0.5)
+    # Rare rows and columns have heavy-tailed residuals, unless their weights are held down.
+    left, right = ((x + 0.2 * x.mean()) ** -0.5 for x in (r, c.T))
+    B = sparse.csr_array((X + missing * r * c.T) * left * right)
+    U, values, _ = leading(rng, B, limit + 1)
+    # Two random halves of the counts differ by Poisson noise alone.
+    null = table.like(2.0 * rng.binomial(X.data.astype(np.int64), 0.5) - X.data) * left * right
+    edge = leading(rng, sparse.csr_array(null), 1)[1][0]
+    rank = np.arange(1, len(values) + 1)
+    room = np.maximum((1 - rank / X.shape[0]) * (1 - rank / X.shape[1]), _TINY)
+    excess = ((B * B).sum() - np.cumsum(values**2)) / (room * (null * null).sum() + _TINY)
+    above = values > 1.05 * edge * np.sqrt(np.maximum(excess, 1))
+    scores = (U / left)[:, : np.flatnonzero(above).max(initial=0) + 1]
+    if scores.shape[1] == 1:
+        return scores[:, :0]
+    # The background is the same in every row, so centring takes it out.
+    U = np.linalg.svd(scores - scores.mean(0), full_matrices=False)[0]
+    scores = U @ sparse_rotation(rng, U, 3)
+    return np.maximum(scores - np.median(scores, axis=0), 0)[:, :limit]
+
+
+def _with_background(H: Matrix, exposure: Any) -> Matrix:
+    return np.column_stack([H, np.ones(len(H))]) * np.reshape(exposure, (-1, 1))
+
+
+def _state(H: Matrix, exposure: Any) -> dict[str, Any]:
+    V = H[:, :-1] / np.reshape(exposure, (-1, 1))
+    return {"Z": V > 0, "V": np.where(V > 0, V, 1)}
+
+
+def extend(
+    X: sparse.csr_array, missing: sparse.csr_array, exposure: Any, start: dict[str, Any]
+) -> dict[str, Any]:
+    """Z and V for these rows, with the features held."""
+    table, A = _Table(X, missing), np.vstack([start["A"], start["offset"]]).T.copy()
+    H = _with_background(np.tile(start["Z"].mean(0), (X.shape[0], 1)), exposure)
+    table.fit(H, A, 15, features=False)
+    table.thin(H, A)
+    return _state(H, exposure)
+
+
+def find(
+    rng: np.random.Generator, X: sparse.csr_array, missing: Any, exposure: Any, limit: int
+) -> dict[str, Any]:
+    exposure = np.broadcast_to(exposure, X.shape[:1])
+    if X.nnz > 2 * _MAX_COUNTS and X.shape[0] > 2000:
+        rows = rng.permutation(X.shape[0])[: max(X.shape[0] * _MAX_COUNTS // X.nnz, 2000)]
+        start = find(rng, X[rows], missing[rows], exposure[rows], limit)
+        return start | extend(X, missing, exposure, start)
+
+    table = _Table(X, missing)
+    scores = _scores(rng, table, limit) / exposure[:, None]
+    H = _with_background(scores / (scores.mean(0) + _TINY) + 0.02, exposure)
+    A = (X.T @ H + 0.01) / (table.column_costs(H) + 0.01) / H.shape[1]
+    for passes in (60, 20, 20):
+        table.fit(H, A, passes)
+        table.thin(H, A)
+    state = _state(H, exposure)
+    counts = state["Z"].sum(0)
+    order = np.argsort(-counts)[: np.count_nonzero(counts)]
+    Z, V = state["Z"][:, order], state["V"][:, order]
+    unit = (Z * V).sum(0) / counts[order]
+    # The mode has many exact zeros, which a sampler would take long to leave.
+    A += 0.05 / (table.column_costs(H) + 1 / (A.mean(1, keepdims=True) + _TINY))
+    return {"Z": Z, "V": V / unit, "A": (A[:, order] * unit).T, "offset": A[:, -1]}
+
+
+def without_weights(start: dict[str, Any]) -> dict[str, Any]:
+    """The nearest start in which a row holds all of a feature or none."""
+    Z = start["Z"] * start["V"] > 0.5
+    unit = ((Z * start["V"]).sum(0) + 1e-3) / (Z.sum(0) + 1e-3)
+    return start | {"Z": Z, "A": start["A"] * unit[:, None]}

@@ -1,0 +1,253 @@
+"""The search for X = (Z ⊗ V) A + noise, with Gaussian V.
+
+Gibbs finds the features' span at once, but not their directions in it. So the search fits dense
+factors, rotates them to where few rows hold each, and climbs the mean-field bound from there,
+adding features from the residual and dropping those that do not pay for themselves.
+"""
+
+import copy
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+from scipy.special import expit, rel_entr
+
+from numpyro_ibp.search.score import Matrix
+from numpyro_ibp.search.spectral import leading, sparse_rotation
+
+_MAX_CELLS = 2**20  # the search sees a sample of the rows of larger data
+_LEAST_ROWS = 4000
+
+
+class Shape(NamedTuple):
+    """Which parts the model has."""
+
+    offset: bool = False
+    row_offset: bool = False
+    noise: tuple[int, ...] = ()  # (), (columns,) or (rows, 1)
+    ratings: bool = False
+
+
+class _Bound:
+    """A mean-field fit on data of unit scale, with the residual of its observed cells."""
+
+    def __init__(self, X: Any, shape: Shape) -> None:
+        self.shape, (rows, columns) = shape, X.shape
+        if sparse.issparse(X):
+            self.R = sparse.csr_array(X, dtype=np.float32, copy=True)
+            self.cells, self.M = self.R.tocoo().coords, self.R.copy()
+            self.M.data[:] = 1
+        else:
+            self.R, self.M = np.nan_to_num(X).astype(np.float32), (~np.isnan(X)).astype(np.float32)
+        self.H, self.P, self.A = (np.zeros((0, size), np.float32) for size in (rows, rows, columns))
+        self.offset, self.row_offset = np.zeros(columns), np.zeros(rows)
+        self.by_row, self.by_column = np.ones(rows, np.float32), np.ones(columns, np.float32)
+        self.feature_variance, self.value = 1.0, -np.inf
+        self.shift()
+        self.fit_noise(np.zeros(rows), np.zeros(columns))
+
+    def subtract(self, H: Any, A: Any) -> None:
+        H, A = np.asarray(H, np.float32), np.asarray(A, np.float32)
+        if not sparse.issparse(self.R):
+            self.R -= (H.T @ A) * self.M
+            return
+        for h, a in zip(H, A, strict=True):
+            self.R.data -= h[self.cells[0]] * a[self.cells[1]]
+
+    def shift(self) -> None:
+        """Fit the offsets. A rating's biases rest on few cells each, and need shrinking."""
+        (rows, columns), ridge = self.R.shape, 3.0 if self.shape.ratings else 1e-6
+        if self.shape.offset:
+            step = (self.R.sum(0) - ridge * self.offset) / (self.M.sum(0) + ridge)
+            self.offset = self.offset + step
+            self.subtract([np.ones(rows)], [step])
+        if self.shape.row_offset:
+            step = (self.R.sum(1) - ridge * self.row_offset) / (self.M.sum(1) + ridge)
+            self.row_offset = self.row_offset + step
+            self.subtract([step], [np.ones(columns)])
+
+    def fit_noise(self, row_extra: Matrix, column_extra: Matrix) -> float:
+        """One noise for the rows, or nearly one. Returns the expected log likelihood."""
+        axis = 1 if self.shape.noise[1:] else 0
+        errors = (self.R * self.R).sum(axis) + (row_extra if axis else column_extra)
+        cells = self.M.sum(axis)
+        shared = errors.sum() / max(cells.sum(), 1) + 1e-7
+        # A line with next to no noise would otherwise take over the whole fit.
+        variance = np.maximum((errors + 5 * shared) / (cells + 5), shared / 10)
+        variance = variance if self.shape.noise else np.full(len(cells), shared)
+        setattr(self, "by_row" if axis else "by_column", (1 / variance).astype(np.float32))
+        return -float((cells * np.log(variance) + errors / variance).sum()) / 2
+
+    def weigh(self, k: int, dense: bool, a_squares: Matrix) -> tuple[Matrix, Matrix, float]:
+        """Update who holds slot k. Returns the weights' means and variances, and Z's cost."""
+        a, weighted = self.A[k], self.A[k] * self.by_column
+        overlap, curvature = (self.M @ np.stack([a * weighted, a_squares * self.by_column], 1)).T
+        precision = 1 + self.by_row * curvature
+        slope = self.by_row * (self.R @ weighted + self.H[k] * overlap)
+        gain = (slope**2 / precision - np.log(precision)) / 2
+        share = np.clip(self.P[k].mean(), 0.5 / (len(gain) + 1), 1 - 0.5 / (len(gain) + 1))
+        self.P[k] = 1 if dense else expit(gain + np.log(share / (1 - share)))
+        P = self.P[k]
+        surprise = rel_entr(P, share).sum() + rel_entr(1 - P, 1 - share).sum()
+        return slope / precision, 1 / precision, 0.0 if dense else float(surprise)
+
+    def climb(self, passes: int, dense: bool = False) -> None:
+        """Coordinate ascent. From the third pass on, slots that lower the bound are dropped."""
+        variances = np.zeros_like(self.A)
+        for turn in range(passes):
+            extras, cost = [np.zeros(size) for size in self.R.shape], 0.0
+            keep = np.ones(len(self.A), bool)
+            for k, (old_h, old_a) in enumerate(zip(self.H.copy(), self.A.copy(), strict=True)):
+                mean, variance, surprise = self.weigh(k, dense, old_a**2 + variances[k])
+                P, squares = self.P[k], mean**2 + variance
+                unit = np.sqrt((P @ squares + 1) / (P.sum() + 1))
+                h, h_squares = P * mean / unit, P * squares / unit**2
+                parts = np.stack([h * old_h, h_squares], 1) * self.by_row[:, None]
+                overlap, curvature = (self.M.T @ parts).T
+                slope = self.by_column * (self.R.T @ (h * self.by_row) + old_a * overlap)
+                precision = self.by_column * curvature + 1 / self.feature_variance
+                a, variances[k] = slope / precision, 1 / precision
+                divergence = surprise + P @ (squares / unit**2 - 1 - np.log(variance / unit**2)) / 2
+                divergence += np.log(precision * self.feature_variance).sum() / 2 + np.log(len(h))
+                if turn > 1 and a @ slope / 2 < divergence:
+                    keep[k], h, h_squares = False, 0 * h, 0 * h
+                else:
+                    size = (a**2 + variances[k]).sum() / self.feature_variance
+                    cost += divergence + (size - len(a)) / 2
+                self.H[k], self.A[k] = h, a
+                self.subtract([h, -old_h], [a, old_a])
+                H2, A2 = np.stack([h_squares, -(h**2)]), np.stack([a**2 + variances[k], a**2])
+                if self.shape.noise[1:]:
+                    extras[0] += ((self.M @ A2.T).T * H2).sum(0)
+                else:
+                    extras[1] += ((self.M.T @ H2.T).T * A2).sum(0)
+            self.H, self.P, self.A, variances = (
+                x[keep] for x in (self.H, self.P, self.A, variances)
+            )
+            self.feature_variance = float(((self.A**2 + variances).sum() + 0.1) / (self.A.size + 1))
+            self.shift()
+            self.value = self.fit_noise(*extras) - cost
+
+    def replace(self, keep: Any, A: Matrix, H: Matrix | None = None, share: float = 1.0) -> None:
+        """Keep some slots, and add new ones."""
+        dropped = np.setdiff1d(np.arange(len(self.A)), keep)
+        H = np.zeros((len(A), self.H.shape[1])) if H is None else H
+        self.subtract(np.vstack([-self.H[dropped], H]), np.vstack([self.A[dropped], A]))
+        new = H, np.full(H.shape, share), A
+        self.H, self.P, self.A = (
+            np.vstack([old[np.asarray(keep, int)], more]).astype(np.float32)
+            for old, more in zip((self.H, self.P, self.A), new, strict=True)
+        )
+
+    def whitened(self) -> Any:
+        return self.R * np.sqrt(self.by_row)[:, None] * np.sqrt(self.by_column)
+
+
+def _span(rng: np.random.Generator, fit: _Bound, limit: int) -> None:
+    """Add dense factors, for as long as all the new ones survive."""
+    while (count := min(max(len(fit.A), 4), limit - len(fit.A), *fit.R.shape)) > 0:
+        _, values, directions = leading(rng, fit.whitened(), count)
+        wanted = len(fit.A) + count
+        size = values[:, None] / np.sqrt(fit.by_row.sum())
+        fit.replace(range(len(fit.A)), size * directions / np.sqrt(fit.by_column))
+        fit.climb(8, dense=True)
+        if len(fit.A) < wanted:
+            return
+
+
+def _rotate(rng: np.random.Generator, fit: _Bound, power: int) -> None:
+    H, A = fit.H.astype(float), fit.A.astype(float)
+    centred = (H - H.mean(1, keepdims=True) * fit.shape.offset) * np.sqrt(fit.by_row)
+    U, values, back = np.linalg.svd(centred.T, full_matrices=False)
+    rotation, values = sparse_rotation(rng, U, power), np.maximum(values, 1e-6 * values[0] + 1e-12)
+    H, A = rotation.T @ (back / values[:, None]) @ H, rotation.T @ (back * values[:, None]) @ A
+    # If most rows lack a feature, then its median is what none of it looks like.
+    H -= np.median(H, axis=1, keepdims=True) * fit.shape.offset
+    unit = 2 * H.std(1, keepdims=True) + 1e-12
+    fit.replace([], A * unit, H / unit, share=0.3)
+    fit.shift()
+    fit.climb(12)
+
+
+def _grow(rng: np.random.Generator, fit: _Bound, limit: int) -> None:
+    """Offer the residuals of badly fitted rows as features, while the bound rises."""
+    for _ in range(8):
+        before = fit.value
+        directions = fit.A / (np.linalg.norm(fit.A, axis=1, keepdims=True) + 1e-20)
+        twins = np.triu(abs(directions @ directions.T), 1) > 0.95
+        keep = np.flatnonzero(~twins.any(0))
+        count = min(max(len(keep) // 2, 4), limit - len(keep), fit.R.shape[0])
+        R = fit.whitened()
+        errors = np.asarray((R * R).sum(1), float) ** 2 + 1e-12
+        A = R[rng.choice(len(errors), count, replace=False, p=errors / errors.sum())]
+        A = A.toarray() if sparse.issparse(A) else A
+        for _ in range(3):
+            scores = R @ (A / (np.linalg.norm(A, axis=1, keepdims=True) + 1e-20)).T
+            A = (R.T @ scores**3).T / ((scores**4).sum(0)[:, None] + 1e-20)
+            A *= np.quantile(abs(scores), 0.98, axis=0)[:, None]
+        fit.replace(keep, A / np.sqrt(fit.by_column * fit.by_row.mean()), share=0.05)
+        fit.climb(8)
+        if fit.value < before + 5 or not count:
+            return
+
+
+def _state(fit: _Bound) -> dict[str, Any]:
+    Z = fit.P > 0.5
+    return {"Z": Z.T, "V": np.where(Z, fit.H / np.maximum(fit.P, 0.5), 0).T}
+
+
+def extend(X: Any, start: dict[str, Any]) -> dict[str, Any]:
+    """Z and V for these rows, with the features held."""
+    parts, unit = [], start["feature_scale"]
+    for first in range(0, X.shape[0], _LEAST_ROWS):
+        fit = _Bound((X[first : first + _LEAST_ROWS] - start["offset"]) / unit, Shape())
+        fit.by_column[:] = (unit / start["noise_scale"]) ** 2
+        A = start["A"] / unit
+        weighted = A * fit.by_column
+        H = np.linalg.solve(weighted @ A.T + np.eye(len(A)), weighted @ fit.R.T)
+        fit.replace([], A, H)
+        for _ in range(6):
+            for k, share in enumerate(start["Z"].mean(0)):
+                fit.P[k] = share
+                h = fit.weigh(k, False, fit.A[k] ** 2)[0] * fit.P[k]
+                fit.subtract([h - fit.H[k]], [fit.A[k]])
+                fit.H[k] = h
+        parts.append(_state(fit))
+    return {name: np.vstack([part[name] for part in parts]) for name in parts[0]}
+
+
+def find(rng: np.random.Generator, X: Any, shape: Shape, limit: int) -> dict[str, Any]:
+    """X is dense with NaN for a missing cell, or sparse with only the observed ones stored."""
+    most = max(_MAX_CELLS // X.shape[1], _LEAST_ROWS)
+    if X.shape[0] > most and not (shape.row_offset or shape.noise[1:]):
+        start = find(rng, X[rng.permutation(len(X))[:most]], shape, limit)
+        return start | extend(X, start)
+
+    # Sums of squares would cancel in float32 if the offset stayed in.
+    centre, values = np.zeros(()), X.data if sparse.issparse(X) else X
+    if (shape.offset or shape.row_offset) and not np.isnan(values).all():
+        centre = np.nanmean(values, dtype=float)
+    unit = float(np.sqrt(np.nansum((values - centre) ** 2) / max(values.size, 1))) or 1.0
+    values = (values - centre) / unit
+    X = sparse.csr_array((values, X.indices, X.indptr), X.shape) if sparse.issparse(X) else values
+
+    fit = _Bound(X, shape)
+    _span(rng, fit, limit)
+    if len(fit.A):
+        fits = [fit, copy.deepcopy(fit)]
+        for each, power in zip(fits, (4, 3), strict=True):
+            _rotate(rng, each, power)
+        fit = max(fits, key=lambda each: each.value)
+    _grow(rng, fit, limit)
+
+    used = np.flatnonzero((fit.P > 0.5).any(1))
+    fit.replace(used[np.argsort(-fit.P[used].sum(1))], fit.A[:0])
+    noise = unit / np.sqrt(fit.by_row[:, None] if shape.noise[1:] else fit.by_column)
+    return _state(fit) | {
+        "A": unit * fit.A,
+        "Y": np.ones(fit.A.T.shape, bool),
+        "offset": unit * fit.offset + centre * shape.offset,
+        "row_offset": unit * fit.row_offset + centre * (not shape.offset),
+        "noise_scale": noise if shape.noise else noise[0],
+        "feature_scale": unit * np.sqrt(fit.feature_variance),
+    }

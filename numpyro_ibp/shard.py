@@ -1,0 +1,41 @@
+"""One device's share of the rows.
+
+A sweep is written for a shard, and sums over rows go through it. On one device the shard is all
+the rows and those sums are left as they are, so the same code runs on one device and on many.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from numpyro_ibp import rng
+
+
+class Shard(NamedTuple):
+    num_rows: int  # of all shards together
+    axis: str | None = None  # the mesh axis over which the rows are split
+    size: Array | None = None  # how many of this shard's rows are real; the rest are padding
+
+    def sum(self, parts: Any) -> Any:
+        """Each shard's part, added over the shards."""
+        return parts if self.axis is None else lax.psum(parts, self.axis)
+
+    def gather(self, part: Array) -> Array:
+        """Each shard's part, along a new first axis."""
+        return part[None] if self.axis is None else lax.all_gather(part, self.axis)
+
+    @property
+    def index(self) -> Array | int:
+        return 0 if self.axis is None else lax.axis_index(self.axis)
+
+    def own(self, seed: rng.Seed) -> rng.Seed:
+        """A seed for this shard's rows alone. Any other seed is the same on every shard."""
+        return seed if self.axis is None else rng.branch(seed, self.index)
+
+    def real(self, values: Array, padding: Any = 0) -> Array:
+        """The values, with `padding` in the rows that only make up the shard's length."""
+        if self.size is None:
+            return values
+        real = jnp.arange(len(values)) < self.size
+        return jnp.where(real.reshape(-1, *[1] * (values.ndim - 1)), values, padding)
