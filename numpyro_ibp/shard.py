@@ -4,7 +4,8 @@ A sweep is written for a shard, and sums over rows go through it. On one device 
 the rows and those sums are left as they are, so the same code runs on one device and on many.
 """
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -12,7 +13,8 @@ from jax import Array, lax
 from numpyro_ibp import rng
 
 
-class Shard(NamedTuple):
+@dataclass(frozen=True)
+class Shard:
     num_rows: int  # of all shards together
     axis: str | None = None  # the mesh axis over which the rows are split
     size: Array | None = None  # how many of this shard's rows are real; the rest are padding

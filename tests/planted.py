@@ -11,9 +11,9 @@ def _holders(rng, rows, features, share):
     return rng.random((rows, features)) < share
 
 
-def sparse_coding(seed, rows=500, columns=40, features=8):
+def sparse_coding(seed, rows=500, columns=40, features=8, share=0.25):
     rng = np.random.default_rng(seed)
-    Z, A = _holders(rng, rows, features, 0.25), rng.standard_normal((features, columns))
+    Z, A = _holders(rng, rows, features, share), rng.standard_normal((features, columns))
     noise = cases.NOISE * rng.standard_normal((rows, columns))
     return Case((Z * rng.standard_normal(Z.shape)) @ A + noise + 3, Z, A)
 

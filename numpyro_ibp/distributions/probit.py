@@ -12,12 +12,12 @@ from numpyro_ibp.likelihoods import probit
 
 
 class ProbitFactors(Factors):
-    """Zeros and ones, with P(1) = Φ(Z A + offset). A NaN is a missing cell."""
+    """Zeros and ones, with P(1) = Φ((Z ⊗ weights) A + offset). A NaN is a missing cell."""
 
     support = CellsOrMissing(lambda x: (x == 0) | (x == 1), discrete=True)
 
-    def __init__(self, Z: Any, A: Any, offset: Any, *, validate_args: bool | None = None) -> None:
-        super().__init__(Z, A, None, offset, validate_args)
+    def __init__(self, Z: Any, A: Any, weights: Any, offset: Any) -> None:
+        super().__init__(Z, A, weights, offset, None)
 
     @property
     def mean(self) -> Array:

@@ -21,9 +21,9 @@ class Normal(NamedTuple):
         return self.loc + self.scale * rng.normal(seed, shape)
 
     def sums(self, x: Array, active: Array) -> tuple[Array, ...]:
-        """Over the active entries of a matrix whose `loc` is zero; by column if the prior is."""
+        """Over the active entries of a matrix whose `loc` is fixed; by column if the scale is."""
         active, shape = jnp.broadcast_to(active, x.shape).astype(x.dtype), self.scale.shape
-        return _sum_like(active, shape), _sum_like(active * x**2, shape)
+        return _sum_like(active, shape), _sum_like(active * (x - self.loc) ** 2, shape)
 
     def log_density(self, count: Array, squares: Array) -> Array:
         terms = count * jnp.log(math.sqrt(2 * math.pi) * self.scale) + squares / (2 * self.scale**2)

@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from numpyro_ibp.likelihoods.cells import Side, dot, masked
+from numpyro_ibp.likelihoods.conjugate import Normal
 
 # (carry, slot, slope at zero, curvature) -> (carry, (the slot's new values, anything else))
 Draw = Callable[[Any, Array, Array, Array], tuple[Any, tuple[Array, Any]]]
@@ -66,9 +67,9 @@ def scan(
     return R, carry, jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), drawn)
 
 
-def slab(slope: Array, curvature: Array, scale: Array, noise: Array) -> tuple[Array, Array]:
-    """Under a Normal(0, scale) prior: the log likelihood gained over zero, and a posterior draw."""
-    precision = curvature + scale**-2
-    mean = slope / precision
-    gain = (mean * slope - jnp.log1p(curvature * scale**2)) / 2
-    return gain, mean + noise * lax.rsqrt(precision)
+def slab(slope: Array, curvature: Array, prior: Normal, noise: Array) -> tuple[Array, Array]:
+    """The log likelihood gained over zero, with the value integrated out, and a posterior draw."""
+    loc, scale = prior
+    precision, rest = curvature + scale**-2, slope - curvature * loc
+    gain = loc * (slope + rest) + rest**2 / precision - jnp.log1p(curvature * scale**2)
+    return gain / 2, loc + rest / precision + noise * lax.rsqrt(precision)

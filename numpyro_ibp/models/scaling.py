@@ -72,15 +72,15 @@ def sample_of(X: Any) -> Any:
 
 
 def rounding(X: Any, scale: Any) -> Any:
-    """For each column, the noise of rounding to its finest step, as a share of the scale.
+    """For each column, the least noise that its finest step allows, as a share of the scale.
 
-    A column that is nearly always one value would otherwise get next to no noise. Its few other
-    values would then decide the features, and no new feature could fit it.
+    With less, the density would give one value on that grid a probability above 1. A column that is
+    nearly always one value would do just that, and its few other values would decide the features.
     """
     xp = _xp((X, scale))
     steps = xp.diff(xp.sort(xp.asarray(sample_of(X), float), axis=0), axis=0)
     step = xp.where(steps > 0, steps, xp.inf).min(0, initial=xp.inf)
-    return xp.clip(step / scale / 12**0.5, NOISE_FLOOR, 0.1)
+    return xp.clip(step / scale / (2 * np.pi) ** 0.5, NOISE_FLOOR, 0.1)
 
 
 def dense(X: Any) -> Any:

@@ -15,7 +15,7 @@ from scipy.optimize import linear_sum_assignment
 from numpyro_ibp.models.recipe import Form, Gather
 from numpyro_ibp.runs.draws import Chain, Draw
 
-_SAME_IN_A_DRAW = 0.5  # single draws are noisy
+_SAME_IN_A_DRAW = {False: 0.5, True: 0.2}  # single draws are noisy, and more so with weights
 _SAME_ON_AVERAGE = 0.8
 _CERTAIN = 0.9
 _SKETCH = 4096  # more rows are folded into this many, which moves a cosine by about 0.02
@@ -73,7 +73,7 @@ def _follow(draws: dict[int, Draw], count: int, sketch: Callable[[Draw], np.ndar
         members[:, number] = 1 + np.arange(len(draw.A))
         tracks = _Tracks(sketch(draw), draw.A.astype(float), members)
         tracks = tracks.take(tracks.rows.any(1))  # what every row holds is part of the offset
-        total = tracks if total is None else _merge(total, tracks, _SAME_IN_A_DRAW)
+        total = tracks if total is None else _merge(total, tracks, _SAME_IN_A_DRAW["V" in draw.values])
         # Passing features would pile up. Keep the most often seen, and among equals the newest.
         keep = np.argsort(total.seen, kind="stable")[-(2 * len(draw.A) + 8) :]
         total = total.take(np.sort(keep))
@@ -142,6 +142,8 @@ def align(chains: list[Chain], form: Form, gather: Gather = lambda value: [value
         members[i] += sign * tracks[c].members[j]
     if form.complement:
         flip, share = share > 0.5, np.minimum(share, 1 - share)
+    elif form.weights != "normal" or draws[0].values["V_prior"][0]:
+        flip = np.sign(total.members).sum(1) < 0  # the sign has a meaning
     else:
         # The loadings are what the user reads, and there they run along the rows of Z.
         values = total.rows if form.transposed and rows <= _SKETCH else total.values

@@ -12,6 +12,8 @@ from numpyro_ibp.runs.exact import WARN_ABOVE, pressure
 _MAX_R_HAT = 1.2
 # The density depends on which side of a feature a chain holds, and the others are not the model's.
 _UNJUDGED = ("log_density", "tail_mass", "accept_prob")
+# One lingering feature of a row or two upsets this R-hat. Agreement covers those that matter.
+_COUNT = "num_features"
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ def diagnose(posterior: Posterior, truncation_argument: str) -> Diagnostics:
             "features than the best one. The features shown are one explanation among several; "
             "predictions use them all. More warm-up may help, unless no one set is best."
         )
-    elif unmixed := {k: round(value, 2) for k, value in r_hat.items() if value > _MAX_R_HAT}:
+    elif unmixed := {k: round(x, 2) for k, x in r_hat.items() if x > _MAX_R_HAT and k != _COUNT}:
         problems.append(
             f"The chains have not mixed: R-hat is above {_MAX_R_HAT} for {unmixed}. Raise "
             "num_warmup and num_samples."

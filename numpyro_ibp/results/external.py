@@ -96,7 +96,9 @@ def _empirical_prior(values: np.ndarray, gamma: bool) -> np.ndarray:
     values = values if values.size > 1 else np.array([0.5, 1.5])
     if gamma:
         return np.array([values.mean(), 1]) * values.mean() / (values.var() + 1e-12)
-    return np.array([0, np.sqrt((values**2).mean())])
+    # A mean within the noise of zero is taken as zero, which frees the features' signs.
+    loc = values.mean() * (abs(values.mean()) > values.std())
+    return np.array([loc, np.sqrt(((values - loc) ** 2).mean()) + 1e-6])
 
 
 def _regression_reader(program: Program, trace: Trace, last: Values) -> _Reader:

@@ -73,14 +73,6 @@ def by_rows_of_X(posterior: Posterior, values: Values, held: np.ndarray) -> Valu
 
 def _run(posterior: Posterior, values: Values, X: Any, exposure: Any, *schedule: int) -> Explored:
     form, slots = posterior.form, len(values["A"])
-    if form.weights and (form.weights, form.observation) not in (
-        ("normal", "normal"),
-        ("gamma", "poisson"),
-    ):
-        raise ValueError(
-            "New rows with weights need Gaussian weights and noise, or gamma weights and counts. "
-            "For this model, run its inference again with the new rows added."
-        )
 
     def model(part: slice) -> Rows:
         if form.observation == "poisson":

@@ -20,7 +20,7 @@ class Slab(NamedTuple):
 
 
 class Rows:
-    """Under any likelihood, for features without weights."""
+    """Under any likelihood, with Gaussian weights or none."""
 
     burn = 4  # sweeps
 
@@ -41,9 +41,29 @@ class Rows:
 
     def slab(self, k: int, heat: float) -> Slab:
         without = self.predictor - np.outer(self.held[k], self.A[k])
-        return Slab(
-            heat * (self._log_likelihood(without + self.A[k]) - self._log_likelihood(without))
-        )
+        zero = self._log_likelihood(without)
+
+        def gain(weight: Any) -> np.ndarray:
+            return heat * (self._log_likelihood(without + np.outer(weight, self.A[k])) - zero)
+
+        if "V_prior" not in self.values:
+            return Slab(gain(1.0))
+        # Two Newton steps, on differences, find a Normal to stand in for the weight's law.
+        (loc, scale), step = self.values["V_prior"].astype(float), 0.05 / self.strength**0.5
+        mode = np.where(self.held[k] == 0, loc, self.held[k])
+        for _ in range(2):
+            below, at, above = (gain(mode + each) for each in (-step, 0, step))
+            precision = np.maximum(2 * at - below - above, 0) / step**2 + scale**-2
+            slope = (above - below) / (2 * step) - (mode - loc) / scale**2
+            peak = at - ((mode - loc) / scale) ** 2 / 2 + slope**2 / (2 * precision)
+            mode = mode + slope / precision
+        narrowing = np.log(precision * scale**2) / 2
+
+        def draw(u: float) -> tuple[np.ndarray, np.ndarray]:
+            weight = mode + special.ndtri(u) / np.sqrt(precision)
+            return weight, (special.ndtri(u) ** 2 - ((weight - loc) / scale) ** 2) / 2 - narrowing
+
+        return Slab(peak - narrowing, mode, draw)
 
     def set(self, k: int, held: np.ndarray) -> None:
         self.predictor += np.outer(held - self.held[k], self.A[k])
@@ -72,19 +92,20 @@ class NormalRows(Rows):
         for k, feature in enumerate(A):
             self.gram[k] = seen @ (weighted * feature).T
         self.base = (seen @ np.log(precision / (2 * np.pi)) - (R * R) @ precision) / 2
-        self.scales = np.full(len(A), values["V_prior"][1]) if "V_prior" in values else None
-        sizes = (weighted * A).sum(1) * (1 if self.scales is None else self.scales**2)
-        self.strength = sizes.max(initial=1)
+        self.weighted = "V_prior" in values
+        self.loc, self.scale = np.asarray(values.get("V_prior", (1, 0)), float)
+        self.strength = (weighted * A).sum(1).max(initial=0) * (self.loc**2 + self.scale**2)
 
     def slab(self, k: int, heat: float) -> Slab:
         curvature = self.gram[k, :, k]
         slope = self.slopes[k] - np.einsum("nj,jn->n", self.gram[k], self.held)
         slope, curvature = heat * (slope + curvature * self.held[k]), heat * curvature
-        if self.scales is None:
-            return Slab(slope - curvature / 2)
-        precision = curvature + self.scales[k] ** -2
-        mean = slope / precision
-        gain = (slope * mean - np.log(precision * self.scales[k] ** 2)) / 2
+        gain, rest = self.loc * (slope - curvature * self.loc / 2), slope - curvature * self.loc
+        if not self.weighted:
+            return Slab(gain)
+        precision = curvature + self.scale**-2
+        mean = self.loc + rest / precision
+        gain += (rest**2 / precision - np.log(precision * self.scale**2)) / 2
         # `evaluate` integrates the weights out, so their draw needs no correction.
         return Slab(gain, mean, lambda u: (mean + special.ndtri(u) / np.sqrt(precision), 0.0))
 
@@ -92,19 +113,20 @@ class NormalRows(Rows):
         self.held[k] = held
 
     def evaluate(self) -> tuple[np.ndarray, np.ndarray]:
-        if self.scales is None:
-            overlaps = np.einsum("knj,jn->kn", self.gram, self.held)
-            return self.base + (self.held * (self.slopes - overlaps / 2)).sum(0), self.held
+        centre = self.loc * (self.held != 0)
+        overlaps = np.einsum("knj,jn->kn", self.gram, centre)
+        total = self.base + (centre * (self.slopes - overlaps / 2)).sum(0)
+        if not self.weighted:
+            return total, centre
         on, rows = self.held.T != 0, np.arange(self.held.shape[1])[:, None]
         slots = np.argsort(~on, axis=1, kind="stable")[:, : on.sum(1).max()]
-        scales = self.scales[slots] * on[rows, slots]
+        scales = self.scale * on[rows, slots]
         gram = self.gram[slots[:, :, None], rows[:, :, None], slots[:, None]]
         precision = gram * scales[:, :, None] * scales[:, None] + np.eye(slots.shape[1])
-        slopes = self.slopes[slots, rows] * scales
+        slopes = (self.slopes - overlaps)[slots, rows] * scales
         means = np.linalg.solve(precision, slopes[..., None])[..., 0]
-        weights = np.zeros_like(self.held)
-        weights[slots, rows] = means * scales
-        return self.base + ((slopes * means).sum(1) - np.linalg.slogdet(precision)[1]) / 2, weights
+        centre[slots, rows] += means * scales
+        return total + ((slopes * means).sum(1) - np.linalg.slogdet(precision)[1]) / 2, centre
 
 
 class CountRows(Rows):

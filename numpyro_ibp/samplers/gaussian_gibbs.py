@@ -8,7 +8,6 @@ from jax import Array
 from numpyro_ibp.likelihoods import gaussian
 from numpyro_ibp.likelihoods.gaussian import Data, Factors, Scales
 from numpyro_ibp.samplers import singletons
-from numpyro_ibp.samplers.singletons import NO_ROW
 from numpyro_ibp.samplers.slots import SlotOdds
 from numpyro_ibp.shard import Shard
 
@@ -60,12 +59,7 @@ def births_and_deaths(
     log_ratio = partial(gaussian.singleton_log_ratio, scales=scales)
     new = singletons.step(seeds[0], old, counts, odds, (errors, data.row_cells), log_ratio, shard)
 
-    held = new != NO_ROW
-    together = (held & (new == new[:, None])).astype(A.dtype)
+    together = singletons.together(new, A.dtype)
     features, R = gaussian.draw_singletons(seeds[1], *residuals(new), together, scales)
-    Z = jnp.where(
-        counts > 1, Z, jnp.arange(length)[:, None] == singletons.places(new, length, shard)
-    )
-    A = jnp.where(held[:, None], features, A)
-    error = shard.sum(put(errors, new, R).sum())
-    return Factors(Z, A, offset), jnp.where(counts > 1, counts, held), error
+    Z, A, counts = singletons.install(Z, A, counts, new, features, shard)
+    return Factors(Z, A, offset), counts, shard.sum(put(errors, new, R).sum())

@@ -149,9 +149,7 @@ def step(
         factor = rescale.step(
             seeds[4],
             counts * priors["V"].shape - jnp.broadcast_to(priors["A"].shape, A.shape).sum(1),
-            shard.sum((Z * V).sum(1)) * priors["V"].rate,
-            (A * priors["A"].rate).sum(1),
-            power=1,
+            {1: shard.sum((Z * V).sum(1)) * priors["V"].rate, -1: (A * priors["A"].rate).sum(1)},
         )[:, None]
         state |= {"V": positive(V * factor).T, "A": positive(A / factor)}
     return state, counts

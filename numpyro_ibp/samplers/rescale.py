@@ -10,14 +10,14 @@ from numpyro_ibp import rng
 from numpyro_ibp.samplers import shrinkage
 
 
-def step(seed: rng.Seed, surplus: Array, weights: Array, features: Array, power: int) -> Array:
+def step(seed: rng.Seed, surplus: Array, costs: dict[int, Array]) -> Array:
     """For each slot, a factor c for its weights, by which its feature is to be divided.
 
-    The density of log c is c^surplus · exp(−weights · c^power − features / c^power).
+    The density of log c is c^surplus · exp(−Σ costs[p] · cᵖ).
     """
 
     def log_density(t: Array) -> Array:
-        return surplus * t - weights * jnp.expm1(power * t) - features * jnp.expm1(-power * t)
+        return surplus * t - sum(cost * jnp.expm1(power * t) for power, cost in costs.items())
 
     low = -2 * rng.uniform(rng.fold(seed, 1), surplus.shape)
     return jnp.exp(shrinkage.step(seed, log_density, jnp.zeros_like(low), low, low + 2))

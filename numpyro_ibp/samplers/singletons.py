@@ -83,18 +83,30 @@ def step(
     coins = rng.logistic(rng.fold(seed, 2), (slots,))
     bars = jnp.log(rng.uniform(rng.fold(seed, 3), (slots,)))
     open_slots, both = counts <= 1, jnp.stack([rows, proposals], 1).ravel()
-    table = fetch(
-        lambda at: jnp.stack([x[at] for x in (logits, *statistics)], 1), both, length, shard
-    )
+    table = fetch(lambda at: [x[at] for x in (logits, *statistics)], both, length, shard)
 
     def visit(k: Array, rows: Array) -> Array:
         others = jnp.arange(slots) != k
         birth = odds.log_birth(k, (others & open_slots & (rows == NO_ROW)).sum())
         pair = jnp.stack([rows[k], jnp.where(birth + total + coins[k] > 0, proposals[k], NO_ROW)])
         sharing = (others & (rows == pair[:, None])).sum(1)
-        offered, *statistics = table.reshape(slots, 2, -1)[k].T
+        offered, *statistics = (x.reshape(slots, 2, *x.shape[1:])[k] for x in table)
         weight = jnp.where(pair == NO_ROW, 0, log_ratio(*statistics, sharing) - offered)
         accept = open_slots[k] & (bars[k] < weight[1] - weight[0])
         return rows.at[k].set(jnp.where(accept, pair[1], pair[0]))
 
     return lax.fori_loop(0, slots, visit, rows)
+
+
+def together(rows: Array, dtype: Any) -> Array:
+    """1 where one row holds both slots alone."""
+    return ((rows != NO_ROW) & (rows == rows[:, None])).astype(dtype)
+
+
+def install(
+    Z: Array, A: Array, counts: Array, rows: Array, features: Array, shard: Shard
+) -> tuple[Array, Array, Array]:
+    """Z, A and the counts, with the result of `step` and its features put in."""
+    held, alone = rows != NO_ROW, jnp.arange(len(Z))[:, None] == places(rows, len(Z), shard)
+    A = jnp.where(held[:, None], features, A)
+    return jnp.where(counts > 1, Z, alone), A, jnp.where(counts > 1, counts, held)

@@ -59,15 +59,14 @@ def _offset(
     total: Callable[[Any], Any],
 ) -> tuple[Array, Array]:
     """An offset is a slot in which the other side's values are all 1."""
-    loc, scale = (jnp.ravel(x) for x in prior)
 
     def draw(_: None, k: Array, slope: Array, curvature: Array) -> tuple[None, tuple[Array, None]]:
         noise = rng.normal(seed, slope.shape)
-        return None, (weighted.slab(slope, curvature, scale, noise)[1], None)
+        return None, (weighted.slab(slope, curvature, prior, noise)[1], None)
 
-    own = (old.ravel() - loc)[None]
+    own = old.ravel()[None]
     R, _, (new, _) = weighted.scan(side, R, own, lines[None], precisions, draw, total=total)
-    return R, (new[0] + loc).reshape(old.shape)
+    return R, new.reshape(old.shape)
 
 
 def step(
@@ -87,7 +86,7 @@ def step(
 
     def draw_feature(_: None, k: Array, slope: Array, curvature: Array) -> tuple[None, Any]:
         noise = rng.normal(rng.fold(seeds[0], k), slope.shape)
-        gain, value = weighted.slab(slope, curvature, priors["A"].scale, noise)
+        gain, value = weighted.slab(slope, curvature, priors["A"], noise)
         if "Y" not in state:
             return None, (value, None)
         on = gain + priors["Y"][k] + rng.logistic(rng.fold(seeds[1], k), slope.shape) > 0
@@ -113,7 +112,7 @@ def step(
 
     def draw_weights(counts: Array, k: Array, slope: Array, curvature: Array) -> tuple[Array, Any]:
         noise = rng.normal(shard.own(rng.fold(seeds[3], k)), slope.shape)
-        gain, value = weighted.slab(slope, curvature, priors["V"].scale, noise)
+        gain, value = weighted.slab(slope, curvature, priors["V"], noise)
         on, counts = slots.redraw(rng.fold(seeds[4], k), odds, counts, k, old[k], gain, shard)
         return counts, (on * value, on)
 
@@ -127,12 +126,16 @@ def step(
             seeds[5], side, R, state["row_offset"], prior, ones, precisions, lambda parts: parts
         )
 
+    loc, scale = priors["V"]
+    squares, sums = shard.sum(((held**2).sum(1), held.sum(1)))
     factor = rescale.step(
         seeds[6],
         (counts - (features.shape[1] if Y is None else Y.sum(1))).astype(held.dtype),
-        shard.sum(((held / priors["V"].scale) ** 2).sum(1)) / 2,
-        ((features / priors["A"].scale) ** 2).sum(1) / 2,
-        power=2,
+        {
+            2: squares / (2 * scale**2),
+            1: -loc * sums / scale**2,
+            -2: ((features / priors["A"].scale) ** 2).sum(1) / 2,
+        },
     )[:, None]
     state |= {"Z": Z.T, "V": (held * factor).T, "A": features / factor}
     if Y is not None:

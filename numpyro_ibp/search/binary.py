@@ -7,10 +7,12 @@ are the overlaps of true ones. A probit regression on its result shows those to 
 from typing import Any
 
 import numpy as np
-from scipy.special import betaln, log_ndtr
+from scipy.special import betaln, log_ndtr, ndtr
 
 from numpyro_ibp.search import linear
 from numpyro_ibp.search.score import Matrix
+from numpyro_ibp.search.spares import with_spares
+from numpyro_ibp.search.spectral import leading
 
 _MAX_ROWS = 4000
 
@@ -66,16 +68,24 @@ def _assign(signs: Matrix, Z: Matrix, start: dict[str, Any]) -> Matrix:
     return Z
 
 
-def extend(X: Matrix, start: dict[str, Any]) -> np.ndarray:
+def _settled(rng: np.random.Generator, X: Matrix, predictor: Matrix) -> bool:
+    """Whether the residuals have no more structure than they would with random signs."""
+    probs = ndtr(predictor)
+    R = np.nan_to_num((X - probs) / np.sqrt(probs * (1 - probs) + 0.05))
+    found, null = (leading(rng, M, 1)[1][0] for M in (R, R * rng.choice([-1, 1], R.shape)))
+    return bool(found <= 1.15 * null)
+
+
+def extend(X: Matrix, start: dict[str, Any]) -> dict[str, Any]:
     parts = np.array_split(X, -(-len(X) // _MAX_ROWS))
     found = [_assign(_signs(x), np.zeros((len(x), len(start["A"]))), start) for x in parts]
-    return np.vstack(found) > 0
+    return {"Z": np.vstack(found) > 0, "V": np.vstack(found)}
 
 
 def find(rng: np.random.Generator, X: Matrix, limit: int) -> dict[str, Any]:
     if len(X) > _MAX_ROWS:
         start = find(rng, X[rng.permutation(len(X))[:_MAX_ROWS]], limit)
-        return start | {"Z": extend(X, start)}
+        return start | extend(X, start)
     X = np.asarray(X, float)
     signs, Z, variance = _signs(X), linear.find(rng, X, True, limit).Z.astype(float), 1.0
     for turn in range(3):
@@ -86,4 +96,7 @@ def find(rng: np.random.Generator, X: Matrix, limit: int) -> dict[str, Any]:
         variance = ((A**2).sum() + 1) / (A.size + 1)
         start = {"Z": Z > 0, "A": A, "offset": modes[:, -1], "feature_scale": variance**0.5}
         Z = _assign(signs, Z, start) if turn < 2 else Z
-    return start
+    start["V"] = 1.0 * start["Z"]
+    if _settled(rng, X, Z @ A + start["offset"]):
+        return start | {"weight_scale": 0.15}
+    return with_spares(rng, start | {"weight_scale": 1.0}, limit)

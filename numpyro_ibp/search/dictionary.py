@@ -13,6 +13,7 @@ from scipy import sparse
 from scipy.special import expit, rel_entr
 
 from numpyro_ibp.search.score import Matrix
+from numpyro_ibp.search.spares import with_spares
 from numpyro_ibp.search.spectral import leading, sparse_rotation
 
 _MAX_CELLS = 2**20  # the search sees a sample of the rows of larger data
@@ -191,6 +192,27 @@ def _grow(rng: np.random.Generator, fit: _Bound, limit: int) -> None:
             return
 
 
+def _search(rng: np.random.Generator, empty: _Bound, limit: int) -> tuple[_Bound, bool]:
+    """The best fit, and whether a rotation of the dense factors was enough."""
+    fit = copy.deepcopy(empty)
+    _span(rng, fit, limit)
+    if len(fit.A):
+        fits = [fit, copy.deepcopy(fit)]
+        for each, power in zip(fits, (4, 3), strict=True):
+            _rotate(rng, each, power)
+        fit = max(fits, key=lambda each: each.value)
+    rank, rotated = len(fit.A), fit.value
+    _grow(rng, fit, limit)
+    if fit.value - rotated < 0.01 * empty.M.sum() or len(fit.A) <= rank + 1:
+        return fit, True
+    # There are more features than dimensions. Rows themselves are then the better first guess.
+    rows = empty.R[rng.permutation(empty.R.shape[0])[: min(limit, 4 * len(fit.A))]]
+    empty.replace([], 0.7 * (rows.toarray() if sparse.issparse(rows) else rows), share=0.02)
+    empty.climb(20)
+    _grow(rng, empty, limit)
+    return empty if empty.value > fit.value - (fit.value - rotated) / 2 else fit, False
+
+
 def _state(fit: _Bound) -> dict[str, Any]:
     Z = fit.P > 0.5
     return {"Z": Z.T, "V": np.where(Z, fit.H / np.maximum(fit.P, 0.5), 0).T}
@@ -231,19 +253,11 @@ def find(rng: np.random.Generator, X: Any, shape: Shape, limit: int) -> dict[str
     values = (values - centre) / unit
     X = sparse.csr_array((values, X.indices, X.indptr), X.shape) if sparse.issparse(X) else values
 
-    fit = _Bound(X, shape)
-    _span(rng, fit, limit)
-    if len(fit.A):
-        fits = [fit, copy.deepcopy(fit)]
-        for each, power in zip(fits, (4, 3), strict=True):
-            _rotate(rng, each, power)
-        fit = max(fits, key=lambda each: each.value)
-    _grow(rng, fit, limit)
-
+    fit, settled = _search(rng, _Bound(X, shape), limit)
     used = np.flatnonzero((fit.P > 0.5).any(1))
     fit.replace(used[np.argsort(-fit.P[used].sum(1))], fit.A[:0])
     noise = unit / np.sqrt(fit.by_row[:, None] if shape.noise[1:] else fit.by_column)
-    return _state(fit) | {
+    start = _state(fit) | {
         "A": unit * fit.A,
         "Y": np.ones(fit.A.T.shape, bool),
         "offset": unit * fit.offset + centre * shape.offset,
@@ -251,3 +265,4 @@ def find(rng: np.random.Generator, X: Any, shape: Shape, limit: int) -> dict[str
         "noise_scale": noise if shape.noise else noise[0],
         "feature_scale": unit * np.sqrt(fit.feature_variance),
     }
+    return start if settled else with_spares(rng, start, limit)

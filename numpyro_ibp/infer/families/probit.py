@@ -1,4 +1,4 @@
-"""`ProbitFactors`: draw the hidden Gaussian values, and run the Gaussian sweep on them."""
+"""`ProbitFactors`: draw the hidden Gaussian values, and run the weighted sweep on them."""
 
 from typing import Any
 
@@ -9,28 +9,29 @@ from jax import Array
 from numpyro_ibp import search
 from numpyro_ibp.data import check_binary
 from numpyro_ibp.distributions.probit import ProbitFactors
-from numpyro_ibp.infer.families.base import Conditions, Family, Roles, require
-from numpyro_ibp.infer.families.gaussian import binary_roles, binary_sweep, observations
+from numpyro_ibp.infer.families.base import Conditions, Family, Roles, factor_roles, require
+from numpyro_ibp.infer.families.gaussian import observations
+from numpyro_ibp.infer.families.weighted import normal_roles
 from numpyro_ibp.infer.program import Trace, Values
-from numpyro_ibp.likelihoods import gaussian, probit
+from numpyro_ibp.likelihoods import probit
 from numpyro_ibp.likelihoods.cells import DenseCells, dot, from_dense, masked
-from numpyro_ibp.samplers import gaussian_gibbs
+from numpyro_ibp.samplers import weighted_gibbs
 from numpyro_ibp.shard import Shard
 
 
 def _predictor(state: Values) -> Array:
-    return dot(state["Z"], state["A"]) + state["offset"]
+    return dot(state["Z"] * state["V"], state["A"]) + state["offset"]
 
 
 class Probit(Family):
     likelihoods = (ProbitFactors,)
-    num_seeds = 1 + gaussian_gibbs.NUM_SEEDS
+    num_seeds = 1 + weighted_gibbs.NUM_SEEDS
 
     def roles(self, trace: Trace, X: str) -> Roles:
         check_binary(X, trace[X]["value"])
-        roles = binary_roles(trace, X)
-        require(roles.offset, "the offset is not a latent site")
-        return roles
+        roles = factor_roles(trace, X)
+        require(roles.V and roles.offset, "the weights or the offset are not a latent site")
+        return normal_roles(trace, roles)
 
     def prepare(self, inputs: Values, complete: bool | None = None) -> DenseCells:
         return from_dense(observations(inputs), complete)
@@ -39,19 +40,16 @@ class Probit(Family):
         return search.binary.find(rng, observations(inputs), slots)
 
     def extend(self, inputs: Values, start: Values) -> Values:
-        return {"Z": search.binary.extend(observations(inputs), start)}
+        return search.binary.extend(observations(inputs), start)
 
     def sweep(
         self, seeds: Array, data: DenseCells, state: Values, counts: Array, given: Conditions
     ) -> tuple[Values, Array, Any]:
-        shard = given.shard
+        priors, _, odds, shard = given
         latent = probit.draw_latent(shard.own(seeds[0]), data.values, _predictor(state))
-        if data.stored is not None:
-            latent = jnp.where(data.stored > 0, latent, jnp.nan)
-        hidden = gaussian.prepare(
-            shard.real(latent, jnp.nan), complete=data.stored is None, centered=False
+        state, counts, _ = weighted_gibbs.step(
+            seeds[1:], data._replace(values=latent), state, counts, priors, jnp.ones(()), odds, shard
         )
-        state, counts, _ = binary_sweep(seeds[1:], hidden, state, counts, given, jnp.ones(()))
         return state, counts, self.summarise(data, state, None, shard)
 
     def summarise(self, data: DenseCells, state: Values, spread: Any, shard: Shard) -> Array:

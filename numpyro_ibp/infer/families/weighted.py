@@ -8,16 +8,27 @@ from jax import Array
 from scipy import sparse
 
 from numpyro_ibp import search
+from numpyro_ibp.checks import is_traced
 from numpyro_ibp.distributions import GaussianFactors
 from numpyro_ibp.distributions.ratings import RatingFactors
 from numpyro_ibp.infer.families import base
 from numpyro_ibp.infer.families.base import Conditions, Roles, require, require_law, site_of
 from numpyro_ibp.infer.families.gaussian import GaussianNoise, observations
-from numpyro_ibp.infer.program import Site, Trace, Values
+from numpyro_ibp.infer.program import Site, Trace, Values, unwrap
 from numpyro_ibp.likelihoods import cells, conjugate
 from numpyro_ibp.samplers import shrinkage, weighted_gibbs
 from numpyro_ibp.search.dictionary import Shape
 from numpyro_ibp.shard import Shard
+
+
+def normal_roles(trace: Trace, roles: Roles) -> Roles:
+    """The conditions of `weighted_gibbs` on the priors."""
+    require_law(trace[roles.A], conjugate.Normal, by_column=True)
+    for name in filter(None, (roles.V, roles.offset, roles.row_offset)):
+        require_law(trace[name], conjugate.Normal, centred=False)
+    loc = unwrap(trace[roles.V or ""]["fn"]).loc
+    require(not is_traced(loc) and base.is_one_number(loc), f"{roles.V!r} has no one fixed mean")
+    return roles
 
 
 class Weighted(GaussianNoise):
@@ -41,10 +52,7 @@ class Weighted(GaussianNoise):
         if not base.is_one_number(fn.noise_scale):
             require(np.shape(fn.noise_scale) in vectors, "the noise is not a row or a column")
             roles = roles._replace(spread=site_of(trace, fn.noise_scale))
-        require_law(trace[roles.A], conjugate.Normal, by_column=True)
-        for name in filter(None, (roles.V, roles.offset, roles.row_offset)):
-            require_law(trace[name], conjugate.Normal, centred=name == roles.V)
-        return roles
+        return normal_roles(trace, roles)
 
     def inputs(self, site: Site, roles: Roles) -> Values:
         fn = site["fn"]
