@@ -5,6 +5,7 @@ from numpyro_ibp.distributions import (
     IBP,
     BernoulliProcess,
     BetaProcess,
+    CollapsedGaussian,
     FiniteIBP,
     GaussianFactors,
     PoissonFactors,
@@ -13,10 +14,13 @@ from numpyro_ibp.distributions import (
 )
 from numpyro_ibp.fitting import fit
 from numpyro_ibp.infer.bitwise import bitwise
+from numpyro_ibp.infer.collapsed import CollapsedGibbs
 from numpyro_ibp.infer.elbo import IBP_ELBO
+from numpyro_ibp.infer.evidence import log_evidence
 from numpyro_ibp.infer.guide import AutoIBP
 from numpyro_ibp.infer.kernel import IBPGibbs
 from numpyro_ibp.infer.reparam import IBPReparam
+from numpyro_ibp.infer.slice_kernel import SliceSampler
 from numpyro_ibp.process.buffet import predict_next_row, sample_buffet
 from numpyro_ibp.process.left_ordered import left_order, left_ordered_log_prob
 from numpyro_ibp.process.moments import expected_num_features
@@ -29,12 +33,15 @@ __all__ = [
     "AutoIBP",
     "BernoulliProcess",
     "BetaProcess",
+    "CollapsedGaussian",
+    "CollapsedGibbs",
     "FiniteIBP",
     "Fit",
     "GaussianFactors",
     "IBPGibbs",
     "IBPReparam",
     "PoissonFactors",
+    "SliceSampler",
     "StickBreaking",
     "StickBreakingIBP",
     "bitwise",
@@ -43,6 +50,7 @@ __all__ = [
     "fit",
     "left_order",
     "left_ordered_log_prob",
+    "log_evidence",
     "models",
     "predict_next_row",
     "sample_buffet",

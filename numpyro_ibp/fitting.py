@@ -69,7 +69,8 @@ def fit(
     :param devices: shard the rows over these: a number, a list, or "all". Under `jax.distributed`,
         with "all", X is this process's own rows.
     :param max_memory: refuse a problem that would need more bytes; by default, the machine's.
-    :param options: `noise` for "sparse_coding"; `exposure` and `overdispersed` for "poisson".
+    :param options: `noise` for "sparse_coding"; `exposure` and `overdispersed` for "poisson";
+        `batch_size` for "variational"; `beam_width` for "map"; `power` and `nonnegative` for "ep".
     """
     recipe, how = _choose(model, method, options, devices, checkpoint)
     limit = check_count("max_truncation", max_truncation)
@@ -100,9 +101,10 @@ def fit(
     num_warmup = check_count("num_warmup", num_warmup, minimum=0)
     num_samples = check_count("num_samples", num_samples)
 
-    X, units, arguments = recipe.standardise(X, options, placement.gather)
+    model_options = {k: x for k, x in options.items() if k not in how.options}
+    X, units, arguments = recipe.standardise(X, model_options, placement.gather)
     job = Job(model, prior, X, arguments, placement)
-    how.variant(job.plan(limit))  # refuses a bad prior before the search
+    how.check_prior(method, job, limit)
     settings = {"method": method, "truncation": truncation and limit, "max_truncation": limit}
     settings |= {"num_warmup": num_warmup, "num_samples": num_samples, "num_chains": num_chains}
     saver = checkpoint and Checkpoint(
@@ -121,6 +123,8 @@ def fit(
             exact.advance(job, run, how.variant, bar, *((saver.due, saver.save) if saver else ()))
 
     form, exposure = recipe.form, arguments.get("exposure")
+    if options.get("nonnegative"):  # a complement would have the other sign
+        form = form._replace(complement=False)
     rows = X.shape[1] if form.transposed else placement.num_rows
     alignment = align(run.chains, form, placement.gather)
     posterior = Posterior(
@@ -140,10 +144,10 @@ def _choose(
         if value not in choices:
             raise ValueError(f"{name} must be one of {choices}, but got {value!r}.")
     recipe, how = RECIPES[model], METHODS[method]
-    if unknown := sorted(set(options) - set(recipe.options)):
+    if unknown := sorted(set(options) - {*recipe.options, *how.options}):
         raise TypeError(
             f"fit has no argument {unknown[0]!r} for model={model!r}, whose own options are "
-            f"{list(recipe.options)}."
+            f"{list(recipe.options)}, or for method={method!r}, whose are {list(how.options)}."
         )
     if how.models and model not in how.models:
         raise ValueError(
@@ -156,7 +160,7 @@ def _choose(
         raise ValueError(
             'devices needs method="gibbs", and a model other than "factor_analysis" or "ratings".'
         )
-    return recipe, how
+    return recipe, how.given(options)
 
 
 def _cells(recipe: Recipe, X: Any) -> int:

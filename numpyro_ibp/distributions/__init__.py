@@ -2,6 +2,7 @@
 
 from numpyro_ibp.distributions.bernoulli_process import BernoulliProcess
 from numpyro_ibp.distributions.binary_matrix import BinaryMatrix
+from numpyro_ibp.distributions.collapsed import CollapsedGaussian
 from numpyro_ibp.distributions.factors import GaussianFactors
 from numpyro_ibp.distributions.poisson import PoissonFactors
 from numpyro_ibp.distributions.priors import IBP, FiniteIBP, StickBreakingIBP
@@ -12,6 +13,7 @@ __all__ = [
     "BernoulliProcess",
     "BetaProcess",
     "BinaryMatrix",
+    "CollapsedGaussian",
     "FiniteIBP",
     "GaussianFactors",
     "PoissonFactors",

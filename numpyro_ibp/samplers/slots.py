@@ -19,6 +19,8 @@ class SlotOdds(NamedTuple):
     logits: Array  # (slots,) log odds that a row holds a slot that is in use
     birth: Array  # (slots,) log odds of "only row n" against "empty"
     pooled: bool  # whether the free slots share those odds among them
+    # For weights that integrate out: given m rows, one is Beta(m + a, N − m + b) for this (a, b).
+    shapes: tuple[Array, Array] | None = None
 
     def log_birth(self, slot: Array, other_free: Array) -> Array:
         """The log odds of a birth in one slot, when `other_free` other slots are empty."""
@@ -36,14 +38,14 @@ def ibp(
     held = jnp.maximum(counts, 1)
     logits = _beta_logits(seed, held - discount, num_rows - held + beta + discount)
     birth = log_singleton_weight(num_rows, alpha, beta, discount)
-    return SlotOdds(logits, jnp.full(counts.shape, birth), pooled=True)
+    return SlotOdds(logits, jnp.full(counts.shape, birth), True, (-discount, beta + discount))
 
 
 def finite(seed: rng.Seed, counts: Array, num_rows: int, alpha: Array, beta: Array) -> SlotOdds:
     a, held = alpha * beta / len(counts), jnp.maximum(counts, 1)
     logits = _beta_logits(seed, a + held, num_rows - held + beta)
     birth = jnp.log(a) - jnp.log(num_rows - 1 + beta)
-    return SlotOdds(logits, jnp.full(counts.shape, birth), pooled=False)
+    return SlotOdds(logits, jnp.full(counts.shape, birth), False, (a, beta))
 
 
 def given(logits: Array) -> SlotOdds:

@@ -44,7 +44,7 @@ PRIORS = {
 }
 
 
-def enumeration_z(prior, X, offset):
+def enumeration_z(prior, X, offset, sampler=IBPGibbs):
     def model(X):
         Z = numpyro.sample("Z", PRIORS[prior]())
         A = numpyro.sample("A", dist.Normal(0, FEATURE).expand([K, D]).to_event(2))
@@ -62,11 +62,11 @@ def enumeration_z(prior, X, offset):
         for x, seen in zip(X.T, ~np.isnan(X.T), strict=True):
             law = stats.multivariate_normal(cov=covariance[seen][:, seen])
             log_posterior[i] += law.logpdf(x[seen] - OFFSET_LOC)
-    kernel = IBPGibbs(model, search=False)
+    kernel = sampler(model, search=False)
     indices = run_chains(
         kernel, (X,), lambda z: matrix_index(z["Z"]), chains=40, burn=100, steps=4000
     )
-    assert kernel.plan.name == "tuned"
+    assert kernel.plan.name == "tuned" or sampler is not IBPGibbs
     return worst_matrix_z(indices, log_posterior, matrices)
 
 
@@ -94,12 +94,14 @@ def test_enumeration_catches_births_that_are_a_tenth_too_likely(monkeypatch):
     assert enumeration_z("one", COMPLETE, False) > MAX_Z
 
 
-def joint_z(prior, missing, rows=5, columns=3, truncation=4, chains=1500, steps=40):
+def joint_z(
+    prior, missing, rows=5, columns=3, truncation=4, chains=1500, steps=40, sampler=IBPGibbs
+):
     """Alternating the kernel with fresh data must leave the template's joint law unchanged."""
     template = partial(models.gaussian, prior=prior, truncation=truncation, location=0.5, scale=1.0)
     hidden = missing & (np.random.default_rng(0).random((rows, columns)) < 0.35)
     blank = np.zeros((rows, columns))
-    kernel = IBPGibbs(template, search=False)
+    kernel = sampler(template, search=False)
     state = kernel.init(jax.random.key(0), 0, None, (blank,), {})
 
     def simulate(key, z):

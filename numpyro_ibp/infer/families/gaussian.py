@@ -17,7 +17,7 @@ from numpyro_ibp.infer.families.base import Conditions, Family, Roles, require, 
 from numpyro_ibp.infer.program import Trace, Values
 from numpyro_ibp.likelihoods import conjugate, gaussian
 from numpyro_ibp.likelihoods.gaussian import Data, Factors, Scales
-from numpyro_ibp.samplers import gaussian_gibbs
+from numpyro_ibp.samplers import gaussian_gibbs, split_merge
 from numpyro_ibp.shard import Shard
 
 _prepare = jax.jit(gaussian.prepare, static_argnames=("complete", "centered"))
@@ -60,26 +60,34 @@ def binary_roles(trace: Trace, X: str) -> Roles:
     return roles
 
 
-def _factors(data: Data, state: Values) -> Factors:
+def factors_of(data: Data, state: Values) -> Factors:
     return Factors(state["Z"], state["A"], state.get("offset", 0.0) - data.center)
+
+
+def state_of(data: Data, old: Values, new: Factors) -> Values:
+    offset = {"offset": new.offset + data.center} if "offset" in old else {}
+    return {"Z": new.Z, "A": new.A} | offset
+
+
+def scales_of(data: Data, given: Conditions, noise: Array) -> Scales:
+    loc, scale = given.priors.get("offset", (0.0, None))
+    return Scales(noise, given.priors["A"].scale, scale, loc - data.center)
 
 
 def binary_sweep(
     seeds: Array, data: Data, state: Values, counts: Array, given: Conditions, noise: Array
 ) -> tuple[Values, Array, Array]:
     """`gaussian_gibbs.step` on a state. Returns the state, the counts and the squared residual."""
-    loc, scale = given.priors.get("offset", (0.0, None))
-    scales = Scales(noise, given.priors["A"].scale, scale, loc - data.center)
+    scales = scales_of(data, given, noise)
     new, counts, error = gaussian_gibbs.step(
-        seeds, data, _factors(data, state), counts, scales, given.odds, given.shard
+        seeds, data, factors_of(data, state), counts, scales, given.odds, given.shard
     )
-    offset = {"offset": new.offset + data.center} if "offset" in state else {}
-    return {"Z": new.Z, "A": new.A} | offset, counts, error
+    return state_of(data, state, new), counts, error
 
 
 class Gaussian(GaussianNoise):
     likelihoods = (GaussianFactors,)
-    num_seeds = gaussian_gibbs.NUM_SEEDS
+    num_seeds = 1 + gaussian_gibbs.NUM_SEEDS
 
     def covers(self, fn: Any) -> bool:
         return super().covers(fn) and fn.weights is None
@@ -112,7 +120,7 @@ class Gaussian(GaussianNoise):
         self, seeds: Array, data: _Prepared, state: Values, counts: Array, given: Conditions
     ) -> tuple[Values, Array, Any]:
         def run(data: Data) -> tuple[Values, Array, Array]:
-            return binary_sweep(seeds, data, state, counts, given, given.spread)
+            return binary_sweep(seeds[1:], data, state, counts, given, given.spread)
 
         plain = data.data
         if data.complete is None:
@@ -120,8 +128,15 @@ class Gaussian(GaussianNoise):
         else:
             branches = partial(run, plain._replace(observed=None)), partial(run, plain)
             state, counts, error = lax.cond(data.complete, *branches)
-        return state, counts, (error, given.shard.sum(plain.row_cells.sum()))
+        # These moves integrate out the slots' weights, so they must come after all that uses them.
+        shard, scales = given.shard, scales_of(plain, given, given.spread)
+        rate = split_merge.default_rate(shard.num_rows * plain.X.shape[1])
+        swept = factors_of(plain, state), counts, error
+        new, counts, error = split_merge.step(
+            seeds[0], plain, swept, scales, given.odds, shard, rate
+        )
+        return state_of(plain, state, new), counts, (error, shard.sum(plain.row_cells.sum()))
 
     def summarise(self, data: _Prepared, state: Values, spread: Any, shard: Shard) -> Any:
-        R = shard.real(gaussian.residual(data.data, _factors(data.data, state)))
+        R = shard.real(gaussian.residual(data.data, factors_of(data.data, state)))
         return shard.sum(((R**2).sum(), data.data.row_cells.sum()))

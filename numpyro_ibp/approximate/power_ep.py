@@ -1,0 +1,125 @@
+"""Power expectation propagation for the finite linear-Gaussian model.
+
+Each observed cell is a factor, with a Bernoulli site for each entry of its row of Z and a Gaussian
+site for each entry of its column of A. To update one slot's sites, the other slots' sum is taken
+as Gaussian with their cavity moments. A power of 1 is EP, and the limit at 0 is mean field.
+Non-negative features, as in Ding, Qi, Xiang, Molloy and Li (2010), add a step function on each
+entry of A, whose site matches the moments of a truncated Gaussian.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.special import ndtr
+from jax.scipy.stats import norm
+
+from numpyro_ibp.approximate.problem import Beliefs, Problem, rescaled
+from numpyro_ibp.likelihoods.cells import dot
+
+_DAMPING = 0.5
+
+
+class Sites(NamedTuple):
+    """Natural parameters, each of shape (slots, rows, columns)."""
+
+    logit: Array
+    precision: Array
+    shift: Array
+
+
+class State(NamedTuple):
+    beliefs: Beliefs
+    sites: Sites
+
+
+@jax.jit
+def init(problem: Problem, beliefs: Beliefs) -> State:
+    """The sites that mean field would give these beliefs."""
+    probs, mean, variance = beliefs.probs.T[..., None], *(x[:, None] for x in beliefs[1:3])
+    target = problem.X - dot(beliefs.probs, beliefs.mean) + probs * mean
+    weight = problem.observed / beliefs.noise**2
+    logit = weight * (target * mean - (mean**2 + variance) / 2)
+    return State(beliefs, Sites(logit, weight * probs, weight * probs * target))
+
+
+def positive_moments(mean: Array, variance: Array) -> tuple[Array, Array]:
+    """The mean and variance of a Gaussian given that it is positive."""
+    t = mean * lax.rsqrt(variance)
+    near, far = jnp.maximum(t, -2), jnp.maximum(-t, 2)
+    hazard = norm.pdf(near) / ndtr(near)
+    # In the tail both formulas cancel, and Laplace's continued fraction does not.
+    rest = lax.fori_loop(0, 40, lambda i, rest: (41 - i) / (far + rest), jnp.zeros_like(t))
+    gap = 1 / (far + rest)
+    first = jnp.where(t > -2, near + hazard, gap)
+    second = jnp.where(t > -2, 1 - hazard * (near + hazard), gap * (rest - gap))
+    return first * jnp.sqrt(variance), second * variance
+
+
+@partial(jax.jit, static_argnames=("nonnegative", "learn"), donate_argnames="state")
+def step(
+    problem: Problem, state: State, power: float, nonnegative: bool = False, learn: bool = False
+) -> State:
+    """Each slot in turn, all its sites at once."""
+    (beliefs, sites), (X, observed) = state, (problem.X, problem.observed)
+    slots = problem.slots_of(beliefs.probs).shape[1]
+    a, b = problem.alpha * problem.beta / slots, problem.beta
+    prior_precision, noise = 1 / problem.prior_variance(beliefs), beliefs.noise**2 / power
+
+    def marginals(k: Array, own: Sites) -> tuple[Array, Array, Array]:
+        # The weight's sites are the other rows' expected counts.
+        probs = beliefs.probs[:, k]
+        others = jnp.clip(probs.sum() - probs, 0, len(X) - 1)
+        logit = jnp.log((a + others) / (b + (len(X) - 1 - others))) + own.logit.sum(1)
+        variance = 1 / (prior_precision[k] + own.precision.sum(0))
+        moments = own.shift.sum(0) * variance, variance
+        if nonnegative:
+            moments = lax.cond(k < slots, positive_moments, lambda *same: same, *moments)
+        return jnp.where(k < slots, logit, jnp.inf), *moments
+
+    def cavity(k: Array, sites: Sites) -> tuple[Sites, tuple[Array, ...], tuple[Array, Array]]:
+        """Slot k's sites, its cavity, and the mean and variance that it adds to each cell."""
+        own = Sites(*(x[k] for x in sites))
+        logit, mean, variance = marginals(k, own)
+        logit = logit[:, None] - power * own.logit
+        variance = 1 / jnp.maximum(1 / variance - power * own.precision, prior_precision[k])
+        mean = mean + variance * power * (own.precision * mean - own.shift)
+        on = jax.nn.sigmoid(logit)
+        return own, (logit, mean, variance), (on * mean, on * (variance + (1 - on) * mean**2))
+
+    def add(k: Array, totals: tuple[Array, Array], sites: Sites) -> tuple[Array, Array]:
+        part = cavity(k, sites)[2]
+        return totals[0] + part[0], totals[1] + part[1]
+
+    def visit(k: Array, carry: tuple[Sites, tuple[Array, Array]]) -> tuple[Sites, tuple]:
+        sites, totals = carry
+        own, (logit, mean, variance), part = cavity(k, sites)
+        rest = totals[0] - part[0], jnp.maximum(totals[1] - part[1], 0)
+        y, off = X - rest[0], noise + rest[1]
+        on = off + variance
+        gain = (y**2 / off - (y - mean) ** 2 / on - jnp.log1p(variance / off)) / 2
+        held, slope = jax.nn.sigmoid(logit + gain), (y - mean) / on
+        # A site of negative precision could make q improper, so it matches the mean alone.
+        curvature = held * jnp.maximum(1 / on - (1 - held) * slope**2, 0)
+        left = jnp.maximum(1 - variance * curvature, off / on)
+        new = gain, curvature / left, (held * slope + mean * curvature) / left
+        sites = Sites(
+            *(
+                every.at[k].set(old + _DAMPING * (observed * x / power - old))
+                for every, old, x in zip(sites, own, new, strict=True)
+            )
+        )
+        return sites, add(k, rest, sites)
+
+    size, zero = len(beliefs.mean), jnp.zeros_like(X)
+    totals = lax.fori_loop(0, size, partial(add, sites=sites), (zero, zero))
+    sites, (fitted, spread) = lax.fori_loop(0, size, visit, (sites, totals))
+    logits, mean, variance = lax.map(lambda x: marginals(*x), (jnp.arange(size), sites))
+    beliefs = beliefs._replace(probs=jax.nn.sigmoid(logits.T), mean=mean, variance=variance)
+    if learn:
+        share = noise / (noise + spread)
+        error = observed * ((share * (X - fitted)) ** 2 + share * spread)
+        beliefs = rescaled(problem, beliefs, error.sum(1).sum())
+    return State(beliefs, sites)

@@ -1,0 +1,226 @@
+"""`fit`'s deterministic methods for the Gaussian template: "variational", "map" and "ep".
+
+Each refines a search's start into independent marginals, from which the chain is then drawn. The
+scales and the prior's own sites are point estimates.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.flatten_util import ravel_pytree
+from scipy import optimize
+
+from numpyro_ibp import rng
+from numpyro_ibp.approximate import beam_search, coordinate_ascent, power_ep
+from numpyro_ibp.approximate.problem import Beliefs, Problem
+from numpyro_ibp.distributions import IBP, FiniteIBP, StickBreakingIBP
+from numpyro_ibp.infer.families.base import law_of
+from numpyro_ibp.infer.matrix_prior import MatrixPrior
+from numpyro_ibp.infer.program import Values, is_latent, log_prob, neutral_value, unconstrain
+from numpyro_ibp.likelihoods.cells import dot
+from numpyro_ibp.likelihoods.gaussian import Scales
+from numpyro_ibp.memory import check_memory
+from numpyro_ibp.models.scaling import NOISE_FLOOR
+from numpyro_ibp.runs import approximate
+from numpyro_ibp.runs.draws import Chain
+from numpyro_ibp.runs.job import Job, Schedule
+
+# The template's sites that the methods themselves estimate.
+_OWN = ("Z", "A", "offset", "noise_scale", "feature_scale")
+_TOLERANCE = 1e-4
+
+# (problem, start, Z's prior) -> the result
+Refine = Callable[[Problem, Beliefs, Any], Beliefs]
+
+
+def _counted(fn: Any, counts: Array) -> MatrixPrior:
+    """Sticks are the IBP under other labels, and its density needs no quadrature."""
+    if isinstance(fn, StickBreakingIBP):
+        fn = IBP(fn.alpha, num_rows=fn.num_rows, truncation=fn.truncation)
+    return MatrixPrior(fn, counts)
+
+
+def _chains(
+    job: Job,
+    truncation: int,
+    states: list[Values],
+    generator: np.random.Generator,
+    schedule: Schedule,
+    refine: Refine,
+    nonnegative: bool = False,
+) -> list[Chain]:
+    program, plan = job.program(truncation), job.plan(truncation)
+    X, observed = jnp.asarray(np.nan_to_num(job.X)), jnp.asarray(~np.isnan(job.X), float)
+    shapes = {name: x for name, x in program.shapes().items() if name not in _OWN}
+
+    @jax.jit
+    def origin(values: Values) -> Values:
+        trace = program.trace(values, lambda site: neutral_value(site, 0 * values["noise_scale"]))
+        return {name: unconstrain(trace[name]) for name in shapes}
+
+    @jax.jit
+    @partial(jax.value_and_grad, has_aux=True)
+    def energy(free: Values, values: Values) -> tuple[Array, Any]:
+        trace, total = program.constrain(values, free)
+        prior = _counted(trace["Z"]["fn"], values["Z"].sum(0))
+        total += prior.log_kernel(prior.fn) + sum(log_prob(trace[name]) for name in shapes)
+        sites = {k: trace[k]["value"] for k in shapes if is_latent(trace[k])}
+        return -total, (sites, trace["Z"]["fn"], law_of(trace["offset"]).scale)
+
+    def best_prior(values: Values) -> Any:
+        """The prior's own sites at their mode given Z, Z's law there, and the offset's scale."""
+        point, unravel = ravel_pytree(origin(values))
+
+        def objective(x: np.ndarray) -> tuple[float, np.ndarray]:
+            (value, _), slopes = energy(unravel(x.astype(point.dtype)), values)
+            return float(value), np.asarray(ravel_pytree(slopes)[0], float)
+
+        if point.size:
+            box = [(-12, 12)] * point.size
+            best = optimize.minimize(objective, point, jac=True, bounds=box).x
+            point = best.astype(point.dtype)
+        return energy(unravel(point), values)[0][1]
+
+    @jax.jit
+    def draw(seed: Array, beliefs: Beliefs, sites: Values) -> Any:
+        probs, mean, variance, noise, feature = beliefs
+        Z = (rng.uniform(seed, probs.shape) < probs)[:, :-1].astype(int)
+        A = mean + jnp.sqrt(variance) * rng.normal(rng.branch(seed, 0), mean.shape)
+        if nonnegative:  # a gamma law has the same two moments, and keeps the sign
+            logs = rng.log_gamma(rng.branch(seed, 1), mean[:-1] ** 2 / variance[:-1])
+            A = A.at[:-1].set(jnp.exp(logs) * variance[:-1] / mean[:-1])
+        scales = {
+            "noise_scale": jnp.clip(noise, 1.01 * NOISE_FLOOR, 2.99),
+            "feature_scale": feature,
+        }
+        values = sites | scales | {"Z": Z, "A": A[:-1], "offset": A[-1]}
+        numbers, rest = approximate.record(plan, program, values)
+        numbers["tail_mass"] = _counted(program.trace(values)["Z"]["fn"], Z.sum(0)).tail_mass()
+        return {name: x for name, x in numbers.items() if name not in values}, rest
+
+    def run(packed: Values) -> Chain:
+        values = approximate.start_values(plan, program, packed)
+        values["noise_scale"] = np.clip(values["noise_scale"], 2 * NOISE_FLOOR, 2.99)
+        _, fn, offset_scale = best_prior(values)
+        sticks, beta = isinstance(fn, StickBreakingIBP), getattr(fn, "beta", 1.0)
+        problem = Problem(X, observed, fn.alpha, beta, offset_scale, NOISE_FLOOR, sticks)
+        beliefs = refine(problem, _start(problem, values, nonnegative), fn)
+        held = np.asarray(beliefs.probs[:, :-1] > 0.5, values["Z"].dtype)
+        sites = best_prior(values | {"Z": held})[0]
+        seeds = generator.integers(2**32, size=(schedule.num_samples, 2), dtype=np.uint32)
+        return approximate.collect((draw(seed, beliefs, sites) for seed in seeds), schedule)
+
+    return [run(packed) for packed in states]
+
+
+def _start(problem: Problem, values: Values, nonnegative: bool) -> Beliefs:
+    used = values["Z"].any(0)
+    Z, A, offset = values["Z"].astype(bool), values["A"] * used[:, None], values["offset"]
+    if nonnegative:
+        flip = A.sum(1) < 0
+        Z, A, offset = Z ^ flip, np.where(flip[:, None], -A, A), offset + flip @ A
+    noise, feature = values["noise_scale"], np.maximum(values["feature_scale"], NOISE_FLOOR)
+    probs = jnp.asarray(np.column_stack([Z, np.ones(len(Z))]), float)
+    mean = jnp.asarray(np.vstack([A, offset]), float)
+    beliefs = Beliefs(probs, mean, mean, jnp.asarray(noise), jnp.asarray(feature))
+    precision = dot(probs.T, problem.observed) / noise**2 + 1 / problem.prior_variance(beliefs)
+    return beliefs._replace(variance=1 / precision)
+
+
+def _iterate(step: Callable[[Any], Any], state: Any, schedule: Schedule) -> Any:
+    """Until the beliefs settle, or for as many steps as the warm-up has."""
+    for done in range(schedule.num_warmup):
+        old = [np.array(x) for x in state.beliefs]
+        state = step(state)
+        pairs = zip(old, state.beliefs, strict=True)
+        if max(abs(x - np.asarray(y)).max() for x, y in pairs) < _TOLERANCE:
+            schedule.progress(schedule.num_warmup - done)
+            break
+        schedule.progress(1)
+    return state
+
+
+def variational(
+    job: Job,
+    truncation: int,
+    states: list[Values],
+    generator: np.random.Generator,
+    schedule: Schedule,
+    batch_size: int | None = None,
+) -> list[Chain]:
+    def refine(problem: Problem, beliefs: Beliefs, _: Any) -> Beliefs:
+        state, rows = coordinate_ascent.init(problem, beliefs), len(problem.X)
+        if batch_size is None or batch_size >= rows:
+            step = partial(coordinate_ascent.step, problem, learn=True)
+            return _iterate(step, state, schedule).beliefs
+        for done in range(schedule.num_warmup):
+            batch = generator.choice(rows, batch_size, replace=False)
+            # The start has seen every row, so it counts for one pass of steps.
+            rate = 1 / (1 + rows / batch_size + done**0.7)
+            state = coordinate_ascent.minibatch_step(problem, state, batch, rate, learn=True)
+            schedule.progress(1)
+        return coordinate_ascent.update_assignments(problem, state).beliefs
+
+    return _chains(job, truncation, states, generator, schedule, refine)
+
+
+def expectation_propagation(
+    job: Job,
+    truncation: int,
+    states: list[Values],
+    generator: np.random.Generator,
+    schedule: Schedule,
+    power: float = 0.5,
+    nonnegative: bool = False,
+) -> list[Chain]:
+    check_memory(
+        f'method="ep" on X of shape {job.X.shape} with {truncation} slots',
+        6 * job.X.nbytes * truncation,
+        'It keeps three numbers for each cell and slot. Use method="variational".',
+        None,
+    )
+
+    def refine(problem: Problem, beliefs: Beliefs, _: Any) -> Beliefs:
+        step = partial(power_ep.step, problem, power=power, nonnegative=nonnegative, learn=True)
+        return _iterate(step, step(power_ep.init(problem, beliefs)), schedule).beliefs
+
+    return _chains(job, truncation, states, generator, schedule, refine, nonnegative)
+
+
+def most_probable(
+    job: Job,
+    truncation: int,
+    states: list[Values],
+    generator: np.random.Generator,
+    schedule: Schedule,
+    beam_width: int = 10,
+) -> list[Chain]:
+    def refine(problem: Problem, beliefs: Beliefs, fn: IBP | FiniteIBP) -> Beliefs:
+        odds = _odds(fn, jnp.zeros(truncation))
+        for done in range(schedule.num_warmup):
+            X = jnp.where(problem.observed > 0, problem.X, dot(beliefs.probs, beliefs.mean))
+            scales = Scales(beliefs.noise, beliefs.feature, problem.offset_scale, jnp.zeros(()))
+            Z, gain = beam_search.step(
+                X, problem.observed, beliefs.probs[:, :-1], scales, odds, beam_width
+            )
+            beliefs = beliefs._replace(probs=beliefs.probs.at[:, :-1].set(Z))
+            for _ in range(20):
+                beliefs = coordinate_ascent.update_features(problem, beliefs, learn=True)
+            if gain < 0.01:
+                schedule.progress(schedule.num_warmup - done)
+                break
+            schedule.progress(1)
+        return beliefs
+
+    return _chains(job, truncation, states, generator, schedule, refine)
+
+
+@jax.jit
+def _odds(fn: IBP | FiniteIBP, counts: Array) -> Any:
+    odds = MatrixPrior(fn, counts).odds(jnp.zeros(2, jnp.uint32))
+    return odds._replace(logits=counts)  # the search integrates the weights out

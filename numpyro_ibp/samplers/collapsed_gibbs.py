@@ -1,0 +1,114 @@
+"""The collapsed Gibbs sweep of Griffiths and Ghahramani (2011), in time linear in the rows.
+
+Each row in turn is left out, and redraws the features that other rows hold, then the number that
+it holds alone, and then its missing cells. Those cells play no part in the first two steps.
+"""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from numpyro_ibp import rng
+from numpyro_ibp.likelihoods import collapsed
+from numpyro_ibp.likelihoods.cells import dot
+from numpyro_ibp.likelihoods.collapsed import Belief, Prior
+from numpyro_ibp.likelihoods.gaussian import Factors, Scales
+from numpyro_ibp.samplers.slots import SlotOdds
+
+
+def step(
+    seed: rng.Seed,
+    X: Array,
+    observed: Array | None,
+    factors: Factors,
+    scales: Scales,
+    odds: SlotOdds,
+) -> Factors:
+    """One sweep, and then a draw of A and a free offset. The old ones only fill missing cells."""
+    Z, A, offset = factors
+    (rows, slots), columns = Z.shape, X.shape[1]
+    assert odds.shapes is not None
+    (a, b), prior = odds.shapes, Prior.of(scales, slots, columns)
+    if observed is not None:
+        noise = scales.noise * rng.normal(rng.branch(seed, 0), X.shape)
+        X = jnp.where(observed > 0, X, dot(Z, A) + offset + noise)
+    if scales.offset is None:
+        X = X - offset
+    else:
+        Z = jnp.column_stack([Z, jnp.ones(rows)])
+    is_slot = jnp.arange(Z.shape[1]) < slots
+
+    def visit(belief: Belief, row: tuple[Array, ...]) -> tuple[Belief, Array]:
+        n, z, x, seen = row
+        own = rng.branch(seed, 2 + n)
+        belief = collapsed.leave_out(belief, prior, z, x, n)
+        counts, seen = belief.counts, jnp.ones(columns) if seen is None else seen
+        shared, free = is_slot & (counts > 0), is_slot & (counts == 0)
+        logits = jnp.log(counts + a) - jnp.log(rows - 1 - counts + b)
+        thresholds = -logits - rng.logistic(own, z.shape)
+        unseen = jnp.where(counts == 0, 1 / prior.ridge, 0)
+        z, error = _redraw_shared(belief, unseen, z, x, seen, shared, thresholds, scales.noise)
+
+        z = jnp.where(free, 0, z)
+        variance = dot(z, dot(belief.covariance, z) + unseen)
+        variances = variance + jnp.arange(slots + 1) / prior.ridge[0]
+        fits = collapsed.row_log_density(error, variances, seen.sum(), scales.noise)
+        count = rng.categorical(rng.fold(own, 1), fits + _log_count_prior(odds, free.sum()))
+        z = _place(rng.fold(own, 2), z, free, count)
+        if observed is not None:
+            spread = scales.noise * jnp.sqrt(1 + jnp.maximum(variances[count], 0))
+            fresh = dot(z, belief.mean) + spread * rng.normal(rng.fold(own, 3), x.shape)
+            x = jnp.where(seen > 0, x, fresh)
+        return collapsed.include(belief, z, x), z
+
+    belief, Z = lax.scan(visit, Belief.of(Z, X), (jnp.arange(rows), Z, X, observed))
+    mean, root = collapsed.solve(belief, prior)
+    A = mean + scales.noise * dot(root.T, rng.normal(rng.branch(seed, 1), mean.shape))
+    return Factors(Z[:, :slots], A[:slots], offset if scales.offset is None else A[slots])
+
+
+def _redraw_shared(
+    belief: Belief,
+    unseen: Array,
+    z: Array,
+    x: Array,
+    seen: Array,
+    shared: Array,
+    thresholds: Array,
+    noise: Array,
+) -> tuple[Array, Array]:
+    """Scan the shared slots in order. Returns the row and its squared residual.
+
+    Few entries change, so each turn scores all the slots left and jumps to the first that does.
+    """
+    index, cells = jnp.arange(len(z)), seen.sum()
+    norms, spreads = dot(belief.mean**2, seen), jnp.diag(belief.covariance)
+
+    def jump(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        first, z, _ = carry
+        residual, overlap = seen * (x - dot(z, belief.mean)), dot(belief.covariance, z)
+        error, variance, sign = dot(residual, residual), dot(z, overlap + unseen), 1 - 2 * z
+        gains = collapsed.row_log_density(
+            error - 2 * sign * dot(belief.mean, residual) + norms,
+            variance + 2 * sign * overlap + spreads,
+            cells,
+            noise,
+        ) - collapsed.row_log_density(error, variance, cells, noise)
+        flips = shared & (index >= first) & (gains > sign * thresholds)
+        k = jnp.where(flips, index, len(z)).min()
+        return k + 1, jnp.where(index == k, 1 - z, z), error
+
+    start = jnp.array(0), z, jnp.zeros((), z.dtype)
+    return lax.while_loop(lambda carry: carry[0] <= len(z), jump, start)[1:]
+
+
+def _log_count_prior(odds: SlotOdds, free: Array) -> Array:
+    """Of holding 0, 1, … features alone: Poisson, or binomial if the model is finite."""
+    count = jnp.arange(len(odds.birth) + 1.0)
+    ways = -lax.lgamma(count + 1) - (0 if odds.pooled else lax.lgamma(abs(free - count) + 1))
+    return jnp.where(count <= free, count * odds.birth[0] + ways, -jnp.inf)
+
+
+def _place(seed: rng.Seed, z: Array, free: Array, count: Array) -> Array:
+    """Switch on `count` of the free slots, at random."""
+    scores = rng.uniform(seed, z.shape) * free
+    return lax.fori_loop(0, count, lambda _, z: z.at[(scores * (1 - z)).argmax()].set(1), z)

@@ -1,0 +1,27 @@
+"""A Hamiltonian step that adapts nothing, for chains whose target changes at every step."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from numpyro_ibp import rng
+
+_LEAPFROGS = 8
+
+
+def step(seed: rng.Seed, log_density: Callable[[Array], Array], x: Array, scale: Array) -> Array:
+    """`scale` is each entry's rough spread. The step size is random, to suit a poor guess too."""
+    size, bar = rng.uniform(seed, (2,))
+    size = 1.5 * len(x) ** -0.25 * 0.1**size * scale
+    momentum = rng.normal(rng.fold(seed, 1), x.shape)
+
+    def leap(carry: tuple[Array, Array], i: Array) -> tuple[tuple[Array, Array], Array]:
+        y, p = carry
+        value, slope = jax.value_and_grad(log_density)(y)
+        p = p + jnp.where((i == 0) | (i == _LEAPFROGS), 0.5, 1) * size * slope
+        return (jnp.where(i < _LEAPFROGS, y + size * p, y), p), value
+
+    (y, p), values = lax.scan(leap, (x, momentum), jnp.arange(_LEAPFROGS + 1))
+    return jnp.where(jnp.log(bar) < values[-1] - values[0] + (momentum**2 - p**2).sum() / 2, y, x)

@@ -1,0 +1,77 @@
+"""The linear-Gaussian model by brute force, for a few rows and slots."""
+
+import jax.numpy as jnp
+import numpy as np
+from scipy import stats
+from scipy.special import softmax
+
+from numpyro_ibp import FiniteIBP
+from numpyro_ibp.approximate import coordinate_ascent, power_ep
+from numpyro_ibp.approximate.problem import Beliefs, Problem
+from tests.monte_carlo import all_matrices
+
+NOISE, FEATURE = 0.6, 1.1
+
+
+def log_likelihood(Z, X, noise=NOISE, feature=FEATURE):
+    """log p(X | Z) from each column's covariance over the rows."""
+    covariance = feature**2 * Z @ Z.T + noise**2 * np.eye(len(Z))
+    return sum(
+        stats.multivariate_normal(cov=covariance[seen][:, seen]).logpdf(x[seen])
+        for x, seen in zip(X.T, ~np.isnan(X.T), strict=True)
+        if seen.any()
+    )
+
+
+def log_joints(prior, X, noise=NOISE, feature=FEATURE):
+    """log p(X, Z) for each of `all_matrices`."""
+    matrices = all_matrices(*prior.event_shape)
+    _, first, index = np.unique(
+        matrices @ matrices.mT, axis=0, return_index=True, return_inverse=True
+    )
+    fits = np.array([log_likelihood(matrices[i], X, noise, feature) for i in first])
+    return np.array(prior.log_prob(matrices), float) + fits[index.ravel()]
+
+
+def tiny(seed, rows=4, columns=5):
+    """Data with two features."""
+    rng = np.random.default_rng(seed)
+    signal = (rng.random((rows, 2)) < 0.5) @ rng.normal(0, FEATURE, (2, columns))
+    return signal + rng.normal(0, NOISE, signal.shape)
+
+
+def posed(X, slots, seed, **options):
+    """The problem at α = 1.5, and random beliefs."""
+    rng, shape = np.random.default_rng(seed), (slots, X.shape[1])
+    problem = Problem(jnp.nan_to_num(X), jnp.asarray(~np.isnan(X), float), 1.5, **options)
+    start = rng.random((len(X), slots)), rng.normal(0, 0.1, shape), np.ones(shape), NOISE, FEATURE
+    return problem, Beliefs(*(jnp.asarray(x, float) for x in start))
+
+
+def marginal_errors(power, seeds):
+    """For each data set, EP's mean absolute errors in E[Z Zᵀ] and E[Z A]; mean field's for None.
+
+    The slots are exchangeable, so these are the marginals that say something about the data.
+    """
+    matrices, errors = all_matrices(4, 3), []
+    shared = matrices @ matrices.mT
+    smoothers = shared @ np.linalg.inv(shared + (NOISE / FEATURE) ** 2 * np.eye(4))
+    for seed in seeds:
+        X = tiny(seed)
+        posterior = softmax(log_joints(FiniteIBP(1.5, num_rows=4, truncation=3), X))
+        problem, beliefs = posed(X, 3, seed)
+        state = coordinate_ascent.init(problem, beliefs)
+        state = power_ep.init(problem, beliefs) if power else state
+        for _ in range(200):
+            if power:
+                state = power_ep.step(problem, state, power)
+            else:
+                state = coordinate_ascent.step(problem, state)
+        probs, mean = map(np.asarray, state.beliefs[:2])
+        pairs = probs @ probs.T + np.diag((probs * (1 - probs)).sum(1))
+        gaps = (
+            pairs - shared.T @ posterior,
+            probs @ mean - np.tensordot(posterior, smoothers, 1) @ X,
+        )
+        errors.append([abs(gap).mean() for gap in gaps])
+    return np.array(errors)

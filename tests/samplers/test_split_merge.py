@@ -1,0 +1,106 @@
+"""The moves on whole features, with only births and deaths to help them."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from numpyro_ibp import IBPGibbs, rng
+from numpyro_ibp.infer.families.gaussian import Gaussian, factors_of, scales_of, state_of
+from numpyro_ibp.likelihoods import gaussian
+from numpyro_ibp.likelihoods.gaussian import Factors, Scales
+from numpyro_ibp.samplers import gaussian_gibbs, slots, split_merge
+from numpyro_ibp.shard import Shard
+from tests import cases
+from tests.infer.test_tuned_exact import COMPLETE, MISSING, enumeration_z, joint_z
+from tests.monte_carlo import MAX_Z
+
+slow = pytest.mark.slow
+
+
+class MovesAlone(Gaussian):
+    def sweep(self, seeds, data, state, counts, given):
+        plain, (odds, shard) = data.data, (given.odds, given.shard)
+        factors, scales = factors_of(plain, state), scales_of(plain, given, given.spread)
+        errors = (gaussian.residual(plain, factors) ** 2).sum(1)
+        born = gaussian_gibbs.births_and_deaths(
+            seeds[:2], plain, factors, errors, scales, odds, shard
+        )
+        factors, counts, error = split_merge.step(seeds[2], plain, born, scales, odds, shard, 3)
+        return state_of(plain, state, factors), counts, (error, plain.row_cells.sum())
+
+
+class Moves(IBPGibbs):
+    def _choose(self, program):
+        return replace(super()._choose(program), family=MovesAlone())
+
+
+@pytest.mark.parametrize(
+    ("prior", "X", "offset"),
+    [
+        ("three", MISSING, True),
+        pytest.param("one", COMPLETE, False, marks=slow),
+        pytest.param("finite", COMPLETE, True, marks=slow),
+        pytest.param("sticks", MISSING, False, marks=slow),
+        pytest.param("given", COMPLETE, True, marks=slow),
+    ],
+)
+def test_matches_the_enumerated_posterior(prior, X, offset):
+    assert enumeration_z(prior, X, offset, Moves) < MAX_Z
+
+
+@slow
+def test_enumeration_catches_a_wrong_chance_of_the_pair(monkeypatch):
+    right = split_merge._pair_weights
+    monkeypatch.setattr(
+        split_merge, "_pair_weights", lambda kind, *rest: right(kind, *rest) * (1 + 0.2 * kind)
+    )
+    assert enumeration_z("one", COMPLETE, False, Moves) > MAX_Z
+
+
+@slow
+@pytest.mark.parametrize(("prior", "missing"), [("three_parameter", False), ("finite", True)])
+def test_joint_distribution(prior, missing):
+    assert joint_z(prior, missing, rows=7, truncation=5, sampler=Moves) < MAX_Z
+
+
+CASE = cases.flat(0, rows=300, columns=30, features=3, share=0.3)
+a, b, c = CASE.Z.T
+HALF = np.arange(300) % 2 == 0
+TRAPS = {"merged": [a | b, c], "split": [a & HALF, a & ~HALF, b, c], "mixed": [a ^ b, b, c]}
+
+
+@jax.jit
+def _run(key, Z, rate):
+    data, shard = gaussian.prepare(CASE.X, complete=True, centered=False), Shard(300)
+    scales = Scales(jnp.array(cases.NOISE), jnp.array(1.0), None, jnp.zeros(30))
+
+    def sweep(state, seeds):
+        odds = slots.ibp(seeds[0], state[1], 300, 0.01, 1.0, 0.0)
+        state = gaussian_gibbs.step(seeds[2:], data, *state[:2], scales, odds, shard)
+        return split_merge.step(seeds[1], data, state, scales, odds, shard, rate), None
+
+    seeds = rng.seeds(key, 300 * (2 + gaussian_gibbs.NUM_SEEDS))[1].reshape(300, -1, 2)
+    start = Factors(Z, jnp.zeros((4, 30)), jnp.zeros(30)), Z.sum(0), jnp.zeros(())
+    return jax.lax.scan(sweep, start, seeds)[0][0].Z
+
+
+def escapes(trap, rate):
+    """From how many of ten seeds a chain reaches exactly the three planted features."""
+    start = np.zeros((300, 4), np.float32)
+    start[:, : len(TRAPS[trap])] = np.transpose(TRAPS[trap])
+    ends = [np.asarray(_run(jax.random.key(seed), start, rate)) for seed in range(10)]
+    return sum(
+        (Z.sum(0) > 1).sum() == 3 and ((Z.T[:, None] != CASE.Z.T).sum(2).min(0) < 5).all()
+        for Z in ends
+    )
+
+
+@slow
+@pytest.mark.parametrize("trap", TRAPS)
+def test_the_moves_free_a_chain_that_gibbs_leaves_trapped(trap):
+    without, with_moves = escapes(trap, 0.0), escapes(trap, 0.5)
+    print(trap, without, with_moves)
+    assert with_moves >= 8 and with_moves > without
