@@ -1,0 +1,139 @@
+"""Each template's tuned sampler against the template's own joint law."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from numpyro import handlers
+from numpyro.infer.util import log_density
+from scipy import sparse
+
+from numpyro_ibp import IBP, IBPGibbs, PoissonFactors, models
+from numpyro_ibp.likelihoods import cells, poisson, weighted
+from numpyro_ibp.samplers import rescale
+from tests.monte_carlo import MAX_Z, z_scores
+
+ROWS, COLUMNS, SLOTS = 5, 3, 4
+UNIT = {"location": 0.0, "scale": 1.0}
+COUNTS = {"column_rates": np.array([1.0, 3.0, 8.0]), "exposure": np.linspace(0.5, 2, ROWS)}
+slow = pytest.mark.slow
+
+
+def unweighted_counts(X, truncation):
+    Z = numpyro.sample("Z", IBP(1.0, num_rows=ROWS, truncation=truncation))
+    A = numpyro.sample("A", dist.Exponential(0.5).expand([truncation, COLUMNS]).to_event(2))
+    numpyro.sample("X", PoissonFactors(Z, A, 0.3), obs=X)
+
+
+TEMPLATES = {
+    "sparse_coding": partial(models.sparse_coding, noise_floor=0.2, **UNIT),
+    "shared noise": partial(models.sparse_coding, noise="shared", prior="finite", **UNIT),
+    "factor_analysis": partial(models.factor_analysis, noise_floor=0.2, **UNIT),
+    "binary": partial(models.binary, prior="two_parameter"),
+    "ratings": partial(models.ratings, **UNIT),
+    "poisson": partial(models.poisson, **COUNTS),
+    "overdispersed": partial(models.poisson, overdispersed=True, **COUNTS),
+    "large counts": partial(models.poisson, column_rates=np.array([1e3, 1e4, 1e5])),
+    "ratings with sticks": partial(models.ratings, prior="stick_breaking", **UNIT),
+    "unweighted counts": unweighted_counts,
+}
+
+
+def joint_z(name, chains=1500, steps=25):
+    """Alternating the kernel with fresh data must leave the joint law of both unchanged."""
+    template = partial(TEMPLATES[name], truncation=SLOTS)
+    hidden = np.random.default_rng(0).random((ROWS, COLUMNS)) < 0.25
+    blank, kernel = np.zeros((ROWS, COLUMNS)), IBPGibbs(template, search=False)
+    state = kernel.init(jax.random.key(0), 0, None, (blank,), {})
+    assert kernel.plan.name == "tuned"
+
+    def simulate(key, z):
+        model = handlers.substitute(handlers.seed(handlers.uncondition(template), key), z)
+        sites = {k: site["value"] for k, site in handlers.trace(model).get_trace(blank).items()}
+        X = sites.pop("X")
+        return jnp.where(hidden, jnp.nan, X.T if name == "factor_analysis" else X), sites
+
+    def statistics(X, z):
+        site = handlers.trace(handlers.substitute(template, z)).get_trace(X)["X"]
+        fit = jnp.tanh(site["fn"].cell_log_prob(site["value"]) / 5).mean()
+        Z, sizes = z["Z"], {k: jnp.arcsinh(abs(3.0 * z[k])) for k in sorted(z)}
+        counts, means = Z.sum(0), jnp.stack([x.mean() for x in sizes.values()])
+        used = (counts > 0).sum()
+        held = Z * sizes.get("V", 1) @ sizes["A"]
+        shapes = [fit, used, counts[0], counts[-1], (counts == 1).sum(), Z[0] @ Z[1], held.mean()]
+        shapes += [(Z * jnp.tanh(z.get("V", 1.0))).sum(), sizes["A"].mean(1) @ counts]
+        return jnp.concatenate([jnp.array(shapes), means, means**2, means * used])
+
+    def chain(key):
+        def step(state, key):
+            X = simulate(key, state.z)[0]
+            state = kernel.sample(state, (X,), {})
+            return state, statistics(X, state.z)
+
+        keys = jax.random.split(key, 3)
+        start = state._replace(z=simulate(keys[0], {})[1], rng_key=keys[1])
+        # The sticks are drawn with neither Z nor α here, so they need time to be forgotten.
+        burn = 8 * steps if "sticks" in name else 0
+        return jax.lax.scan(step, start, jax.random.split(keys[2], burn + steps))[1][burn:].mean(0)
+
+    means = jax.jit(lambda k: jax.lax.map(chain, k))(jax.random.split(jax.random.key(1), chains))
+    keys = jax.random.split(jax.random.key(2), chains * 10)
+    reference = jax.jit(lambda k: jax.lax.map(lambda k: statistics(*simulate(k, {})), k))(keys)
+    reference = np.asarray(reference, float).reshape(chains, 10, -1).mean(1)
+    return z_scores(np.asarray(means, float) - reference, 0).max()
+
+
+@pytest.mark.parametrize(
+    "name", [k if k in ("ratings", "poisson") else pytest.param(k, marks=slow) for k in TEMPLATES]
+)
+def test_joint_distribution(name):
+    assert joint_z(name) < MAX_Z
+
+
+@slow
+def test_it_catches_a_rescaling_without_its_jacobian(monkeypatch):
+    right = rescale.step
+    monkeypatch.setattr(rescale, "step", lambda seed, n, costs: right(seed, n + 0.3, costs))
+    assert joint_z("sparse_coding") > MAX_Z
+
+
+@slow
+def test_it_catches_a_gain_that_is_a_fifth_of_a_nat_too_high(monkeypatch):
+    right = weighted.slab
+    monkeypatch.setattr(weighted, "slab", lambda *a: (right(*a)[0] + 0.2, right(*a)[1]))
+    assert joint_z("binary") > MAX_Z
+
+
+@slow
+def test_it_catches_a_wrong_proposal_density(monkeypatch):
+    right = poisson.gamma_log_pdf
+    monkeypatch.setattr(poisson, "gamma_log_pdf", lambda a, y: right(a, y) - 0.1 * jnp.log(y))
+    assert joint_z("poisson") > MAX_Z
+
+
+@pytest.mark.parametrize("name", ["ratings", pytest.param("overdispersed", marks=slow)])
+def test_sparse_and_dense_layouts_take_the_same_step_at_the_templates_density(name, monkeypatch):
+    """The joint test traces the data, and so reaches only the dense layout."""
+    rng = np.random.default_rng(0)
+    X = rng.poisson(0.7, (70, 20)) * 1.0
+    X[rng.random(X.shape) < (0.5 if name == "ratings" else 0.01)] = np.nan
+    X[3] = np.nan if name == "ratings" else 0
+    seen = np.nonzero(X == X if name == "ratings" else X != 0)
+    stored = sparse.csr_array((X[seen], seen), X.shape)
+    options = {"column_rates": np.ones(20), "overdispersed": True} if name != "ratings" else UNIT
+    template = partial(TEMPLATES[name].func, truncation=SLOTS, **options)
+    monkeypatch.setattr(cells, "_DENSE_ABOVE", 1.0)
+
+    kernel = IBPGibbs(template, search=False)
+    state = kernel.init(jax.random.key(0), 0, {"Z": rng.random((70, SLOTS)) < 0.4}, (X,), {})
+    dense = jax.jit(lambda X: kernel.sample(state, (X,), {}))(X)
+    lines = jax.jit(lambda: kernel.sample(state, (stored,), {}))()
+    for site, value in dense.z.items():
+        np.testing.assert_allclose(lines.z[site], value, rtol=2e-3, atol=1e-3, err_msg=site)
+    for data in (X, stored):
+        expected = jax.jit(lambda data=data: log_density(template, (data,), {}, lines.z)[0])()
+        np.testing.assert_allclose(lines.log_density, expected, rtol=1e-4)
