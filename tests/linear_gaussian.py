@@ -2,7 +2,6 @@
 
 import jax.numpy as jnp
 import numpy as np
-from scipy import stats
 from scipy.special import softmax
 
 from numpyro_ibp import FiniteIBP
@@ -14,23 +13,20 @@ NOISE, FEATURE = 0.6, 1.1
 
 
 def log_likelihood(Z, X, noise=NOISE, feature=FEATURE):
-    """log p(X | Z) from each column's covariance over the rows."""
-    covariance = feature**2 * Z @ Z.T + noise**2 * np.eye(len(Z))
-    return sum(
-        stats.multivariate_normal(cov=covariance[seen][:, seen]).logpdf(x[seen])
-        for x, seen in zip(X.T, ~np.isnan(X.T), strict=True)
-        if seen.any()
-    )
+    """log p(X | Z) from each column's covariance over the rows. Z may be a batch."""
+    total = 0.0
+    for x, seen in zip(np.asarray(X, float).T, ~np.isnan(X.T), strict=True):
+        held, x = Z[..., seen, :], x[seen]
+        covariance = feature**2 * held @ held.mT + noise**2 * np.eye(len(x))
+        squares = np.linalg.solve(covariance, x) @ x
+        total -= (np.linalg.slogdet(2 * np.pi * covariance)[1] + squares) / 2
+    return total
 
 
-def log_joints(prior, X, noise=NOISE, feature=FEATURE):
+def log_joints(prior, X, noise=NOISE):
     """log p(X, Z) for each of `all_matrices`."""
     matrices = all_matrices(*prior.event_shape)
-    _, first, index = np.unique(
-        matrices @ matrices.mT, axis=0, return_index=True, return_inverse=True
-    )
-    fits = np.array([log_likelihood(matrices[i], X, noise, feature) for i in first])
-    return np.array(prior.log_prob(matrices), float) + fits[index.ravel()]
+    return np.array(prior.log_prob(matrices), float) + log_likelihood(matrices, X, noise)
 
 
 def tiny(seed, rows=4, columns=5):

@@ -32,7 +32,8 @@ def test_blocks_with_missing_cells_in_other_units(method, options, tmp_path):
     assert abs(result.noise_scale / 1000 / cases.NOISE - 1) < 0.05
     truth = BLOCKS.Z @ BLOCKS.A
     error = ((result.impute() + 5000) / 1000 - truth)[hidden]
-    assert error.std() < 0.5 * (truth - truth.mean(0)).std()
+    # The exact posterior reaches 0.48. One mode, or one Z, cannot average as well.
+    assert error.std() < (0.5 if method in METHODS[:2] else 0.6) * (truth - truth.mean(0)).std()
     result.save(tmp_path / "fit")
     np.testing.assert_array_equal(Fit.load(tmp_path / "fit").transform(X), result.transform(X))
 

@@ -228,10 +228,10 @@ def log_evidence(
         return 1.3 / np.maximum(np.quantile(sizes, 0.8, axis=0), 1e-6).astype(sizes.dtype)
 
     key = key if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(key)
-    first, second = (start(keys) for keys in jax.random.split(key, (2, num_chains)))
-    _check_weights(np.asarray(second[1]))
-    schedule = annealing.pilot(move, tune, *first)
-    weights = annealing.log_weights(move, *second, *schedule, num_steps)
+    trial, (chains, log_likelihoods) = map(start, jax.random.split(key, (2, num_chains)))
+    _check_weights(np.asarray(log_likelihoods))
+    powers, tunings = annealing.pilot(move, tune, *trial)
+    weights = annealing.log_weights(move, chains, log_likelihoods, powers, tunings, num_steps)
     _check_weights(weights)
 
     value, error, effective = annealing.summarise(weights)

@@ -27,6 +27,8 @@ def resume(
             if prior is None
             else "This fit knows its prior, and another would change the posterior. Leave it out."
         )
+    if devices is not None and origin.method != "gibbs":
+        raise ValueError(f'devices needs a fit of method="gibbs", not {origin.method!r}.')
     origin = origin._replace(prior=prior or origin.prior)
     placement = place(devices, posterior.X.shape)
     if not posterior.form.transposed and placement.num_rows != posterior.num_rows:

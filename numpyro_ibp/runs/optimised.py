@@ -5,6 +5,7 @@ scales and the prior's own sites are point estimates.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -21,7 +22,15 @@ from numpyro_ibp.approximate.problem import Beliefs, Problem
 from numpyro_ibp.distributions import IBP, FiniteIBP, StickBreakingIBP
 from numpyro_ibp.infer.families.base import law_of
 from numpyro_ibp.infer.matrix_prior import MatrixPrior
-from numpyro_ibp.infer.program import Values, is_latent, log_prob, neutral_value, unconstrain
+from numpyro_ibp.infer.program import (
+    Program,
+    Values,
+    latent_values,
+    log_prob,
+    neutral_value,
+    unconstrain,
+)
+from numpyro_ibp.infer.tuned import TunedPlan
 from numpyro_ibp.likelihoods.cells import dot
 from numpyro_ibp.likelihoods.gaussian import Scales
 from numpyro_ibp.memory import check_memory
@@ -45,50 +54,50 @@ def _counted(fn: Any, counts: Array) -> MatrixPrior:
     return MatrixPrior(fn, counts)
 
 
-def _chains(
-    job: Job,
-    truncation: int,
-    states: list[Values],
-    generator: np.random.Generator,
-    schedule: Schedule,
-    refine: Refine,
-    nonnegative: bool = False,
-) -> list[Chain]:
-    program, plan = job.program(truncation), job.plan(truncation)
-    X, observed = jnp.asarray(np.nan_to_num(job.X)), jnp.asarray(~np.isnan(job.X), float)
-    shapes = {name: x for name, x in program.shapes().items() if name not in _OWN}
+@dataclass(frozen=True)
+class _Template:
+    """The template with all its arguments but X. Equal ones share their compiled code."""
 
-    @jax.jit
-    def origin(values: Values) -> Values:
-        trace = program.trace(values, lambda site: neutral_value(site, 0 * values["noise_scale"]))
-        return {name: unconstrain(trace[name]) for name in shapes}
+    model: Callable[..., None]
+    settings: tuple[tuple[str, Any], ...]
+    plan: TunedPlan
 
-    @jax.jit
-    @partial(jax.value_and_grad, has_aux=True)
-    def energy(free: Values, values: Values) -> tuple[Array, Any]:
-        trace, total = program.constrain(values, free)
+    def _program(self, X: Array) -> Program:
+        return Program(self.model, (X,), dict(self.settings))
+
+    @partial(jax.jit, static_argnums=0)
+    def _origin(self, X: Array, values: Values) -> Values:
+        zero = 0 * values["noise_scale"]
+        trace = self._program(X).trace(values, lambda site: neutral_value(site, zero))
+        return {k: unconstrain(trace[k]) for k in latent_values(trace) if k not in _OWN}
+
+    @partial(jax.jit, static_argnums=0)
+    @partial(jax.value_and_grad, argnums=1, has_aux=True)
+    def _energy(self, free: Values, X: Array, values: Values) -> tuple[Array, Any]:
+        trace, total = self._program(X).constrain(values, free)
         prior = _counted(trace["Z"]["fn"], values["Z"].sum(0))
-        total += prior.log_kernel(prior.fn) + sum(log_prob(trace[name]) for name in shapes)
-        sites = {k: trace[k]["value"] for k in shapes if is_latent(trace[k])}
-        return -total, (sites, trace["Z"]["fn"], law_of(trace["offset"]).scale)
+        total += prior.log_kernel(prior.fn) + sum(log_prob(trace[name]) for name in free)
+        sites = {name: trace[name]["value"] for name in free}
+        return -total, (sites, trace["Z"]["fn"], law_of(trace["offset"])[1])
 
-    def best_prior(values: Values) -> Any:
+    def best_prior(self, X: Array, values: Values) -> Any:
         """The prior's own sites at their mode given Z, Z's law there, and the offset's scale."""
-        point, unravel = ravel_pytree(origin(values))
+        point, unravel = ravel_pytree(self._origin(X, values))
 
         def objective(x: np.ndarray) -> tuple[float, np.ndarray]:
-            (value, _), slopes = energy(unravel(x.astype(point.dtype)), values)
+            (value, _), slopes = self._energy(unravel(jnp.asarray(x, point.dtype)), X, values)
             return float(value), np.asarray(ravel_pytree(slopes)[0], float)
 
         if point.size:
-            box = [(-12, 12)] * point.size
-            best = optimize.minimize(objective, point, jac=True, bounds=box).x
-            point = best.astype(point.dtype)
-        return energy(unravel(point), values)[0][1]
+            best = optimize.minimize(objective, point, jac=True, bounds=[(-12, 12)] * point.size)
+            point = best.x.astype(point.dtype)
+        return self._energy(unravel(point), X, values)[0][1]
 
-    @jax.jit
-    def draw(seed: Array, beliefs: Beliefs, sites: Values) -> Any:
-        probs, mean, variance, noise, feature = beliefs
+    @partial(jax.jit, static_argnums=(0, 1))
+    def draw(
+        self, nonnegative: bool, seed: Array, X: Array, beliefs: Beliefs, sites: Values
+    ) -> Any:
+        (probs, mean, variance, noise, feature), program = beliefs, self._program(X)
         Z = (rng.uniform(seed, probs.shape) < probs)[:, :-1].astype(int)
         A = mean + jnp.sqrt(variance) * rng.normal(rng.branch(seed, 0), mean.shape)
         if nonnegative:  # a gamma law has the same two moments, and keeps the sign
@@ -99,21 +108,36 @@ def _chains(
             "feature_scale": feature,
         }
         values = sites | scales | {"Z": Z, "A": A[:-1], "offset": A[-1]}
-        numbers, rest = approximate.record(plan, program, values)
+        numbers, rest = approximate.record(self.plan, program, values)
         numbers["tail_mass"] = _counted(program.trace(values)["Z"]["fn"], Z.sum(0)).tail_mass()
         return {name: x for name, x in numbers.items() if name not in values}, rest
+
+
+def _chains(
+    job: Job,
+    truncation: int,
+    states: list[Values],
+    generator: np.random.Generator,
+    schedule: Schedule,
+    refine: Refine,
+    nonnegative: bool = False,
+) -> list[Chain]:
+    program, plan, X = job.program(truncation), job.plan(truncation), jnp.asarray(job.X)
+    template = _Template(program.model, tuple(sorted(program.kwargs.items())), plan)
+    cells, observed = jnp.asarray(np.nan_to_num(job.X)), jnp.asarray(~np.isnan(job.X), float)
 
     def run(packed: Values) -> Chain:
         values = approximate.start_values(plan, program, packed)
         values["noise_scale"] = np.clip(values["noise_scale"], 2 * NOISE_FLOOR, 2.99)
-        _, fn, offset_scale = best_prior(values)
+        _, fn, offset_scale = template.best_prior(X, values)
         sticks, beta = isinstance(fn, StickBreakingIBP), getattr(fn, "beta", 1.0)
-        problem = Problem(X, observed, fn.alpha, beta, offset_scale, NOISE_FLOOR, sticks)
+        problem = Problem(cells, observed, fn.alpha, beta, offset_scale, NOISE_FLOOR, sticks)
         beliefs = refine(problem, _start(problem, values, nonnegative), fn)
         held = np.asarray(beliefs.probs[:, :-1] > 0.5, values["Z"].dtype)
-        sites = best_prior(values | {"Z": held})[0]
+        sites = template.best_prior(X, values | {"Z": held})[0]
         seeds = generator.integers(2**32, size=(schedule.num_samples, 2), dtype=np.uint32)
-        return approximate.collect((draw(seed, beliefs, sites) for seed in seeds), schedule)
+        draws = (template.draw(nonnegative, seed, X, beliefs, sites) for seed in seeds)
+        return approximate.collect(draws, schedule)
 
     return [run(packed) for packed in states]
 

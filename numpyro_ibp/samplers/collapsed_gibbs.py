@@ -4,6 +4,8 @@ Each row in turn is left out, and redraws the features that other rows hold, the
 it holds alone, and then its missing cells. Those cells play no part in the first two steps.
 """
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -37,7 +39,7 @@ def step(
         Z = jnp.column_stack([Z, jnp.ones(rows)])
     is_slot = jnp.arange(Z.shape[1]) < slots
 
-    def visit(belief: Belief, row: tuple[Array, ...]) -> tuple[Belief, Array]:
+    def visit(belief: Belief, row: tuple[Any, ...]) -> tuple[Belief, Array]:
         n, z, x, seen = row
         own = rng.branch(seed, 2 + n)
         belief = collapsed.leave_out(belief, prior, z, x, n)

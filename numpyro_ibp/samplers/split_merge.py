@@ -33,7 +33,7 @@ State = tuple[Factors, Array, Array]  # with the slots' counts and the total squ
 
 def default_rate(cells: int) -> float:
     """Moves an iteration. One costs about as much as a sweep, once the data outgrows the cache."""
-    return float(np.clip(1e4 / cells, 0.04, 0.5))
+    return float(np.clip(1e4 / cells, 0.02, 0.5))
 
 
 def step(

@@ -37,7 +37,7 @@ def test_the_bound_rises_and_stays_below_the_evidence(sticks):
 
 @both
 def test_the_bound_is_its_expectation_and_the_fixed_point_its_peak(sticks):
-    X, rng = cases.hide(tiny(0))[0], np.random.default_rng(0)
+    X, rng = cases.hide(3 * tiny(0))[0], np.random.default_rng(0)
     problem, beliefs = posed(X, 3, 0, sticks=sticks)
     state = coordinate_ascent.step(problem, coordinate_ascent.init(problem, beliefs))
     (probs, mean, variance, *_), shapes = jax.tree.map(lambda x: np.array(x, float), state)

@@ -61,15 +61,15 @@ def test_a_model_with_no_features_and_a_warning_when_rushed():
 
 
 @slow
-@pytest.mark.filterwarnings("ignore:log_evidence is unreliable")
 def test_prefers_the_concentration_that_made_the_data():
     def prior(beta):
-        return lambda: IBP(2.0, beta, num_rows=20, truncation=32)
+        return lambda: IBP(2.0, beta, num_rows=10, truncation=24)
 
     Z = prior(5.0)().sample(KEY)
-    X = np.asarray(CollapsedGaussian(Z, NOISE, FEATURE, num_columns=12).sample(jax.random.key(1)))
+    X = np.asarray(CollapsedGaussian(Z, NOISE, FEATURE, num_columns=10).sample(jax.random.key(1)))
     right, wrong = (log_evidence(KEY, model, X, prior(beta), "collapsed") for beta in (5.0, 0.2))
     print(right, wrong)
+    assert right.reliable and wrong.reliable
     assert right.value - wrong.value > 3 * np.hypot(right.standard_error, wrong.standard_error)
 
 

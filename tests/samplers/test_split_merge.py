@@ -24,17 +24,40 @@ class MovesAlone(Gaussian):
     def sweep(self, seeds, data, state, counts, given):
         plain, (odds, shard) = data.data, (given.odds, given.shard)
         factors, scales = factors_of(plain, state), scales_of(plain, given, given.spread)
-        errors = (gaussian.residual(plain, factors) ** 2).sum(1)
+        errors = shard.real((gaussian.residual(plain, factors) ** 2).sum(1))
         born = gaussian_gibbs.births_and_deaths(
             seeds[:2], plain, factors, errors, scales, odds, shard
         )
         factors, counts, error = split_merge.step(seeds[2], plain, born, scales, odds, shard, 3)
-        return state_of(plain, state, factors), counts, (error, plain.row_cells.sum())
+        return state_of(plain, state, factors), counts, (error, shard.sum(plain.row_cells.sum()))
+
+
+class OnTwoShards(MovesAlone):
+    """Three rows as two and one, with `vmap` standing in for the devices."""
+
+    def sweep(self, seeds, data, state, counts, given):
+        seen, alone = data.data.observed, super().sweep
+        X = jnp.where(True if seen is None else seen > 0, data.data.X + data.data.center, jnp.nan)
+
+        def own(X, Z, size):
+            plain = gaussian.prepare(X, complete=seen is None, centered=False)
+            part = given._replace(shard=Shard(3, "rows", size))
+            return alone(seeds, data._replace(data=plain), state | {"Z": Z}, counts, part)
+
+        X, Z = (
+            jnp.pad(x, ((0, 1), (0, 0)), constant_values=padding).reshape(2, 2, -1)
+            for x, padding in ((X, jnp.nan), (state["Z"], 0))
+        )
+        both = jax.vmap(own, axis_name="rows")(X, Z, jnp.array([2, 1]))
+        state, counts, summary = jax.tree.map(lambda x: x[0], both)
+        return state | {"Z": both[0]["Z"].reshape(4, -1)[:3]}, counts, summary
 
 
 class Moves(IBPGibbs):
+    family = MovesAlone()
+
     def _choose(self, program):
-        return replace(super()._choose(program), family=MovesAlone())
+        return replace(super()._choose(program), family=self.family)
 
 
 @pytest.mark.parametrize(
@@ -49,6 +72,13 @@ class Moves(IBPGibbs):
 )
 def test_matches_the_enumerated_posterior(prior, X, offset):
     assert enumeration_z(prior, X, offset, Moves) < MAX_Z
+
+
+@slow
+@pytest.mark.parametrize("X", [COMPLETE, MISSING])
+def test_matches_it_on_padded_shards(X, monkeypatch):
+    monkeypatch.setattr(Moves, "family", OnTwoShards())
+    assert enumeration_z("one", X, True, Moves) < MAX_Z
 
 
 @slow
@@ -68,13 +98,16 @@ def test_joint_distribution(prior, missing):
 
 CASE = cases.flat(0, rows=300, columns=30, features=3, share=0.3)
 a, b, c = CASE.Z.T
+c = c & ~b  # so that b | c and c, with a difference for the second feature, fit equally well
+PLANTED = np.array([a, b, c])
+DATA = CASE.X + (1.0 * PLANTED.T - CASE.Z) @ CASE.A
 HALF = np.arange(300) % 2 == 0
-TRAPS = {"merged": [a | b, c], "split": [a & HALF, a & ~HALF, b, c], "mixed": [a ^ b, b, c]}
+TRAPS = {"merged": [a | b, c], "split": [a & HALF, a & ~HALF, b, c], "mixed": [a, b | c, c]}
 
 
 @jax.jit
 def _run(key, Z, rate):
-    data, shard = gaussian.prepare(CASE.X, complete=True, centered=False), Shard(300)
+    data, shard = gaussian.prepare(DATA, complete=True, centered=False), Shard(300)
     scales = Scales(jnp.array(cases.NOISE), jnp.array(1.0), None, jnp.zeros(30))
 
     def sweep(state, seeds):
@@ -93,7 +126,7 @@ def escapes(trap, rate):
     start[:, : len(TRAPS[trap])] = np.transpose(TRAPS[trap])
     ends = [np.asarray(_run(jax.random.key(seed), start, rate)) for seed in range(10)]
     return sum(
-        (Z.sum(0) > 1).sum() == 3 and ((Z.T[:, None] != CASE.Z.T).sum(2).min(0) < 5).all()
+        (Z.sum(0) > 1).sum() == 3 and ((Z.T[:, None] != PLANTED).sum(2).min(0) < 5).all()
         for Z in ends
     )
 

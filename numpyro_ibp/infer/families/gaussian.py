@@ -44,10 +44,12 @@ class GaussianNoise(Family):
         return base.reduced(fn.noise_scale)
 
     def log_likelihood(self, summary: Any, spread: Any) -> Array:
-        return gaussian.log_density(*summary, spread).sum()
+        error, cells = summary
+        return gaussian.log_density(error, cells, spread).sum()
 
     def change(self, summary: Any, old: Any, new: Any) -> Array:
-        return gaussian.log_density_change(*summary, old, new)
+        error, cells = summary
+        return gaussian.log_density_change(error, cells, old, new)
 
 
 def binary_roles(trace: Trace, X: str) -> Roles:
