@@ -25,7 +25,7 @@ from numpyro_ibp.runs.job import Job, Schedule
 from numpyro_ibp.runs.methods import METHODS, Method
 from numpyro_ibp.runs.placement import place
 
-_FULL_LENGTH_CELLS = 2e6  # the posterior of larger data is narrower, and gets fewer iterations
+_FULL_LENGTH_CELLS = 5e5  # the posterior of larger data is narrower, and gets fewer iterations
 
 
 def fit(
@@ -95,7 +95,7 @@ def fit(
     if all(placement.gather(_nothing_observed(X, recipe))):
         raise ValueError("Every cell of X is missing (NaN), so there is nothing to fit.")
     shorter = np.clip((_FULL_LENGTH_CELLS / max(sum(placement.gather(cells)), 1)) ** 0.5, 0.2, 1)
-    shorter = 1 if how.chains else shorter
+    shorter = 1 if how.chains else min(shorter, recipe.length)
     num_warmup = round(how.num_warmup * shorter) if num_warmup is None else num_warmup
     num_samples = round(how.num_samples * shorter) if num_samples is None else num_samples
     num_warmup = check_count("num_warmup", num_warmup, minimum=0)
