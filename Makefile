@@ -1,16 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow lint package benchmark
+.PHONY: demo test test-slow test-docs lint package benchmark device-check
 
 demo: .venv/.examples
 	$(BIN)/python examples/digits.py
 
 test: .venv/.dev
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal
 
 test-slow: .venv/.dev
 	$(BIN)/pytest -n 2 -m slow
+
+test-docs: .venv/.dev
+	$(BIN)/pytest -n 2 -m docs
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -22,6 +25,12 @@ package: .venv/.dev
 
 benchmark: .venv/.dev
 	$(BIN)/python -m benchmarks.speed
+
+# The samplers against exact answers, and then the timings, on whatever device JAX finds.
+device-check: .venv/.dev
+	$(BIN)/pytest tests/infer/test_tuned_exact.py tests/models/test_exact.py tests/samplers
+	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.scale
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

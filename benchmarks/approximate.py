@@ -1,4 +1,4 @@
-"""The figures in docs/nuts.md and docs/svi.md.
+"""The figures in docs/your_model.md on SVI and NUTS.
 
 Run `python -m benchmarks.approximate`, or name some of its parts.
 """

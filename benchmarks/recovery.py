@@ -10,8 +10,8 @@ import numpy as np
 from sklearn.datasets import load_digits
 
 from benchmarks.timing import describe_machine
-from numpyro_ibp import fit
 from tests import cases
+from tests.fits import quiet
 
 UNITS = {"X": (1, 0), "X × 1000": (1000, 0), "X / 1000": (1e-3, 0), "X + 1000": (1, 1000)}
 
@@ -22,7 +22,7 @@ def planted(seeds: range) -> None:
             found, solved, noise_errors = [], 0, []
             for seed in seeds:
                 case = make(seed)
-                result = fit(case.X * factor + shift, seed=seed, progress_bar=False)
+                result = quiet(case.X * factor + shift, seed=seed)
                 found.append(case.found(result.features))
                 noise_errors.append(abs(result.noise_scale / factor / cases.NOISE - 1))
                 counted = abs(result.num_features - len(case.A)) <= 1
@@ -35,19 +35,19 @@ def planted(seeds: range) -> None:
             )
     for shape in ((100, 36), (1000, 100)):
         noise = (np.random.default_rng(seed).standard_normal(shape) for seed in seeds)
-        print(f"pure noise {shape}:", [fit(X, progress_bar=False).num_features for X in noise])
+        print(f"pure noise {shape}:", [quiet(X).num_features for X in noise])
 
 
 def digits() -> None:
     X = load_digits().data
     seen, hidden = cases.hide(X)
-    result = fit(seen, progress_bar=False)
+    result = quiet(seen)
     print(f"digits: RMSE {np.sqrt(((result.impute() - X)[hidden] ** 2).mean()):.3f}, {result}")
 
 
 def tabletop(folder: Path) -> None:
     data = np.load(folder / "tabletop.npz")
-    held = fit(data["X"], truncation=8, progress_bar=False).assignments > 0.5
+    held = quiet(data["X"], truncation=8).assignments > 0.5
     same = (held[:, :, None] == data["truth"][:, None].astype(bool)).sum(0)
     print("tabletop: photos right for each object:", np.maximum(same, len(held) - same).max(0))
 

@@ -186,7 +186,7 @@ def _start(
 ) -> exact.Progress:
     states = []
     for start in job.search(rng, count, limit):
-        if np.ndim(noise := start.get("noise_scale")):
+        if np.ndim(noise := start.get("noise_scale", 0.0)):
             floor = job.arguments["noise_floor"].reshape(np.shape(noise))
             start["noise_scale"] = np.maximum(noise, 1.01 * floor)
         states.append(pack(rng.integers(2**32, size=2, dtype=np.uint32), start, len(start["A"])))

@@ -41,20 +41,23 @@ def branch(seed: Seed, index: ArrayLike) -> Seed:
     return _mix(fold(_mix(seed), index) ^ seed[::-1])
 
 
-def _integers(seed: Seed, shape: Shape, bits: int) -> Array:
-    position = lax.iota(jnp.uint32, math.prod(shape)).reshape(shape)
+def _places(shape: Shape) -> Array:
+    return lax.iota(jnp.uint32, math.prod(shape)).reshape(shape)
+
+
+def _integers(seed: Seed, position: Array, bits: int) -> Array:
     word = _mix(_mix(position ^ seed[0]) + seed[1])
     return (word >> (32 - bits)).astype(jnp.int32).astype(float)
 
 
 def uniform(seed: Seed, shape: Shape = ()) -> Array:
     """Uniform on the open unit interval, in steps of 2⁻³¹ near zero, so rare events stay rare."""
-    u = (_integers(seed, shape, 31) + 0.5) * 2.0**-31
+    u = (_integers(seed, _places(shape), 31) + 0.5) * 2.0**-31
     return jnp.minimum(u, 1 - jnp.finfo(u.dtype).epsneg)
 
 
 def normal(seed: Seed, shape: Shape = ()) -> Array:
-    return math.sqrt(2) * lax.erf_inv((_integers(seed, shape, 23) + 0.5) * 2.0**-22 - 1)
+    return math.sqrt(2) * lax.erf_inv((_integers(seed, _places(shape), 23) + 0.5) * 2.0**-22 - 1)
 
 
 def categorical(seed: Seed, logits: Array) -> Array:
@@ -85,7 +88,12 @@ def log_gamma(seed: Seed, shape_parameter: Array) -> Array:
 
 def logistic(seed: Seed, shape: Shape = ()) -> Array:
     """Standard logistic noise: `logit + noise > 0` is a Bernoulli draw."""
-    integer = _integers(seed, shape, 32)
+    return logistic_at(seed, _places(shape))
+
+
+def logistic_at(seed: Seed, places: Array) -> Array:
+    """Some entries of the flattened `logistic`, without the rest."""
+    integer = _integers(seed, places, 32)
     # The sign comes apart from the size, so that both tails have the fine steps of `uniform`.
     tail = (abs(integer + 0.5)) * 2.0**-32
     return jnp.sign(integer + 0.5) * jnp.log(1 / tail - 1)

@@ -11,6 +11,7 @@ from sklearn.datasets import load_digits
 from numpyro_ibp import IBP, BernoulliProcess, BetaProcess, fit
 from numpyro_ibp.runs import exact
 from tests import cases
+from tests.fits import quiet
 
 BLOCKS = cases.blocks(0)
 
@@ -39,6 +40,7 @@ def test_blocks_in_any_units(factor, shift):
     assert (result.assignments.mean(0) <= 0.5).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [cases.flat, cases.positive, cases.buffet])
 def test_planted_features(make):
     case = make(100)
@@ -62,7 +64,8 @@ def test_digits():
 
 
 def test_pure_noise_has_no_features():
-    result = run(np.random.default_rng(0).standard_normal(BLOCKS.X.shape))
+    with pytest.warns(UserWarning, match="collapsed to no features"):
+        result = fit(np.random.default_rng(0).standard_normal(BLOCKS.X.shape), progress_bar=False)
     assert result.features.shape == (0, 36)
     assert result.assignments.shape == (100, 0)
     assert result.noise_scale == pytest.approx(1, rel=0.05)
@@ -88,6 +91,7 @@ def own_weights(num_rows, truncation):
     return BernoulliProcess(logits=logits, num_rows=num_rows)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "prior",
     [
@@ -102,6 +106,7 @@ def test_every_prior(prior):
     assert solved(BLOCKS, run(BLOCKS.X, prior=prior, num_chains=2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("num_warmup", [0, 100])
 def test_the_truncation_grows_until_it_does_not_bind(monkeypatch, num_warmup):
     monkeypatch.setattr(exact, "slots_for", lambda features: 5)
@@ -112,8 +117,9 @@ def test_the_truncation_grows_until_it_does_not_bind(monkeypatch, num_warmup):
 
 @pytest.mark.parametrize("argument", ["truncation", "max_truncation"])
 def test_a_truncation_that_binds_warns(argument):
-    with pytest.warns(UserWarning, match=f"Raise {argument}"):
+    with pytest.warns(UserWarning) as caught:
         assert fit(BLOCKS.X, progress_bar=False, **{argument: 3}).truncation == 3
+    assert f"Raise {argument}" in str(caught[0].message)
 
 
 def test_data_without_noise():
@@ -134,13 +140,15 @@ def test_the_seed_alone_decides_the_result(capsys):
     assert not np.array_equal(run(BLOCKS.X, seed=2).impute(), first.impute())
 
 
+@pytest.mark.slow
 def test_float64():
     with jax.enable_x64():
         assert solved(BLOCKS, run(BLOCKS.X))
 
 
+@pytest.mark.slow
 def test_one_row():
-    assert run([[1.0, 2.0]], num_chains=1, num_samples=1).impute().shape == (1, 2)
+    assert quiet([[1.0, 2.0]], num_chains=1, num_samples=1).impute().shape == (1, 2)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ def run(X, method, **options):
     return fit(X, method=method, progress_bar=False, **options)
 
 
+@pytest.mark.slow
 @methods
 def test_blocks_with_missing_cells_in_other_units(method):
     X, hidden = cases.hide(BLOCKS.X)

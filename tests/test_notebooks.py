@@ -18,6 +18,7 @@ def test_notebooks_are_stored_without_outputs():
         assert not any(cell.get("outputs") for cell in cells), path.name
 
 
+@pytest.mark.docs
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_notebook_runs(path, tmp_path, monkeypatch):
     # A kernel of our own, since an installed "python3" may belong to another environment.

@@ -141,7 +141,7 @@ class GaussianFactors(Factors):
     """
 
     arg_constraints = {"noise_scale": constraints.positive}
-    pytree_data_fields = ("noise_scale",)
+    pytree_data_fields: tuple[str, ...] = ("noise_scale",)
 
     def __init__(
         self,

@@ -42,7 +42,7 @@ class PoissonFactors(Factors):
         validate_args: bool | None = None,
     ) -> None:
         background, self.exposure = as_array(background), as_array(exposure)
-        self.overdispersion = None if overdispersion is None else as_array(overdispersion)
+        self.overdispersion: Any = None if overdispersion is None else as_array(overdispersion)
         check_positive("background", background)
         check_positive("exposure", self.exposure)
         for name, value in (("A", A), ("weights", weights)):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from numpyro import factor
@@ -103,7 +104,7 @@ class Continuous:
         for name, old in state.precisions.items():
             new = metric.adapt(old, loads[name], hmc.z_grad[name], state.hmc.i)
             adapting = state.hmc.i < state.adapt_until
-            precisions[name] = metric.Precision(*map(partial(jnp.where, adapting), new, old))
+            precisions[name] = jax.tree.map(partial(jnp.where, adapting), new, old)
         return state._replace(hmc=hmc, precisions=precisions), program.constrain(values, hmc.z)[0]
 
     @staticmethod

@@ -25,7 +25,7 @@ def on_host(
     def run(words: Any, traced: dict[int, Any]) -> Values:
         given = [np.asarray(traced[i]) if i in traced else x for i, x in enumerate(known)]
         with one_blas_thread():
-            found = find(np.random.default_rng(np.asarray(words)), tree.unflatten(given))
+            found = find(np.random.default_rng(np.asarray(words)), jax.tree.unflatten(tree, given))
         return {k: np.asarray(found[k], x.dtype).reshape(x.shape) for k, x in shapes.items()}
 
     return jax.pure_callback(

@@ -78,7 +78,7 @@ def _searches(key: Array, program: Program, trace: Trace, matrices: list[str]) -
     guesses = []
     for turn in range(max((len(axes) for _, axes in groups), default=0)):
         for offset in (False, True):
-            guess = {}
+            guess: Values = {}
             # Matrices that explain the same rows of the same data share out one search.
             for (child, axes), names in groups.items():
                 ends = np.cumsum([trace[name]["value"].shape[1] for name in names])

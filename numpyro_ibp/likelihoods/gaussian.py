@@ -1,19 +1,21 @@
 """The linear-Gaussian likelihood X = Z A + offset + noise, with A ~ Normal(0, feature scale).
 
-Each conditional update comes twice. Complete data needs only the products XAᵀ and ZᵀX. With
-missing cells every row has a Gram matrix of its own, so the update walks the slots and keeps the
-residual; missing cells are integrated out, never imputed.
+Each conditional update comes twice, since complete data needs little more than the products XAᵀ
+and ZᵀX. Missing cells are integrated out, never imputed. `samplers.assignments` updates Z.
 """
 
 import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from numpyro_ibp import rng
 from numpyro_ibp.likelihoods.cells import dot
 from numpyro_ibp.shard import Shard
+
+_GRAM_ENTRIES = 2**22  # held at once, when each column has its own
 
 
 class Data(NamedTuple):
@@ -63,81 +65,6 @@ def log_density_change(error: Array, cells: Array, old: Array, new: Array) -> Ar
 def residual(data: Data, factors: Factors) -> Array:
     R = data.X - dot(factors.Z, factors.A) - factors.offset
     return R if data.observed is None else R * data.observed
-
-
-# Z given A
-
-
-def draw_assignments(
-    seed: rng.Seed, data: Data, factors: Factors, noise_scale: Array, logits: Array, shard: Shard
-) -> tuple[Array, Array]:
-    """One Gibbs scan of the slots, all rows at once, given each slot's weight as a logit.
-
-    A slot that would become empty keeps its rows, and a logit of -inf keeps an empty one empty:
-    births and deaths are another step. Returns Z and each row's squared residual.
-    """
-    Z = factors.Z
-    # An entry is on if being on lowers half the squared residual by more than its threshold.
-    threshold = -(noise_scale**2) * (logits + rng.logistic(shard.own(seed), Z.shape))
-    threshold = shard.real(threshold, jnp.inf)
-    if data.observed is not None:
-        return _scan_missing(data, data.observed, factors, threshold, shard)
-    Z, errors = _scan_complete(data, factors, threshold, shard)
-    rounding = jnp.finfo(Z.dtype).eps * (data.row_squares.mean() + (factors.offset**2).sum())
-    errors = lax.cond(
-        rounding < 4e-3 * noise_scale**2,
-        lambda: errors,
-        lambda: (residual(data, factors._replace(Z=Z)) ** 2).sum(1),
-    )
-    return Z, shard.real(errors)
-
-
-def _scan_complete(
-    data: Data, factors: Factors, threshold: Array, shard: Shard
-) -> tuple[Array, Array]:
-    """The scan as the solution of a triangular system.
-
-    With the thresholds drawn, slot k depends on the new slots before it and the old ones after
-    it. Substituting all slots at once settles at least one more slot a round, and ends on the very
-    matrix that the scan gives. It takes as many rounds as the longest chain of flips in one row,
-    which is far fewer than there are slots, and each round is one matrix product.
-    """
-    old, A, offset = factors
-    gram = dot(A, A.T)
-    alone = dot(data.X, A.T) - (dot(A, offset) + jnp.diag(gram) / 2)
-    margin = alone - dot(old, jnp.tril(gram, -1)) - threshold
-    earlier = jnp.triu(gram, 1)
-
-    def substitute(carry: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
-        rounds, Z, _, _ = carry
-        overlap = dot(Z, earlier)
-        new = (margin > overlap).astype(Z.dtype)
-        new = jnp.where(shard.sum(new.max(0)) > 0, new, old)
-        return rounds + 1, new, overlap, shard.sum(abs(new - Z).max()) > 0
-
-    _, Z, overlap, _ = lax.while_loop(
-        lambda carry: carry[3] & (carry[0] <= old.shape[1]),
-        substitute,
-        (jnp.array(0), old, old, jnp.array(True)),
-    )
-    unexplained = data.row_squares - 2 * dot(data.X, offset) + dot(offset, offset)
-    return Z, unexplained - 2 * (Z * (alone - overlap)).sum(1)
-
-
-def _scan_missing(
-    data: Data, observed: Array, factors: Factors, threshold: Array, shard: Shard
-) -> tuple[Array, Array]:
-    Z, A, _ = factors
-    threshold = threshold - (Z - 0.5) * dot(observed, (A**2).T)
-
-    def visit(R: Array, slot: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-        old, feature, threshold = slot
-        new = (dot(R, feature) > threshold).astype(R.dtype)
-        new = jnp.where(shard.sum(new.max()) > 0, new, old)
-        return R - observed * jnp.outer(new - old, feature), new
-
-    R, slots = lax.scan(visit, residual(data, factors), (Z.T, A, threshold.T))
-    return slots.T, (R**2).sum(1)
 
 
 # A and the offset given Z
@@ -192,39 +119,66 @@ def _features_complete(
     return Factors(Z, A, offset) if scales.offset is None else Factors(Z, A[:-1], A[-1])
 
 
+def _bits(matrix: Array) -> Array:
+    """Each column of zeros and ones, packed into words."""
+    padded = jnp.pad(matrix, ((0, -len(matrix) % 32), (0, 0)))
+    halves = dot(2.0 ** np.arange(16, dtype=matrix.dtype), padded.reshape(16, -1))
+    low, high = halves.astype(jnp.uint32).reshape(2, -1, matrix.shape[1])
+    return (low | high << 16).T
+
+
 def _features_missing(
     seed: rng.Seed, data: Data, observed: Array, factors: Factors, scales: Scales, shard: Shard
 ) -> Factors:
-    """Each feature in turn, jointly with the offset, which it would otherwise have to drag."""
+    """Each feature in turn, jointly with the offset, which it would otherwise have to drag.
+
+    Every column has a Gram matrix of its own. Z is binary, so its entries are counts of bits.
+    """
     Z, A, offset = factors
+    i, j = np.triu_indices(len(A))
+    place = np.zeros((len(A), len(A)), int)
+    place[i, j] = place[j, i] = np.arange(len(i))
+    slots = _bits(Z)
+    pairs = slots[i] & slots[j]
     prior = (scales.noise / scales.feature) ** 2
     # A fixed offset is one of infinite prior precision, and so of zero variance.
     offset_prior = 0.0 if scales.offset is None else (scales.noise / scales.offset) ** 2
-    cells = shard.sum(observed.sum(0))
-    variance = 0.0 if scales.offset is None else 1 / (cells + offset_prior)
 
-    def visit(
-        carry: tuple[Array, ...], slot: tuple[Array, Array, Array, Array]
-    ) -> tuple[tuple[Array, ...], Array]:
-        # The last slot's change reaches R only now. Applied at once, XLA fuses its arithmetic
-        # into the pass over R, which then runs twenty times slower.
-        R, sums, offset, z, step, shift = carry
-        R = R - observed * (jnp.outer(z, step) + shift)
-        z, feature, held, noise = slot
-        offset_slope = sums + offset_prior * (scales.offset_loc - offset)
-        share = held * variance
-        precision = prior + held * (1 - share)
-        slope = shard.sum(dot(z, R)) - prior * feature - share * offset_slope
-        step = slope / precision + noise[0] * lax.rsqrt(precision)
-        shift = variance * offset_slope - share * step + noise[1] * jnp.sqrt(variance)
-        sums = sums - held * step - cells * shift
-        return (R, sums, offset + shift, z, step, shift), feature + step
+    def redraw(columns: tuple[Array, ...]) -> tuple[Array, Array]:
+        seen, cross, sums, A, offset, loc, noise = columns
+        counts = lax.map(lambda words: lax.population_count(pairs & words).sum(1), seen)
+        counts, cells = shard.sum((counts.T, lax.population_count(seen).sum(1)))
+        counts, cells, A = counts.astype(A.dtype), cells.astype(A.dtype), A.T
+        held = counts[np.diag(place)]
+        variance = 0.0 if scales.offset is None else 1 / (cells + offset_prior)
 
-    R, zero = residual(data, factors), jnp.zeros_like(offset)
-    noise = scales.noise * rng.normal(seed, (len(A), 2, A.shape[1]))
-    start: tuple[Array, ...] = (R, shard.sum(R.sum(0)), offset, Z[:, 0], zero, zero)
-    carry, A = lax.scan(visit, start, (Z.T, A, shard.sum(dot(Z.T, observed)), noise))
-    return Factors(Z, A, carry[2])
+        def visit(k: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            A, offset = carry
+            offset_slope = sums - (held * A).sum(0) - cells * offset + offset_prior * (loc - offset)
+            slope = cross[:, k] - (counts[jnp.asarray(place)[k]] * A).sum(0) - held[k] * offset
+            share = held[k] * variance
+            precision = prior + held[k] * (1 - share)
+            step = (slope - prior * A[k] - share * offset_slope) / precision
+            step += noise[:, k, 0] * lax.rsqrt(precision)
+            shift = variance * offset_slope - share * step + noise[:, k, 1] * jnp.sqrt(variance)
+            return A.at[k].add(step), offset + shift
+
+        A, offset = lax.fori_loop(0, len(A), visit, (A, offset))
+        return A.T, offset
+
+    width = len(offset)
+    cross, sums = shard.sum((dot(Z.T, data.X).T, data.column_sums))
+    noise = scales.noise * rng.normal(seed, (width, len(A), 2))
+    columns = _bits(observed), cross, sums, A.T, offset, scales.offset_loc + 0 * offset, noise
+    parts = -(-width * len(i) // _GRAM_ENTRIES)
+    size = -(-width // parts)
+
+    def split(x: Array) -> Array:
+        padded = jnp.pad(x, [(0, parts * size - width)] + [(0, 0)] * (x.ndim - 1), mode="edge")
+        return padded.reshape(parts, size, *x.shape[1:])
+
+    A, offset = lax.map(redraw, tuple(map(split, columns)))
+    return Factors(Z, A.reshape(-1, Z.shape[1])[:width].T, offset.ravel()[:width])
 
 
 # Features that one row holds

@@ -97,6 +97,7 @@ class _Recipe(Recipe):
     form = Form("poisson", weights="gamma")
     options = ("exposure", "overdispersed")
     keeps_sparse = True
+    length = 0.5
 
     def read(self, name: str, X: Any) -> Any:
         X = sparse.csr_array(X, dtype=float, copy=True)

@@ -64,6 +64,7 @@ class _Recipe(Recipe):
     template = staticmethod(ratings)
     form = Form("normal", weights="normal", ratings=True)
     keeps_sparse = True
+    length = 0.5
 
     def read(self, name: str, X: Any) -> Any:
         return as_ratings(name, X)

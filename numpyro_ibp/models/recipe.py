@@ -49,6 +49,7 @@ class Recipe:
     form: ClassVar[Form]
     options: ClassVar[tuple[str, ...]] = ()  # the template's arguments that `fit` passes on
     keeps_sparse: ClassVar[bool] = False
+    length: ClassVar[float] = 1.0  # its share of a sampler's default number of iterations
 
     def __init_subclass__(cls) -> None:
         RECIPES[cls.template.__name__] = cls()

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
-from scipy.optimize import linear_sum_assignment
 
 from numpyro_ibp.models.recipe import Form, Gather
 from numpyro_ibp.runs.draws import Chain, Draw
@@ -39,7 +38,7 @@ class _Tracks(NamedTuple):
     def seen(self) -> np.ndarray:
         return np.count_nonzero(self.members, axis=1)
 
-    def take(self, index: np.ndarray) -> "_Tracks":
+    def take(self, index: Any) -> "_Tracks":
         return _Tracks(*(x[index] for x in self))
 
 
@@ -49,6 +48,8 @@ def _cosines(U: np.ndarray, V: np.ndarray) -> np.ndarray:
 
 def _match(a: _Tracks, b: _Tracks, least: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Pairs of features at least this alike, and the sign that turns each of b's to a's side."""
+    from scipy.optimize import linear_sum_assignment  # it would double this package's import time
+
     rows = _cosines(a.rows, b.rows)
     similarity = rows * _cosines(a.values, b.values)
     i, j = linear_sum_assignment(np.where(similarity > least, similarity, 0), maximize=True)
@@ -73,7 +74,9 @@ def _follow(draws: dict[int, Draw], count: int, sketch: Callable[[Draw], np.ndar
         members[:, number] = 1 + np.arange(len(draw.A))
         tracks = _Tracks(sketch(draw), draw.A.astype(float), members)
         tracks = tracks.take(tracks.rows.any(1))  # what every row holds is part of the offset
-        total = tracks if total is None else _merge(total, tracks, _SAME_IN_A_DRAW["V" in draw.values])
+        total = (
+            tracks if total is None else _merge(total, tracks, _SAME_IN_A_DRAW["V" in draw.values])
+        )
         # Passing features would pile up. Keep the most often seen, and among equals the newest.
         keep = np.argsort(total.seen, kind="stable")[-(2 * len(draw.A) + 8) :]
         total = total.take(np.sort(keep))

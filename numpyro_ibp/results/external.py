@@ -215,7 +215,7 @@ def from_draws(model: Any, draws: Mapping[str, Any], args: tuple, kwargs: dict) 
     else:
         X = np.array(observed_cells(site, 0))
         X = X.T if plan and form.transposed else X
-    exposure = np.asarray(getattr(unmask(site["fn"]), "exposure", 1.0), float)
+    exposure: Any = np.asarray(getattr(unmask(site["fn"]), "exposure", 1.0), float)
     exposure = None if (exposure == 1).all() else exposure * np.ones(X.shape[0])
     rows, slots = last[reader.Z].shape
     return Posterior(form, X, exposure, Units(), None, chains, align(chains, form), slots, rows)

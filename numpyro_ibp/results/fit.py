@@ -39,7 +39,8 @@ class Fit:
         self._posterior, self._origin = posterior, origin
         self._summary = summary = summarise(posterior)
         (location, scale), form, values = posterior.units, posterior.form, summary.values
-        self._index, self.columns = posterior.labels or (None, None)
+        labels = posterior.labels or data.Labels(None, None)
+        self._index, self.columns = labels.rows, labels.columns
         held, features, offset = summary.held, values["A"], values["offset"]
         if form.transposed:
             held, features, offset = features.T, held.T, values["row_offset"]

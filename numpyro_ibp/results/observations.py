@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from scipy import special, stats
+from scipy import special
 
 Values = dict[str, Any]
 
@@ -47,7 +47,8 @@ class Normal(Observation):
 
 class StudentT(Observation):
     def variance(self, predictor: np.ndarray, values: Values) -> Any:
-        return stats.t.var(values["df"], scale=values["spread"])
+        df = values["df"]
+        return np.where(df > 2, values["spread"] ** 2 * df / np.maximum(df - 2, 1e-30), np.inf)
 
     def log_prob(self, x: np.ndarray, predictor: np.ndarray, values: Values) -> np.ndarray:
         df, scale = values["df"], values["spread"]

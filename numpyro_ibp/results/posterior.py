@@ -77,13 +77,13 @@ class Posterior(NamedTuple):
     def at(self, draw: Draw, rows: slice) -> tuple[np.ndarray, dict[str, Any]]:
         """The predictor of some rows, and the draw's values for them."""
         predictor, values = draw.predictor(rows), draw.values
-        if np.ndim(values.get("spread")) == 2:
+        if np.ndim(values.get("spread", 0)) == 2:
             values = values | {"spread": values["spread"][rows]}
         return predictor if self.exposure is None else predictor * self.exposure[rows, None], values
 
     def _signed(self, member: np.ndarray, slots: np.ndarray) -> np.ndarray:
         """The aligned features' entries of an array whose last axis is a draw's slots."""
-        padded = np.concatenate([np.zeros((len(slots), 1), slots.dtype), slots], axis=1)
+        padded: Any = np.concatenate([np.zeros((len(slots), 1), slots.dtype), slots], axis=1)
         return padded[:, abs(member)] * np.sign(member).astype(np.int8)
 
     def values_in(self, member: np.ndarray, draw: Draw) -> np.ndarray:

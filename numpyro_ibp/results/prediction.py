@@ -69,7 +69,7 @@ def intervals(posterior: Posterior, probability: float) -> np.ndarray:
 def _from_prior(rng: np.random.Generator, posterior: Posterior, prior: Any, *shape: int) -> Any:
     if posterior.form.observation == "poisson":
         return rng.gamma(prior[0], 1 / prior[1], shape)
-    return rng.normal(*prior, shape)
+    return rng.normal(prior[0], prior[1], shape)
 
 
 def _new_predictor(rng: np.random.Generator, posterior: Posterior, draw: Draw, rows: int) -> Any:

@@ -71,7 +71,7 @@ def to_content(posterior: Posterior, origin: Origin | None) -> dict[str, Any]:
 
 def from_content(content: dict[str, Any]) -> tuple[Posterior, Origin | None]:
     origin, labels = content.pop("origin"), content["labels"]
-    parts = {
+    parts: dict[str, Any] = {
         "form": Form(**content["form"]),
         "units": Units(**content["units"]),
         "alignment": Alignment(**content["alignment"]),

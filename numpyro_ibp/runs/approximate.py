@@ -55,7 +55,7 @@ def curvatures(plan: TunedPlan, potential: Callable[[Values], Array], free: Valu
     roles, colours, count = {name: role for role, name in plan.roles.swept().items()}, {}, 0
     for name, x in free.items():
         if name not in roles:
-            own = np.arange(x.size).reshape(x.shape)
+            own: Any = np.arange(x.size).reshape(x.shape)
         else:
             own = np.indices(x.shape)[SLOT_AXES[roles[name]]] if roles[name] in SLOT_AXES else 0
         colours[name], count = (

@@ -82,7 +82,7 @@ class Ensemble:
             return state
         return state._replace(auxiliary=jax.device_put(self._place.put(packed["sticks"])))
 
-    def _rows(self, state: IBPGibbsState, role: str) -> np.ndarray | None:
+    def _rows(self, state: IBPGibbsState, role: str) -> Any:
         name = getattr(self._runner.plan.roles, role)
         return name and self._place.get_rows(state.z[name])
 

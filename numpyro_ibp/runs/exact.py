@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -36,7 +36,7 @@ class Progress:
 
     @classmethod
     def restore(cls, saved: Values) -> "Progress":
-        return cls(**saved | {"chains": restore_chains(saved["chains"])})
+        return replace(cls(**saved), chains=restore_chains(saved["chains"]))
 
 
 def restore_chains(saved: list) -> list[Chain]:

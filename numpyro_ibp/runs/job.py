@@ -76,7 +76,7 @@ class Job:
     def _pool(self, inputs: Values, rows: np.ndarray) -> Values:
         own = {k: x[rows] for k, x in inputs.items() if k in ("X", "exposure") and np.ndim(x)}
         parts = self.placement.gather(own)
-        stack = {True: lambda x: sparse.vstack(x, "csr"), False: np.concatenate}
+        stack: Any = {True: lambda x: sparse.vstack(x, "csr"), False: np.concatenate}
         return inputs | {
             k: stack[sparse.issparse(x)]([p[k] for p in parts]) for k, x in own.items()
         }

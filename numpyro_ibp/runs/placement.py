@@ -129,7 +129,9 @@ class Sharded(Placement):
         complete = all(self.gather(not np.isnan(X.data if sparse.issparse(X) else X).any()))
 
         def block(rows: slice) -> Values:
-            padding = {"X": np.nan} | ({"exposure": 1} if np.ndim(inputs.get("exposure")) else {})
+            padding = {"X": np.nan} | (
+                {"exposure": 1} if np.ndim(inputs.get("exposure", 1)) else {}
+            )
             return inputs | {k: _pad_rows(inputs[k][rows], length, x) for k, x in padding.items()}
 
         def is_lines(node: Any) -> bool:

@@ -7,7 +7,7 @@ from jax import Array
 
 from numpyro_ibp.likelihoods import gaussian
 from numpyro_ibp.likelihoods.gaussian import Data, Factors, Scales
-from numpyro_ibp.samplers import singletons
+from numpyro_ibp.samplers import assignments, singletons
 from numpyro_ibp.samplers.slots import SlotOdds
 from numpyro_ibp.shard import Shard
 
@@ -29,8 +29,7 @@ def step(
     slots are stale: they count as integrated out, and the caller redraws them from their prior.
     """
     factors = gaussian.draw_features(seeds[0], data, factors, scales, shard)
-    logits = jnp.where(counts > 0, odds.logits, -jnp.inf)
-    Z, errors = gaussian.draw_assignments(seeds[1], data, factors, scales.noise, logits, shard)
+    Z, errors = assignments.step(seeds[1], data, factors, counts, scales.noise, odds.logits, shard)
     return births_and_deaths(seeds[2:], data, factors._replace(Z=Z), errors, scales, odds, shard)
 
 
@@ -45,7 +44,7 @@ def births_and_deaths(
 ) -> tuple[Factors, Array, Array]:
     """The last part of `step`, from two seeds. `errors` are the rows' squared residuals."""
     Z, A, offset = factors
-    length, counts = len(Z), shard.sum(Z.sum(0))
+    length, (counts, old) = len(Z), singletons.census(Z, shard)
     shared = factors._replace(A=jnp.where(counts[:, None] > 1, A, 0))
 
     def residuals(rows: Array) -> tuple[Array, Array]:
@@ -54,12 +53,14 @@ def births_and_deaths(
     def put(errors: Array, rows: Array, R: Array) -> Array:
         return errors.at[singletons.places(rows, length, shard)].set((R**2).sum(1), mode="drop")
 
-    old = singletons.sole_rows(Z, counts, shard)
     errors = put(errors, old, residuals(old)[0])
     log_ratio = partial(gaussian.singleton_log_ratio, scales=scales)
     new = singletons.step(seeds[0], old, counts, odds, (errors, data.row_cells), log_ratio, shard)
 
-    together = singletons.together(new, A.dtype)
+    held, slots = new != singletons.NO_ROW, jnp.arange(len(A))
+    together = (held & (new == new[:, None])).astype(A.dtype)
     features, R = gaussian.draw_singletons(seeds[1], *residuals(new), together, scales)
-    Z, A, counts = singletons.install(Z, A, counts, new, features, shard)
-    return Factors(Z, A, offset), counts, shard.sum(put(errors, new, R).sum())
+    for rows, value in ((old, 0), (new, 1)):
+        Z = Z.at[singletons.places(rows, length, shard), slots].set(value, mode="drop")
+    A, counts = jnp.where(held[:, None], features, A), jnp.where(counts > 1, counts, held)
+    return Factors(Z, A, offset), counts.astype(A.dtype), shard.sum(put(errors, new, R).sum())

@@ -139,7 +139,7 @@ def step(
             rate, weight = rate + slot.step(rate, on * (new - weight)), jnp.where(on, new, weight)
         return (rate, counts), (on, weight)
 
-    start = jnp.where(side.values > 0, side.adopt(rate), 1), counts
+    start: Any = jnp.where(side.values > 0, side.adopt(rate), 1), counts
     (_, counts), (Z, weights) = lax.scan(visit_rows, start, jnp.arange(num_slots))
     state = state | {"Z": Z.T, "A": features[:-1]}
     if "offset" in priors:

@@ -21,12 +21,13 @@ from numpyro_ibp.shard import Shard
 NO_ROW = -1
 
 
-def sole_rows(Z: Array, counts: Array, shard: Shard) -> Array:
-    """For each slot, the one row that holds it, or `NO_ROW`."""
-    # A product is the fastest way to find it. In two digits, the number is exact in float32.
-    digits = jnp.stack(jnp.divmod(shard.index * len(Z) + jnp.arange(len(Z)), 4096))
-    high, low = shard.sum(dot(digits.astype(Z.dtype), Z)).astype(int)
-    return jnp.where(counts == 1, 4096 * high + low, NO_ROW)
+def census(Z: Array, shard: Shard) -> tuple[Array, Array]:
+    """For each slot: how many rows hold it, and the one that does, or `NO_ROW`."""
+    # A product is the fastest way to both. In two digits, a number is exact in float32.
+    rows = shard.index * len(Z) + jnp.arange(len(Z))
+    digits = jnp.stack([jnp.ones_like(rows), *jnp.divmod(rows, 4096)]).astype(Z.dtype)
+    counts, high, low = shard.sum(dot(digits, Z).astype(int))
+    return counts, jnp.where(counts == 1, 4096 * high + low, NO_ROW)
 
 
 def places(rows: Array, length: int, shard: Shard) -> Array:
@@ -71,7 +72,7 @@ def step(
     log_ratio: Callable[..., Array],
     shard: Shard,
 ) -> Array:
-    """Redraw `rows`, as `sole_rows` gives them, by one Metropolis step for each slot in turn.
+    """Redraw `rows`, as `census` gives them, by one Metropolis step for each slot in turn.
 
     `log_ratio(*statistics, j)` is the log likelihood that a row gains from one more feature of its
     own when it has j. The proposal is the conditional law at j = 0, with the gain capped: otherwise
@@ -96,17 +97,3 @@ def step(
         return rows.at[k].set(jnp.where(accept, pair[1], pair[0]))
 
     return lax.fori_loop(0, slots, visit, rows)
-
-
-def together(rows: Array, dtype: Any) -> Array:
-    """1 where one row holds both slots alone."""
-    return ((rows != NO_ROW) & (rows == rows[:, None])).astype(dtype)
-
-
-def install(
-    Z: Array, A: Array, counts: Array, rows: Array, features: Array, shard: Shard
-) -> tuple[Array, Array, Array]:
-    """Z, A and the counts, with the result of `step` and its features put in."""
-    held, alone = rows != NO_ROW, jnp.arange(len(Z))[:, None] == places(rows, len(Z), shard)
-    A = jnp.where(held[:, None], features, A)
-    return jnp.where(counts > 1, Z, alone), A, jnp.where(counts > 1, counts, held)

@@ -55,7 +55,7 @@ def test_the_bound_is_its_expectation_and_the_fixed_point_its_peak(sticks):
     # The sticks' bound has one more inequality.
     assert -4.5 * error < gap < (np.inf if sticks else 4.5 * error)
 
-    for _ in range(500):
+    for _ in range(5000):
         state = coordinate_ascent.step(problem, state, learn=True)
     slopes = jax.grad(coordinate_ascent.bound, 1)(problem, state)
     assert max(abs(x).max() for x in (slopes.shapes, *slopes.beliefs[1:])) < 0.01

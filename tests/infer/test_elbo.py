@@ -12,7 +12,7 @@ from numpyro_ibp import IBP_ELBO, AutoIBP
 from tests import oracles
 from tests.approximate import gradients, tiny
 
-FAST = {"three_parameter", "stick_breaking", "network", "minibatch", "levels"}
+FAST = {"three_parameter", "minibatch"}
 KEY = jax.random.key(0)
 
 
@@ -33,6 +33,7 @@ def test_other_options_are_unbiased_too(options):
     oracles.assert_mean(*gradients.compare("minibatch", **options))
 
 
+@pytest.mark.slow
 def test_the_noise_of_a_row_does_not_grow_with_the_rows():
     # A score-function estimator's would grow at least tenfold.
     assert gradients.noise_per_row(3000, 50) < 1.2 * gradients.noise_per_row(30)

@@ -106,21 +106,13 @@ LIKELIHOODS = {
     network: ENTRIES,
     centred: ENTRIES,
 }
-# Every prior meets both plans in the quick tests; the other pairs are slow.
-QUICK = {
-    "one": (student, network),
-    "three": (poisson, centred),
-    "sticks": (logistic_transposed, network),
-    "finite": (factor, centred),
-    "given": (student, network),
-    "bernoulli": (poisson, centred),
-}
+QUICK = {"one": (student, network), "sticks": (logistic_transposed,), "bernoulli": (poisson,)}
 
 
 @pytest.mark.parametrize(
     ("prior", "likelihood"),
     [
-        pytest.param(prior, each, marks=[] if each in QUICK[prior] else pytest.mark.slow)
+        pytest.param(prior, each, marks=[] if each in QUICK.get(prior, ()) else pytest.mark.slow)
         for prior, each in itertools.product(PRIORS, LIKELIHOODS)
     ],
 )
@@ -206,6 +198,7 @@ def conjugate_model(prior, likelihood=lambda Z, A: dist.Normal(Z @ A, 0.7).to_ev
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("prior", "marginal"),
     [
@@ -221,6 +214,7 @@ def test_with_continuous_sites_under_nuts(prior, marginal):
     assert enumeration_z(conjugate_model(prior), ROWS, log_posterior, steps=2000) < MAX_Z
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("prior", "sites"),
     [(ibp_of, ["Z", "A"]), pytest.param(sticks_of, ["Z"], marks=pytest.mark.slow)],
@@ -233,6 +227,7 @@ def test_as_a_block_of_numpyros_gibbs(prior, sites):
     assert enumeration_z(model, None, log_posterior, kernel, steps=600) < MAX_Z
 
 
+@pytest.mark.slow
 def test_two_matrices_count_weights_and_a_categorical_site():
     data = np.array([[2.2], [0.4]])
 
@@ -258,6 +253,7 @@ def test_two_matrices_count_weights_and_a_categorical_site():
     assert z_scores(draws.mean(1), expected).max() < MAX_Z
 
 
+@pytest.mark.slow
 def test_gaussian_weights():
     def model():
         Z = numpyro.sample("Z", PRIORS["one"]())

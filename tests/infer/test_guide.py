@@ -97,6 +97,7 @@ def test_training_mends_a_bad_start_and_switches_spare_features_off(batch):
     assert (guide.median(params)["Z"][:, :4] != BLOCKS.Z).mean() < 0.04
 
 
+@pytest.mark.slow
 def test_it_reaches_a_posterior_that_has_independent_entries():
     X = np.array([[0.9, 0.4], [0.2, 1.1], [0.6, -0.3]])
 

@@ -147,6 +147,7 @@ def test_a_run_from_start_to_arviz(plan):
     assert set(arviz.from_numpyro(mcmc).posterior.data_vars) == set(draws)
 
 
+@pytest.mark.slow
 @both_plans
 def test_a_pickled_run_resumes_as_the_original_does(plan):
     mcmc = sampler(MODELS[plan], num_chains=2, chain_method="sequential")
@@ -160,6 +161,7 @@ def test_a_pickled_run_resumes_as_the_original_does(plan):
     assert not np.allclose(before, mcmc.get_samples()["alpha"])
 
 
+@pytest.mark.slow
 def test_parallel_chains():
     script = """
 import jax
@@ -201,6 +203,7 @@ def test_bad_initial_values(given, message):
         IBPGibbs(MODELS["tuned"]).init(KEY, 10, given, (X,), {})
 
 
+@pytest.mark.slow
 def test_traced_data_may_gain_missing_cells():
     mcmc = sampler(MODELS["tuned"], jit_model_args=True)
     for data in (X, cases.hide(X)[0]):
@@ -208,6 +211,7 @@ def test_traced_data_may_gain_missing_cells():
         assert mcmc.get_samples()["noise_scale"].mean() == pytest.approx(cases.NOISE, rel=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("factor", "shift"), [(1e3, 0), (1e-3, 0), (1, 1e3)])
 def test_the_template_at_any_scale(factor, shift):
     mcmc = sampler(MODELS["tuned"])
@@ -217,6 +221,7 @@ def test_the_template_at_any_scale(factor, shift):
     assert draws["noise_scale"].mean() / factor == pytest.approx(cases.NOISE, rel=0.05)
 
 
+@pytest.mark.slow
 @both_plans
 def test_float64_and_deterministic_sites(plan):
     def model(X):
@@ -233,6 +238,7 @@ def test_float64_and_deterministic_sites(plan):
     np.testing.assert_array_equal(draws["counts"], draws["Z"].sum(1))
 
 
+@pytest.mark.slow
 def test_nuts_still_moves_after_a_birth():
     """A metric adapted while the slot was empty would reject nearly everything."""
     kernel = IBPGibbs(NUTS(MODELS["row-parallel"], target_accept_prob=0.85))
@@ -252,6 +258,7 @@ def test_nuts_still_moves_after_a_birth():
     assert np.mean(accepted) > 0.7
 
 
+@pytest.mark.slow
 def test_sticks_stay_with_the_block_that_moves_their_alpha():
     def model():
         alpha = numpyro.sample("alpha", dist.Gamma(2.0, 1.0))
@@ -325,6 +332,7 @@ def test_the_argument_must_be_a_model_or_its_kernel():
             IBPGibbs(wrong)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "stock",
     [

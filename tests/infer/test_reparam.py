@@ -49,6 +49,7 @@ def test_hardened_draws_have_exactly_the_prior_even_when_hot(prior):
     oracles.assert_frequencies(oracles.matrix_index(Z), tiny.prior_probs(prior))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prior", slow_except({"three_parameter"}, tiny.PRIORS))
 def test_nuts_samples_the_relaxed_posterior(prior):
     """NUTS uses the stand-ins' densities, and the reference uses only their draws."""
@@ -161,6 +162,7 @@ def test_stock_autoguides_train(name, prior):
     assert fitted[0, 0] > fitted[2, 0] + 0.3
 
 
+@pytest.mark.slow
 def test_auto_delta_finds_the_relaxed_mode():
     model, prior = tiny.relaxed(0.5), "bernoulli_process"
     svi = SVI(model, autoguide.AutoDelta(model), numpyro.optim.Adam(0.02), Trace_ELBO())
@@ -174,6 +176,7 @@ def test_auto_delta_finds_the_relaxed_mode():
     np.testing.assert_allclose(result.losses[-1], best.fun, atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prior", slow_except({"sticks"}, ["sticks", "beta_process"]))
 def test_weights_alone_run_under_plain_nuts(prior):
     counts, rows = np.array([4, 1]), 5

@@ -140,6 +140,7 @@ def joint_z(
     return z_scores(np.asarray(means, float) - reference, 0).max()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("prior", "missing"),
     [("three_parameter", False), ("ibp", True), ("finite", False), ("stick_breaking", False)],

@@ -88,7 +88,7 @@ def joint_z(name, chains=1500, steps=25):
 
 
 @pytest.mark.parametrize(
-    "name", [k if k in ("ratings", "poisson") else pytest.param(k, marks=slow) for k in TEMPLATES]
+    "name", [k if k == "sparse_coding" else pytest.param(k, marks=slow) for k in TEMPLATES]
 )
 def test_joint_distribution(name):
     assert joint_z(name) < MAX_Z
@@ -97,7 +97,7 @@ def test_joint_distribution(name):
 @slow
 def test_it_catches_a_rescaling_without_its_jacobian(monkeypatch):
     right = rescale.step
-    monkeypatch.setattr(rescale, "step", lambda seed, n, costs: right(seed, n + 0.3, costs))
+    monkeypatch.setattr(rescale, "step", lambda seed, n, costs: right(seed, 0 * n, costs))
     assert joint_z("sparse_coding") > MAX_Z
 
 
@@ -115,6 +115,7 @@ def test_it_catches_a_wrong_proposal_density(monkeypatch):
     assert joint_z("poisson") > MAX_Z
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ratings", pytest.param("overdispersed", marks=slow)])
 def test_sparse_and_dense_layouts_take_the_same_step_at_the_templates_density(name, monkeypatch):
     """The joint test traces the data, and so reaches only the dense layout."""

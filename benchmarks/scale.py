@@ -1,0 +1,163 @@
+"""Large data, memory, compilation and traffic. Each measurement has a fresh process.
+
+Run `python -m benchmarks.scale` on an idle machine, or name some of its parts.
+"""
+
+import argparse
+import json
+import os
+import resource
+import subprocess
+import sys
+import time
+from typing import Any
+
+import jax
+import numpy as np
+from numpyro.infer import MCMC, NUTS, DiscreteHMCGibbs
+from scipy import sparse
+
+from benchmarks.timing import describe_machine, seconds
+from numpyro_ibp import IBPGibbs, bitwise, models
+from tests import cases
+from tests.fits import quiet
+from tests.runs.sharded import exchanged
+
+
+def fresh(call: str, **variables: str) -> Any:
+    script = f"import json; from benchmarks import scale; print(json.dumps(scale.{call}))"
+    output = subprocess.check_output([sys.executable, "-c", script], env=os.environ | variables)
+    return json.loads(output.splitlines()[-1])
+
+
+def peak_gigabytes() -> float:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak / 1e9 * (1 if sys.platform == "darwin" else 1024)
+
+
+def tall(rows: int) -> cases.Case:
+    """Like flat, in float32, with no temporary as large as X."""
+    rng = np.random.default_rng(0)
+    A = rng.standard_normal((20, 100), np.float32)
+    X, Z = np.empty((rows, 100), np.float32), np.empty((rows, 20), bool)
+    for part in (slice(first, first + 10_000) for first in range(0, rows, 10_000)):
+        Z[part] = rng.random(Z[part].shape) < 0.2
+        X[part] = Z[part] @ A + cases.NOISE * rng.standard_normal(X[part].shape, np.float32)
+    return cases.Case(X, Z, A)
+
+
+def fit_tall(rows: int) -> list[float]:
+    case, start = tall(rows), time.perf_counter()
+    result = quiet(case.X)
+    figures = time.perf_counter() - start, peak_gigabytes(), result.noise_scale / cases.NOISE - 1
+    return [int(case.found(result.features).sum()), result.num_features, *figures]
+
+
+def iteration_per_row(rows: int) -> float:
+    kernel, X = IBPGibbs(models.gaussian), jax.numpy.asarray(tall(rows).X)
+    state = kernel.init(jax.random.key(0), 0, None, (X,), {})
+    steps = max(5, 2 * 10**6 // rows)
+
+    def loop(state: Any) -> Any:
+        return jax.lax.fori_loop(0, steps, lambda _, state: kernel.sample(state, (X,), {}), state)
+
+    run = jax.jit(loop).lower(state).compile()
+    state = run(state)
+    return float(np.median([seconds(lambda: run(state)) for _ in range(3)]) / steps / rows)
+
+
+def rows() -> None:
+    for count in (10**4, 10**6):
+        found, total, taken, peak, error = fresh(f"fit_tall({count})")
+        print(
+            f"N={count}: {found} of 20 found, {total} in all, noise off by {error:.3%}, "
+            f"{taken:.0f} s, peak {peak:.2f} GB for an X of {count * 400 / 1e9:.3f} GB; "
+            f"an iteration takes {fresh(f'iteration_per_row({count})') * 1e9:.0f} ns a row",
+            flush=True,
+        )
+
+
+def fit_counts(rows: int = 10**5, columns: int = 10**4, topics: int = 10) -> list[float]:
+    """Each row draws eleven words from one or two topics, which leaves a million non-zeros."""
+    rng = np.random.default_rng(0)
+    words = rng.dirichlet(np.full(columns, 0.01), topics)
+    topic = np.take_along_axis(
+        rng.integers(topics, size=(rows, 2)), rng.integers(2, size=(rows, 11)), 1
+    )
+    word = np.empty_like(topic)
+    for k, probs in enumerate(words):
+        word[topic == k] = rng.choice(columns, (topic == k).sum(), p=probs)
+    cells = np.repeat(np.arange(rows), 11), word.ravel()
+    X, start = sparse.csr_array((np.ones(word.size), cells), (rows, columns)), time.perf_counter()
+    result = quiet(X, "poisson", num_warmup=10, num_samples=10)
+    found = cases.Case(X, np.ones((10, topics)), words).found(result.features).sum()
+    return [X.nnz, int(found), result.truncation, time.perf_counter() - start, peak_gigabytes()]
+
+
+def counts() -> None:
+    stored, found, slots, taken, peak = fresh("fit_counts()")
+    print(
+        f"poisson on 100000 × 10000 with {stored} non-zeros, 4 chains of 20 iterations: {found} of "
+        f"10 topics found in {slots} slots, {taken:.0f} s, peak {peak:.2f} GB"
+    )
+
+
+def compile_times(stock: bool) -> list[float]:
+    """Seconds of tracing, lowering and compiling, and the number of programs of a second fit."""
+    events: list[tuple[str, float]] = []
+    jax.monitoring.register_event_duration_secs_listener(lambda e, t, **_: events.append((e, t)))
+
+    def total(*kinds: str) -> float:
+        return sum(taken for event, taken in events if any(kind in event for kind in kinds))
+
+    X = cases.blocks(0).X
+    if stock:
+        kernel = DiscreteHMCGibbs(NUTS(bitwise(cases.textbook)))
+        MCMC(kernel, num_warmup=1, num_samples=1, progress_bar=False).run(jax.random.key(0), X)
+        return [total("backend_compile"), 0]
+    quiet(X)
+    first, before = total("backend_compile"), len(events)
+    quiet(cases.blocks(1).X)
+    return [first, sum("backend_compile" in event for event, _ in events[before:])]
+
+
+def compilation() -> None:
+    runs = np.median([[fresh(f"compile_times({x})") for x in (True, False)] for _ in range(3)], 0)
+    (stock, _), (ours, again) = runs
+    print(f"compilation: stock {stock:.1f} s, fit {ours:.1f} s: {ours / stock:.2f} times")
+    print(f"  a second fit compiles {again:.0f} programs")
+    script = (
+        "from time import perf_counter as t; a = t(); import numpyro; b = t(); import numpyro_ibp; "
+        "print((t() - b) / (b - a))"
+    )
+    shares = [float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(7)]
+    print(f"import numpyro_ibp adds {np.median(shares):.0%} to import numpyro")
+
+
+def bytes_exchanged(model: str) -> list[list[int]]:
+    return [exchanged(model, count) for count in (10_000, 100_001)]
+
+
+def traffic() -> None:
+    for model in ("gaussian", "sparse_coding", "poisson"):
+        small, large = fresh(f"bytes_exchanged({model!r})", JAX_NUM_CPU_DEVICES="4")
+        print(
+            f"{model}: {len(small)} exchanges in the program, of {sum(small)} bytes in all at "
+            f"N=10000; {len(large)} of {sum(large)} bytes at N=100001"
+        )
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (rows, counts, compilation, traffic)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default all")
+    chosen = parser.parse_args().parts or parts
+    if unknown := set(chosen) - set(parts):
+        parser.error(f"unknown parts: {', '.join(sorted(unknown))}")
+    print(describe_machine())
+    for name in chosen:
+        parts[name]()
+
+
+if __name__ == "__main__":
+    main()

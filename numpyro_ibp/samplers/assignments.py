@@ -1,0 +1,140 @@
+"""One Gibbs scan of Z's slots in the linear-Gaussian model, for all rows at once.
+
+With its noise drawn in advance, an entry is on if being on lowers half the squared residual by
+more than a threshold. A row in which no entry would change first does not change at all. So one
+test of every entry finds the rows that stir, and where they are few, only they are scanned.
+"""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from numpyro_ibp import rng
+from numpyro_ibp.likelihoods.cells import dot
+from numpyro_ibp.likelihoods.gaussian import Data, Factors, residual
+from numpyro_ibp.shard import Shard
+
+_FEW = 16  # the rows that stir are few if they are at most one in so many
+_LEAST_ROWS = 2048  # below this, finding them saves less than it costs to compile
+
+
+def step(
+    seed: rng.Seed,
+    data: Data,
+    factors: Factors,
+    counts: Array,
+    noise_scale: Array,
+    logits: Array,
+    shard: Shard,
+) -> tuple[Array, Array]:
+    """Returns Z and each row's squared residual, given each slot's weight as a logit.
+
+    A slot that would become empty keeps its rows, and an empty one stays empty: births and deaths
+    are another step.
+    """
+    Z, seed = factors.Z, shard.own(seed)
+    (length, slots), logits = Z.shape, jnp.where(counts > 0, logits, -jnp.inf)
+    places = jnp.arange(slots, dtype=jnp.uint32)
+    scan = _scan_complete if data.observed is None else _scan_missing
+
+    def thresholds(rows: Array) -> Array:
+        noise = rng.logistic_at(seed, rows.astype(jnp.uint32)[:, None] * slots + places)
+        real = rows[:, None] < (length if shard.size is None else shard.size)
+        return jnp.where(real, -(noise_scale**2) * (logits + noise), jnp.inf)
+
+    def all_rows() -> tuple[Array, Array]:
+        return scan(data, factors, thresholds(jnp.arange(length)), jnp.zeros(slots), shard)
+
+    def few_rows() -> tuple[Array, Array]:
+        (rows,) = jnp.nonzero(stirred, size=length // _FEW, fill_value=length)
+        X, observed, squares, old = (
+            None if x is None else x.at[rows].get(mode="fill", fill_value=0)
+            for x in (data.X, data.observed, data.row_squares, Z)
+        )
+        part = data._replace(X=X, observed=observed, row_squares=squares)
+        others = counts - shard.sum(old.sum(0)).astype(counts.dtype)
+        new, changed = scan(part, factors._replace(Z=old), thresholds(rows), others, shard)
+        return Z.at[rows].set(new, mode="drop"), errors.at[rows].set(changed, mode="drop")
+
+    if length < _LEAST_ROWS:
+        Z, errors = all_rows()
+    else:
+        errors = _errors_at_rest(data, factors, thresholds(jnp.arange(length)))
+        stirred = jnp.isinf(errors)
+        Z, errors = lax.cond(shard.sum(1 * (stirred.sum() > length // _FEW)), all_rows, few_rows)
+    if data.observed is None:
+        # The errors came from differences of products, which cancel when the noise is faint.
+        size = data.row_squares.mean() + (factors.offset**2).sum()
+        errors = lax.cond(
+            jnp.finfo(Z.dtype).eps * size < 4e-3 * noise_scale**2,
+            lambda: errors,
+            lambda: (residual(data, factors._replace(Z=Z)) ** 2).sum(1),
+        )
+    return Z, shard.real(errors)
+
+
+def _without_features(data: Data, offset: Array) -> Array:
+    return data.row_squares - 2 * dot(data.X, offset) + dot(offset, offset)
+
+
+def _errors_at_rest(data: Data, factors: Factors, threshold: Array) -> Array:
+    """Each row's squared residual, or infinity if one of its entries would change."""
+    Z, A, offset = factors
+    if data.observed is None:
+        gram = dot(A, A.T)
+        alone, overlap = dot(data.X, A.T) - dot(A, offset), dot(Z, gram)
+        gain = alone - overlap + (Z - 0.5) * jnp.diag(gram)
+        base, terms = _without_features(data, offset), Z * (overlap - 2 * alone)
+    else:
+        R = residual(data, factors)
+        gain = dot(R, A.T) + (Z - 0.5) * dot(data.observed, (A**2).T)
+        base, terms = (R**2).sum(1), jnp.zeros(())
+    return base + jnp.where((gain > threshold) == (Z > 0), terms, jnp.inf).sum(1)
+
+
+def _scan_complete(
+    data: Data, factors: Factors, threshold: Array, others: Array, shard: Shard
+) -> tuple[Array, Array]:
+    """The scan as the solution of a triangular system. `others` counts holders in other rows.
+
+    Slot k depends on the new slots before it and the old ones after it. Substituting all slots at
+    once settles at least one more slot a round, and ends on the very matrix that the scan gives.
+    It takes as many rounds as the longest chain of flips in one row, which is far fewer than there
+    are slots, and each round is one matrix product.
+    """
+    old, A, offset = factors
+    gram = dot(A, A.T)
+    alone = dot(data.X, A.T) - (dot(A, offset) + jnp.diag(gram) / 2)
+    margin = alone - dot(old, jnp.tril(gram, -1)) - threshold
+    earlier = jnp.triu(gram, 1)
+
+    def substitute(carry: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
+        rounds, Z, _, _ = carry
+        overlap = dot(Z, earlier)
+        new = (margin > overlap).astype(Z.dtype)
+        new = jnp.where(others + shard.sum(new.max(0)) > 0, new, old)
+        return rounds + 1, new, overlap, shard.sum(abs(new - Z).max()) > 0
+
+    _, Z, overlap, _ = lax.while_loop(
+        lambda carry: carry[3] & (carry[0] <= old.shape[1]),
+        substitute,
+        (jnp.array(0), old, old, jnp.array(True)),
+    )
+    base = _without_features(data, offset)
+    return Z, base - 2 * (Z * (alone - overlap)).sum(1)
+
+
+def _scan_missing(
+    data: Data, factors: Factors, threshold: Array, others: Array, shard: Shard
+) -> tuple[Array, Array]:
+    """Every row has a Gram matrix of its own, so this walks the slots and keeps the residual."""
+    (Z, A, _), observed = factors, data.observed
+    threshold = threshold - (Z - 0.5) * dot(observed, (A**2).T)
+
+    def visit(R: Array, slot: tuple[Array, ...]) -> tuple[Array, Array]:
+        old, feature, threshold, others = slot
+        new = (dot(R, feature) > threshold).astype(R.dtype)
+        new = jnp.where(others + shard.sum(new.max()) > 0, new, old)
+        return R - observed * jnp.outer(new - old, feature), new
+
+    R, slots = lax.scan(visit, residual(data, factors), (Z.T, A, threshold.T, others))
+    return slots.T, (R**2).sum(1)
