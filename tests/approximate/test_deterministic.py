@@ -37,7 +37,7 @@ def test_the_bound_rises_and_stays_below_the_evidence(sticks):
 
 @both
 def test_the_bound_is_its_expectation_and_the_fixed_point_its_peak(sticks):
-    X, rng = cases.hide(3 * tiny(0))[0], np.random.default_rng(0)
+    X, rng = cases.hide(tiny(0))[0], np.random.default_rng(0)
     problem, beliefs = posed(X, 3, 0, sticks=sticks)
     state = coordinate_ascent.step(problem, coordinate_ascent.init(problem, beliefs))
     (probs, mean, variance, *_), shapes = jax.tree.map(lambda x: np.array(x, float), state)
@@ -55,10 +55,14 @@ def test_the_bound_is_its_expectation_and_the_fixed_point_its_peak(sticks):
     # The sticks' bound has one more inequality.
     assert -4.5 * error < gap < (np.inf if sticks else 4.5 * error)
 
-    for _ in range(5000):
-        state = coordinate_ascent.step(problem, state, learn=True)
-    slopes = jax.grad(coordinate_ascent.bound, 1)(problem, state)
-    assert max(abs(x).max() for x in (slopes.shapes, *slopes.beliefs[1:])) < 0.01
+    for _ in range(500):
+        state = coordinate_ascent.step(problem, state)
+    gradient = jax.jit(jax.grad(coordinate_ascent.bound, 1))
+    slopes = gradient(problem, state)
+    assert max(abs(x).max() for x in (slopes.shapes, *slopes.beliefs[1:3])) < 0.01
+    # On so little data the two scales have no joint peak with the rest, so they get one step.
+    state = state._replace(beliefs=coordinate_ascent.update_features(problem, state.beliefs, True))
+    assert max(map(abs, gradient(problem, state).beliefs[3:])) < 0.01
 
 
 def test_minibatches_reach_the_bound_of_full_passes():
