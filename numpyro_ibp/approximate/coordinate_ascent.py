@@ -107,7 +107,7 @@ def update_features(
     pull = (weight * dot((beliefs.probs**2).T, observed) - best) * beliefs.mean
 
     def visit(carry: tuple[Array, ...], slot: tuple[Array, ...]) -> tuple[tuple[Array, ...], Array]:
-        R = carry[0] - observed * jnp.outer(*carry[1:])  # the last slot's change
+        R = carry[0] - observed * jnp.outer(carry[1], carry[2])  # the last slot's change
         probs, pull, precision = slot
         step = rate * (weight * dot(probs, R) + pull) / precision
         return (R, probs, step), step
