@@ -6,11 +6,12 @@ Run `python -m benchmarks.approximate`, or name some of its parts.
 import argparse
 
 import numpy as np
+from scipy import special
 
 from benchmarks.timing import describe_machine
-from numpyro_ibp import fit
 from tests import cases
 from tests.approximate import gradients, textbook, tiny
+from tests.fits import quiet
 
 TEMPERATURES = (1.0, 0.5, 0.2, 0.1, 0.05, 0.02)
 
@@ -20,9 +21,10 @@ def bias(seeds: range) -> None:
     print("temperature:", *TEMPERATURES, "and 1e-06, which shows the Monte Carlo error")
     for prior in list(tiny.PRIORS)[:-1]:
         exact, cells = tiny.posterior(prior), []
+        # The temperature only divides the logits, so one set of draws serves them all.
+        logits = 10 * special.logit(tiny.relaxed_prior_draws(prior, 10.0, 500_000).astype(float))
         for temperature in (*TEMPERATURES, 1e-6):
-            draws = tiny.relaxed_prior_draws(prior, temperature, 1_000_000)
-            error = tiny.hardened_posterior(draws) - exact
+            error = tiny.hardened_posterior(special.expit(logits / temperature)) - exact
             entries = np.tensordot(error, tiny.MATRICES, 1)
             cells.append(f"{abs(error).sum() / 2:.3f} ({abs(entries).max():.3f})")
         print(prior, *cells, sep=" | ", flush=True)
@@ -69,7 +71,7 @@ def _fits(method: str, seeds: range) -> None:
         solved, counts, noise = 0, [], 0.0
         for seed in seeds:
             case = make(seed)
-            result = fit(case.X, method=method, seed=seed, progress_bar=False)
+            result = quiet(case.X, method=method, seed=seed)
             solved += case.found(result.features).all()
             counts.append(result.num_features)
             noise = max(noise, abs(result.noise_scale / cases.NOISE - 1))

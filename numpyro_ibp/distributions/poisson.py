@@ -45,9 +45,9 @@ class PoissonFactors(Factors):
         self.overdispersion: Any = None if overdispersion is None else as_array(overdispersion)
         check_positive("background", background)
         check_positive("exposure", self.exposure)
-        for name, value in (("A", A), ("weights", weights)):
-            if value is not None:
-                check_between(name, value, 0, np.inf)
+        for name, factor in (("A", A), ("weights", weights)):
+            if factor is not None:
+                check_between(name, factor, 0, np.inf)
         if overdispersion is not None:
             check_positive("overdispersion", self.overdispersion)
         super().__init__(Z, A, weights, background, validate_args, background=background)

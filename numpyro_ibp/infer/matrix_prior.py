@@ -110,9 +110,10 @@ class MatrixPrior(NamedTuple):
         fn = self.fn
         if self.sticks is not None:
             return -jnp.expm1(-fn.num_rows * fn.alpha * jnp.exp(self.sticks[-1]))
-        if not isinstance(fn, IBP | FiniteIBP):
+        if not isinstance(fn, IBP | FiniteIBP | StickBreakingIBP):
             return jnp.zeros(())
-        rate = feature_rate(fn.num_rows, fn.alpha, fn.beta, getattr(fn, "discount", 0.0))
+        beta, discount = getattr(fn, "beta", 1.0), getattr(fn, "discount", 0.0)
+        rate = feature_rate(fn.num_rows, fn.alpha, beta, discount)
         k = np.arange(fn.truncation + 1)
         return jnp.maximum(-jnp.expm1(logsumexp(k * jnp.log(rate) - gammaln(k + 1)) - rate), 0)
 

@@ -109,5 +109,5 @@ def scalars(trace: Trace, Z: str) -> Values:
         "num_features": (counts > 0).sum(),
         "log_density": sum(terms.values()),
         "log_likelihood": sum(terms[k] for k, site in sites.items() if site["is_observed"]),
-        "tail_mass": MatrixPrior.start(fn, counts).tail_mass(),
+        "tail_mass": MatrixPrior(fn, counts).tail_mass(),
     }

@@ -5,6 +5,7 @@ more than a threshold. A row in which no entry would change first does not chang
 test of every entry finds the rows that stir, and where they are few, only they are scanned.
 """
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -46,9 +47,9 @@ def step(
 
     def few_rows() -> tuple[Array, Array]:
         (rows,) = jnp.nonzero(stirred, size=length // _FEW, fill_value=length)
-        X, observed, squares, old = (
-            None if x is None else x.at[rows].get(mode="fill", fill_value=0)
-            for x in (data.X, data.observed, data.row_squares, Z)
+        X, observed, squares, old = jax.tree.map(
+            lambda x: jnp.asarray(x).at[rows].get(mode="fill", fill_value=0),
+            (data.X, data.observed, data.row_squares, Z),
         )
         part = data._replace(X=X, observed=observed, row_squares=squares)
         others = counts - shard.sum(old.sum(0)).astype(counts.dtype)
@@ -128,6 +129,7 @@ def _scan_missing(
 ) -> tuple[Array, Array]:
     """Every row has a Gram matrix of its own, so this walks the slots and keeps the residual."""
     (Z, A, _), observed = factors, data.observed
+    assert observed is not None
     threshold = threshold - (Z - 0.5) * dot(observed, (A**2).T)
 
     def visit(R: Array, slot: tuple[Array, ...]) -> tuple[Array, Array]:

@@ -127,7 +127,7 @@ def step(
         prior = Gamma(priors["V"].shape, priors["V"].rate / data.exposure)
         weights = jnp.where(old, held[:-1], prior.draw(shard.own(seeds[1]), weights.shape))
 
-    def visit_rows(carry: tuple[Array, Array], k: Array) -> tuple[Any, tuple[Array, Array]]:
+    def visit_rows(carry: Any, k: Any) -> tuple[Any, Any]:
         (rate, counts), weight = carry, weights[k]
         slot = _Slot(side, side.other(features[k]), costs[k], overdispersion, lambda parts: parts)
         sign = jnp.where(old[k], -1, 1)

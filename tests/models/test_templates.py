@@ -35,9 +35,8 @@ def test_a_fit_finds_the_planted_features_and_answers_every_question(model, tmp_
     weights = result.transform(case.X[:60], weighted=True)
     assert (weights - result.weights[:60]).std() < 0.2 * weights.std()
     lower, upper = result.feature_interval()
-    assert (
-        (lower <= result.features + 1e-9).mean() > 0.95 < (result.features <= upper + 1e-9).mean()
-    )
+    # A loading that is nearly always zero has the interval [0, 0], and a mean just off it.
+    assert ((lower - 0.05 <= result.features) & (result.features <= upper + 0.05)).mean() > 0.95
 
     new = result.sample_predictive(100, num_rows=100).reshape(-1, columns)
     covariance = result.covariance()

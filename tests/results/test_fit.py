@@ -33,7 +33,7 @@ def test_transform_agrees_with_the_assignments_and_finds_new_rows(flat):
 def test_intervals_cover_what_they_say(flat):
     X, hidden = FLAT.X[TRAIN], cases.hide(FLAT.X[TRAIN])[1]
     lower, upper = flat.impute_interval()
-    assert 0.88 <= ((lower <= X) & (X <= upper))[hidden].mean() <= 0.92
+    assert 0.88 <= ((lower <= X) & (upper >= X))[hidden].mean() <= 0.92
     lower, upper = (in_true_order(flat, bound.T).T for bound in flat.feature_interval())
     assert 0.87 <= ((lower <= FLAT.A) & (upper >= FLAT.A)).mean() <= 0.93
 

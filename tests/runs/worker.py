@@ -1,4 +1,4 @@
-"""One of two processes of a distributed fit: `python -m tests.runs.worker PORT RANK FOLDER MODEL`."""
+"""One of a fit's two processes: `python -m tests.runs.worker PORT RANK FOLDER MODEL`."""
 
 import os
 import signal

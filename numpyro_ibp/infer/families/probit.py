@@ -48,7 +48,14 @@ class Probit(Family):
         priors, _, odds, shard = given
         latent = probit.draw_latent(shard.own(seeds[0]), data.values, _predictor(state))
         state, counts, _ = weighted_gibbs.step(
-            seeds[1:], data._replace(values=latent), state, counts, priors, jnp.ones(()), odds, shard
+            seeds[1:],
+            data._replace(values=latent),
+            state,
+            counts,
+            priors,
+            jnp.ones(()),
+            odds,
+            shard,
         )
         return state, counts, self.summarise(data, state, None, shard)
 
