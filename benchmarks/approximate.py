@@ -11,7 +11,6 @@ from scipy import special
 from benchmarks.timing import describe_machine
 from tests import cases
 from tests.approximate import gradients, textbook, tiny
-from tests.fits import quiet
 
 TEMPERATURES = (1.0, 0.5, 0.2, 0.1, 0.05, 0.02)
 
@@ -66,32 +65,8 @@ def minibatch(seeds: range) -> None:
     _guide(seeds, "Adam(0.05), 100 rows a step", 0.05, 100)
 
 
-def _fits(method: str, seeds: range) -> None:
-    for make in (cases.blocks, cases.flat):
-        solved, counts, noise = 0, [], 0.0
-        for seed in seeds:
-            case = make(seed)
-            result = quiet(case.X, method=method, seed=seed)
-            solved += case.found(result.features).all()
-            counts.append(result.num_features)
-            noise = max(noise, abs(result.noise_scale / cases.NOISE - 1))
-        print(
-            f"fit by {method} on {make.__name__}: all found on {solved} of {len(seeds)} seeds, "
-            f"num_features {counts}, noise off by at most {noise:.1%}",
-            flush=True,
-        )
-
-
-def nuts(seeds: range) -> None:
-    _fits("nuts", seeds)
-
-
-def svi(seeds: range) -> None:
-    _fits("svi", seeds)
-
-
 def main() -> None:
-    parts = {f.__name__: f for f in (bias, gradient, mean_field, guide, minibatch, nuts, svi)}
+    parts = {f.__name__: f for f in (bias, gradient, mean_field, guide, minibatch)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default all")
     parser.add_argument("--seeds", type=int, default=10)

@@ -8,10 +8,8 @@ errors    EP's and mean field's marginals against the enumerated ones
 
 import argparse
 import time
-import warnings
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,20 +17,15 @@ import numpy as np
 from sklearn.datasets import load_digits
 
 from benchmarks.timing import describe_machine, side_by_side
-from numpyro_ibp import Fit, fit
 from numpyro_ibp.likelihoods.gaussian import Factors, Scales
 from numpyro_ibp.runs.methods import METHODS
 from numpyro_ibp.samplers import collapsed_gibbs, slots
 from tests import cases
+from tests.fits import quiet
 from tests.linear_gaussian import marginal_errors
 
 SAMPLERS = ("gibbs", "collapsed", "slice", "nuts")
 DIGITS = {"truncation": 32, "num_chains": 1}  # left to grow, every method would take minutes
-
-
-def quiet_fit(X: np.ndarray, method: str, **options: Any) -> Fit:
-    with warnings.catch_warnings(action="ignore", category=UserWarning):
-        return fit(X, method=method, progress_bar=False, **options)
 
 
 def data_sets() -> Iterator[tuple[str, np.ndarray, cases.Case | None, dict[str, int]]]:
@@ -51,7 +44,7 @@ def table(methods: list[str]) -> None:
         for method in methods:
             jax.clear_caches()  # so that every time includes compiling
             start = time.perf_counter()
-            result = quiet_fit(seen, method, **options)
+            result = quiet(seen, method=method, **options)
             seconds = time.perf_counter() - start
             found = "" if case is None else f"{case.found(result.features).sum()} of {len(case.A)}"
             error = np.sqrt(((result.impute() - X)[hidden] ** 2).mean())
@@ -70,7 +63,7 @@ def recovery(methods: list[str]) -> None:
     for method in methods:
         for make in (cases.blocks, cases.flat):
             found = [
-                case.found(quiet_fit(case.X, method, seed=seed).features)
+                case.found(quiet(case.X, method=method, seed=seed).features)
                 for seed, case in enumerate(map(make, range(10)))
             ]
             print(

@@ -25,7 +25,7 @@ def test_blocks_with_missing_cells_in_other_units(method):
     assert abs(result.noise_scale / 1000 / cases.NOISE - 1) < 0.05
     truth = BLOCKS.Z @ BLOCKS.A
     error = ((result.impute() + 5000) / 1000 - truth)[hidden]
-    assert error.std() < 0.5 * (truth - truth.mean(0)).std()
+    assert error.std() < 1.15 * (run(X, "gibbs", num_chains=1).impute() - truth)[hidden].std()
 
 
 def fixed_weights(rows, slots):

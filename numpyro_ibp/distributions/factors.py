@@ -125,7 +125,8 @@ class Factors(Distribution):
 
     @validate_sample
     def log_prob(self, value: Any) -> Array:
-        return self.cell_log_prob(value).sum((-2, -1))
+        terms = Factors.cell_log_prob if sparse.issparse(value) else type(self).cell_log_prob
+        return terms(self, value).sum((-2, -1))
 
 
 class GaussianFactors(Factors):

@@ -1,12 +1,17 @@
 """The likelihood of the `ratings` template."""
 
+import math
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from scipy import sparse
 
 from numpyro_ibp.distributions.factors import GaussianFactors
 from numpyro_ibp.likelihoods.cells import dot, from_sparse, masked
+
+_MAX_DENSE = 2**24  # cells
 
 
 class RatingFactors(GaussianFactors):
@@ -28,6 +33,13 @@ class RatingFactors(GaussianFactors):
 
     def predictor(self) -> Array:
         return dot(self._held(), self._features()) + self.row_offset[..., None] + self.offset
+
+    def cell_log_prob(self, value: Any) -> Array:
+        # Summed by person, the terms would hide that each item's row of Y has terms of its own.
+        if sparse.issparse(value) and math.prod(value.shape) <= _MAX_DENSE:
+            stored, value = value.tocoo(), np.full(value.shape, np.nan)
+            value[stored.coords] = stored.data
+        return super().cell_log_prob(value)
 
     def _sparse_rows(self, value: Any) -> Array:
         side = from_sparse(value).rows

@@ -1,6 +1,7 @@
 """What the chains of `fit`'s other methods share."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
+from scipy import sparse
 
 from numpyro_ibp import rng
 from numpyro_ibp.infer.families.base import SLOT_AXES
@@ -15,7 +17,29 @@ from numpyro_ibp.infer.program import Program, Values, log_prob
 from numpyro_ibp.infer.tuned import TunedPlan
 from numpyro_ibp.runs.draws import Chain, Draw, describe, scalars
 from numpyro_ibp.runs.ensemble import unpack
-from numpyro_ibp.runs.job import Schedule
+from numpyro_ibp.runs.job import Job, Schedule
+
+
+@dataclass(frozen=True)
+class Outline:
+    """A job as compiled code sees it. Dense data stays an argument, so fits can share code."""
+
+    identity: Any
+    plan: TunedPlan
+    fixed: Program = field(compare=False)
+
+    @classmethod
+    def of(cls, job: Job, truncation: int) -> tuple["Outline", Any]:
+        """The outline, and the data to pass to its `program`."""
+        program, plan = job.program(truncation), job.plan(truncation)
+        if sparse.issparse(job.X) or any(map(np.ndim, job.arguments.values())):
+            return cls(object(), plan, program), None
+        X = jnp.asarray(job.X, float)
+        identity = job.model, tuple(sorted(program.kwargs.items())), X.shape, X.dtype
+        return cls(identity, plan, replace(program, args=(np.broadcast_to(0.0, X.shape),))), X
+
+    def program(self, X: Any) -> Program:
+        return self.fixed if X is None else replace(self.fixed, args=(X,))
 
 
 def next_key(generator: np.random.Generator) -> Array:

@@ -1,6 +1,6 @@
 """`fit(method="svi")`: train `AutoIBP` from each start, and draw from it."""
 
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -22,20 +22,24 @@ _FIRST_RATE, _LAST_RATE = 0.1, 0.005
 _STAGE = 50  # steps between reports of progress
 
 
-def chains(
-    job: Job, truncation: int, states: list[Values], rng: np.random.Generator, schedule: Schedule
-) -> list[Chain]:
-    program, plan = job.program(truncation), job.plan(truncation)
-    model, kinds = partial(program.model, job.X, **program.kwargs), site_kinds(program)
+@lru_cache(maxsize=2)
+def _compiled(outline: approximate.Outline, num_steps: int) -> tuple[Any, Any, Any]:
+    plan, kinds = outline.plan, site_kinds(outline.fixed)
+
+    def model(X: Any) -> None:
+        program = outline.program(X)
+        program.model(*program.args, **program.kwargs)
+
     guide, elbo = AutoIBP(model), IBP_ELBO()
 
     def rate(step: Array) -> Array:
-        return _FIRST_RATE * (_LAST_RATE / _FIRST_RATE) ** (step / max(schedule.num_warmup, 1))
+        return _FIRST_RATE * (_LAST_RATE / _FIRST_RATE) ** (step / max(num_steps, 1))
 
     adam = Adam(rate)
 
     @jax.jit
-    def begin(key: Array, values: Values) -> tuple[Any, Values]:
+    def begin(key: Array, values: Values, X: Any) -> tuple[Any, Values]:
+        program = outline.program(X)
         values = approximate.completed(key, plan, program, values)
         trace = program.trace(values)
         free = {k: unconstrain(trace[k]) for k, kind in kinds.items() if kind == "continuous"}
@@ -61,9 +65,9 @@ def chains(
         return found
 
     @jax.jit
-    def advance(key: Array, state: Any, start: Values, steps: int) -> Any:
+    def advance(key: Array, state: Any, start: Values, steps: int, X: Any) -> Any:
         def loss(moves: Values, key: Array) -> Array:
-            return elbo.loss(key, parameters(moves, start), model, guide)
+            return elbo.loss(key, parameters(moves, start), model, guide, X)
 
         def step(i: Array, state: Any) -> Any:
             slopes = jax.grad(loss)(adam.get_params(state), jax.random.fold_in(key, i))
@@ -72,18 +76,29 @@ def chains(
         return jax.lax.fori_loop(0, steps, step, state)
 
     @jax.jit
-    def draw(key: Array, state: Any, start: Values) -> Any:
-        values = guide.sample_posterior(key, parameters(adam.get_params(state), start))
-        return approximate.record(plan, program, values)
+    def draw(key: Array, state: Any, start: Values, X: Any) -> Any:
+        values = guide.sample_posterior(key, parameters(adam.get_params(state), start), X)
+        return approximate.record(plan, outline.program(X), values)
+
+    return begin, advance, draw
+
+
+def chains(
+    job: Job, truncation: int, states: list[Values], rng: np.random.Generator, schedule: Schedule
+) -> list[Chain]:
+    outline, X = approximate.Outline.of(job, truncation)
+    begin, advance, draw = _compiled(outline, schedule.num_warmup)
+    key = partial(approximate.next_key, rng)
 
     def run(packed: Values) -> Chain:
-        key = partial(approximate.next_key, rng)
-        state, start = begin(key(), approximate.start_values(plan, program, packed))
+        state, start = begin(
+            key(), approximate.start_values(outline.plan, outline.fixed, packed), X
+        )
         for done in range(0, schedule.num_warmup, _STAGE):
             steps = min(_STAGE, schedule.num_warmup - done)
-            state = jax.block_until_ready(advance(key(), state, start, steps))
+            state = jax.block_until_ready(advance(key(), state, start, steps, X))
             schedule.progress(steps)
-        draws = (draw(key(), state, start) for _ in range(schedule.num_samples))
+        draws = (draw(key(), state, start, X) for _ in range(schedule.num_samples))
         return approximate.collect(draws, schedule)
 
     return [run(packed) for packed in states]

@@ -82,8 +82,8 @@ METHODS = {
     "gibbs": Method(300, 500, 4),
     "collapsed": _gaussian(100, 200, 2, collapsed.variant),
     "slice": _gaussian(300, 500, 4, slice_kernel.variant, priors=(IBP,)),
-    "nuts": Method(100, 100, 2, chains=relaxed.chains, gibbs_first=100),
-    "svi": Method(1000, 100, 2, chains=mean_field.chains, gibbs_first=100),
+    "nuts": Method(50, 100, 2, chains=relaxed.chains, gibbs_first=100),
+    "svi": Method(500, 100, 2, chains=mean_field.chains, gibbs_first=100),
     "variational": _gaussian(
         200,
         100,
