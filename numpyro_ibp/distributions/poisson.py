@@ -51,14 +51,9 @@ class PoissonFactors(Factors):
         if overdispersion is not None:
             check_positive("overdispersion", self.overdispersion)
         super().__init__(Z, A, weights, background, validate_args, background=background)
-        for name, value, shapes in (
-            ("exposure", self.exposure, [(), self.event_shape[:1]]),
-            ("overdispersion", self.overdispersion, [()]),
-        ):
-            if np.shape(value) not in shapes:
-                raise ValueError(
-                    f"{name} must have a shape in {shapes}, but has shape {np.shape(value)}."
-                )
+        for name, allowed in (("exposure", [(), self.event_shape[:1]]), ("overdispersion", [()])):
+            if (shape := np.shape(getattr(self, name))) not in allowed:
+                raise ValueError(f"{name} must have a shape in {allowed}, but has shape {shape}.")
 
     @property
     def background(self) -> Array:
