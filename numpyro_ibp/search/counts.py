@@ -12,6 +12,7 @@ from numpyro_ibp.search.score import Matrix
 from numpyro_ibp.search.spectral import leading, sparse_rotation
 
 _MAX_COUNTS = 2**18  # the search sees a sample of the rows of larger data
+_LARGE = 50  # a median count above which multiplicative updates are too rough
 _TINY = 1e-12
 
 
@@ -49,6 +50,25 @@ class _Table:
                 A[:] = np.maximum(A * (ratios.T @ H) / self.column_costs(H), _TINY)
                 costs = self.row_costs(A)
 
+    def refine(self, H: Matrix, A: Matrix, locked: bool) -> None:
+        """A Newton step for each row and then each column, within their bounds.
+
+        Large counts show the slightest misfit, which a sampler would patch with new features.
+        """
+        for own, other, by_rows in ((H, A, True), (A, H, False)):
+            rates = self.rates(H, A)
+            first, second = (self.like(self.X.data / rates**power) for power in (1, 2))
+            first, second = (first, second) if by_rows else (first.T, second.T)
+            slope = first @ other - (self.row_costs(A) if by_rows else self.column_costs(H))
+            gram = np.stack([second @ (other * slot[:, None]) for slot in other.T])
+            least, free = 0 * own if by_rows else own / 10, (own > 0) | (not locked)
+            for k in [*range(own.shape[1] - by_rows)] * 30:
+                curvature = gram[k, :, k]
+                step = np.divide(slope[:, k], curvature, out=0 * curvature, where=curvature > 0)
+                step = np.maximum(step * free[:, k], least[:, k] - own[:, k])
+                own[:, k] += step
+                slope -= gram[k] * step[:, None]
+
     def thin(self, H: Matrix, A: Matrix) -> None:
         """Set to zero each weight that gains its row less than one nat."""
         rates, costs, (rows, columns) = self.rates(H, A), self.row_costs(A), self.cells
@@ -59,7 +79,7 @@ class _Table:
             rates -= part * (gain < 1)[rows]
 
 
-def _scores(rng: np.random.Generator, table: _Table, limit: int) -> Matrix:
+def _scores(rng: np.random.Generator, table: _Table, exposure: Matrix, limit: int) -> Matrix:
     """How much each row has of each direction that stands above the noise."""
     X, missing = table.X, table.missing
     r, c = np.ones((X.shape[0], 1)), np.ones((X.shape[1], 1))
@@ -81,7 +101,9 @@ def _scores(rng: np.random.Generator, table: _Table, limit: int) -> Matrix:
     if scores.shape[1] == 1:
         return scores[:, :0]
     # The background is the same in every row, so centring takes it out.
-    U = np.linalg.svd(scores - scores.mean(0), full_matrices=False)[0]
+    scores /= exposure[:, None]
+    U, values, _ = np.linalg.svd(scores - scores.mean(0), full_matrices=False)
+    U = U[:, : len(values) - (values[-1] < 0.3 * np.linalg.svd(scores, compute_uv=False)[-1])]
     scores = U @ sparse_rotation(rng, U, 3)
     return np.maximum(scores - np.median(scores, axis=0), 0)[:, :limit]
 
@@ -116,11 +138,17 @@ def find(
         return start | extend(X, missing, exposure, start)
 
     table = _Table(X, missing)
-    scores = _scores(rng, table, limit) / exposure[:, None]
+    scores = _scores(rng, table, exposure, limit)
     H = _with_background(scores / (scores.mean(0) + _TINY) + 0.02, exposure)
     A = (X.T @ H + 0.01) / (table.column_costs(H) + 0.01) / H.shape[1]
     for passes in (60, 20, 20):
         table.fit(H, A, passes)
+        table.thin(H, A)
+    if X.nnz and np.median(X.data) > _LARGE:
+        # A slightly wider cone of features fits as well, with a trace of each in every row.
+        H[:, :-1] *= H[:, :-1] > 0.1 * ((H**2).sum(0) / (H.sum(0) + _TINY))[:-1]
+        for turn in range(30):
+            table.refine(H, A, locked=turn < 20)
         table.thin(H, A)
     state = _state(H, exposure)
     counts = state["Z"].sum(0)

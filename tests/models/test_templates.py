@@ -107,7 +107,7 @@ def test_empty_constant_and_missing_rows_and_columns(model):
 def test_counts_near_a_million():
     case = planted.poisson(0, level=1e6)
     result = quiet(case.X, "poisson", num_chains=1)
-    assert case.found(result.features).all()
+    assert case.found(result.features).all() and result.truncation == 32
     assert ((case.X - result.impute()) / np.sqrt(result.impute())).std() < 1.5
 
 
@@ -120,7 +120,8 @@ def test_exposure_and_overdispersion_are_taken_apart_from_the_features():
     result = quiet(X, "poisson", num_samples=100, **options)
     assert case.found(result.features).all()
     assert result.overdispersion == pytest.approx(2, rel=0.1)
-    assert result.offset.mean() == pytest.approx(0.5, rel=0.2)
+    rates = result.impute() / exposure[:, None]
+    assert rates[~case.Z.any(1)].mean() == pytest.approx(0.5, rel=0.2)
     with pytest.raises(ValueError, match="Pass exposure"):
         result.score(X[:2])
     assert np.isfinite(result.score(X[:2], exposure=exposure[:2])).all()
