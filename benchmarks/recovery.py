@@ -16,9 +16,9 @@ from tests.fits import quiet
 UNITS = {"X": (1, 0), "X × 1000": (1000, 0), "X / 1000": (1e-3, 0), "X + 1000": (1, 1000)}
 
 
-def planted(seeds: range) -> None:
+def planted(seeds: range, units: int) -> None:
     for make in (cases.blocks, cases.flat, cases.positive, cases.buffet):
-        for label, (factor, shift) in UNITS.items():
+        for label, (factor, shift) in list(UNITS.items())[:units]:
             found, solved, noise_errors = [], 0, []
             for seed in seeds:
                 case = make(seed)
@@ -56,9 +56,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path)
     parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("--units", type=int, default=4, help=f"how many of {list(UNITS)}")
     arguments = parser.parse_args()
     print(describe_machine())
-    planted(range(arguments.seeds))
+    planted(range(arguments.seeds), arguments.units)
     digits()
     if arguments.data:
         tabletop(arguments.data)
