@@ -186,9 +186,9 @@ def _start(
 ) -> exact.Progress:
     states = []
     for start in job.search(rng, count, limit):
-        if np.ndim(noise := start.get("noise_scale", 0.0)):
-            floor = job.arguments["noise_floor"].reshape(np.shape(noise))
-            start["noise_scale"] = np.maximum(noise, 1.01 * floor)
+        if "noise_floor" in job.arguments and job.arguments.get("noise") != "shared":
+            floor = 1.01 * job.arguments["noise_floor"]
+            start["noise_scale"] = np.maximum(np.ravel(start["noise_scale"]), floor)
         states.append(pack(rng.integers(2**32, size=2, dtype=np.uint32), start, len(start["A"])))
     slots = limit if fixed else min(exact.slots_for(max(state["slots"] for state in states)), limit)
     return exact.Progress(states, slots, limit, 0, 0)
