@@ -35,12 +35,13 @@ from numpyro_ibp.shard import Shard
 
 _SETTLING_SWEEPS = 40
 
-# Runs `function(data, state, shard) -> (state, rest)` on every shard of the rows.
-Spreader = Callable[[Callable[..., Any], Any, Values], tuple[Values, Any]]
+# Runs `function(data, state, shared, shard) -> (state, rest)` on every shard of the rows. The
+# function must close over no traced value: JAX cannot index one inside a shard.
+Spreader = Callable[[Callable[..., Any], Any, Values, Any], tuple[Values, Any]]
 
 
-def in_one_piece(function: Callable[..., Any], data: Any, state: Values) -> tuple[Values, Any]:
-    return function(data, state, Shard(len(state["Z"])))
+def in_one_piece(function: Callable[..., Any], data: Any, state: Values, shared: Any) -> Any:
+    return function(data, state, shared, Shard(len(state["Z"])))
 
 
 class _Sums(NamedTuple):
@@ -158,13 +159,14 @@ class TunedPlan:
         prior = MatrixPrior(trace[Z]["fn"], state.z[Z].sum(0).astype(int), state.auxiliary)
         fixed = self._priors(trace), self._spread(trace), prior.odds(seeds[0])
 
-        def sweep(data: Any, parts: Values, shard: Shard) -> tuple[Values, Any]:
-            parts, counts, summary = self.family.sweep(
-                seeds[5:], data, parts, prior.counts, Conditions(*fixed, shard)
-            )
-            return parts, (counts, _Sums(summary, self._sums(parts, counts, fixed[0], shard)))
+        def sweep(data: Any, parts: Values, shared: Any, shard: Shard) -> tuple[Values, Any]:
+            seeds, counts, priors, spread, odds = shared
+            given = Conditions(priors, spread, odds, shard)
+            parts, counts, summary = self.family.sweep(seeds, data, parts, counts, given)
+            return parts, (counts, _Sums(summary, self._sums(parts, counts, priors, shard)))
 
-        parts, (counts, sums) = spreader(sweep, data, self._parts(state.z))
+        shared = seeds[5:], prior.counts, *fixed
+        parts, (counts, sums) = spreader(sweep, data, self._parts(state.z), shared)
         flip_rate = (parts["Z"] != state.z[Z]).mean(dtype=float) if whole else jnp.zeros(())
         prior = prior._replace(counts=counts.astype(int))
         if prior.sticks is not None:

@@ -52,8 +52,8 @@ class Placement:
         """This process's rows of an array that `put` laid out."""
         return np.asarray(value)
 
-    def spread(self, function: Callable[..., Any], data: Any, state: Values) -> tuple[Values, Any]:
-        return in_one_piece(function, data, state)
+    def spread(self, function: Callable[..., Any], data: Any, state: Values, shared: Any) -> Any:
+        return in_one_piece(function, data, state, shared)
 
 
 def _gather(value: Any) -> list[Any]:
@@ -146,20 +146,24 @@ class Sharded(Placement):
         blocks = [family.prepare(block(rows), complete) for rows in self._own]
         return jax.tree.map(equalise, *blocks, is_leaf=is_lines)
 
-    def spread(self, function: Callable[..., Any], data: Any, state: Values) -> tuple[Values, Any]:
-        def run(data: Any, state: Values) -> tuple[Values, Any]:
+    def spread(self, function: Callable[..., Any], data: Any, state: Values, shared: Any) -> Any:
+        leaves, tree = jax.tree.flatten(shared)
+        arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array)}
+
+        def run(data: Any, state: Values, arrays: dict[int, jax.Array]) -> tuple[Values, Any]:
+            shared = tree.unflatten(arrays.get(i, x) for i, x in enumerate(leaves))
             size = jnp.array(self.sizes)[jax.lax.axis_index("rows")]
             own = jax.tree.map(lambda x: x[0], data)
-            return function(own, state, Shard(self.num_rows, "rows", size))
+            return function(own, state, shared, Shard(self.num_rows, "rows", size))
 
         specs = {role: _ROWS if role in BY_ROW else _EVERYWHERE for role in state}
         return jax.shard_map(
             run,
             mesh=self.mesh,
-            in_specs=(_ROWS, specs),
+            in_specs=(_ROWS, specs, _EVERYWHERE),
             out_specs=(specs, _EVERYWHERE),
             check_vma=False,
-        )(data, state)
+        )(data, state, arrays)
 
 
 def _devices(devices: Any) -> list[Any]:
