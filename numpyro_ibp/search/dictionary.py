@@ -15,6 +15,7 @@ from scipy.special import expit, rel_entr
 from numpyro_ibp.search.score import Matrix
 from numpyro_ibp.search.spares import with_spares
 from numpyro_ibp.search.spectral import leading, sparse_rotation
+from numpyro_ibp.search.splitting import split_bundles
 
 _MAX_CELLS = 2**20  # the search sees a sample of the rows of larger data
 _LEAST_ROWS = 4000
@@ -241,10 +242,18 @@ def extend(X: Any, start: dict[str, Any]) -> dict[str, Any]:
 def find(rng: np.random.Generator, X: Any, shape: Shape, limit: int) -> dict[str, Any]:
     """X is dense with NaN for a missing cell, or sparse with only the observed ones stored."""
     most = max(_MAX_CELLS // X.shape[1], _LEAST_ROWS)
-    if X.shape[0] > most and not (shape.row_offset or shape.noise[1:]):
-        start = find(rng, X[rng.permutation(len(X))[:most]], shape, limit)
-        return start | extend(X, start)
+    rows_alike = not (shape.row_offset or shape.noise[1:])
+    if X.shape[0] > most and rows_alike:
+        start, settled = _find(rng, X[rng.permutation(len(X))[:most]], shape, limit)
+        start |= extend(X, start)
+    else:
+        start, settled = _find(rng, X, shape, limit)
+    if not settled:
+        return with_spares(rng, start, limit)
+    return split_bundles(rng, X, start, limit // 2) if rows_alike else start
 
+
+def _find(rng: np.random.Generator, X: Any, shape: Shape, limit: int) -> tuple[dict, bool]:
     # Sums of squares would cancel in float32 if the offset stayed in.
     centre, values = np.zeros(()), X.data if sparse.issparse(X) else X
     if (shape.offset or shape.row_offset) and not np.isnan(values).all():
@@ -265,4 +274,4 @@ def find(rng: np.random.Generator, X: Any, shape: Shape, limit: int) -> dict[str
         "noise_scale": noise if shape.noise else noise[0],
         "feature_scale": unit * np.sqrt(fit.feature_variance),
     }
-    return start if settled else with_spares(rng, start, limit)
+    return start, settled
