@@ -7,7 +7,7 @@ from scipy.special import softmax
 from numpyro_ibp import FiniteIBP
 from numpyro_ibp.approximate import coordinate_ascent, power_ep
 from numpyro_ibp.approximate.problem import Beliefs, Problem
-from tests.monte_carlo import all_matrices
+from tests.oracles import all_matrices
 
 NOISE, FEATURE = 0.6, 1.1
 

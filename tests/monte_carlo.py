@@ -1,9 +1,6 @@
 """Comparing samplers with exact answers, at tolerances set by the Monte Carlo error."""
 
-import itertools
-
 import jax
-import jax.numpy as jnp
 import numpy as np
 from scipy import stats
 
@@ -11,13 +8,11 @@ from scipy import stats
 MAX_Z = 4.5
 
 
-def all_matrices(rows, slots):
-    """Every binary matrix, in the order of `matrix_index`."""
-    return np.array(list(itertools.product((0, 1), repeat=rows * slots))).reshape(-1, rows, slots)
-
-
-def matrix_index(Z):
-    return Z.ravel() @ 2 ** jnp.arange(Z.size)[::-1]
+def each_key(function, keys):
+    """One after another on a CPU. A GPU is fast only if it has them all at once."""
+    if jax.default_backend() == "cpu":
+        return jax.jit(lambda keys: jax.lax.map(function, keys))(keys)
+    return jax.jit(jax.vmap(function))(keys)
 
 
 def run_chains(kernel, args, record, *, chains, burn, steps, seed=0, init_params=None):
@@ -37,7 +32,7 @@ def run_chains(kernel, args, record, *, chains, burn, steps, seed=0, init_params
         return jax.lax.scan(step, tree.unflatten(leaves), length=burn + steps)[1]
 
     keys = jax.random.split(jax.random.key(seed + 1), chains)
-    return np.asarray(jax.jit(lambda keys: jax.lax.map(chain, keys))(keys))[:, burn:]
+    return np.asarray(each_key(chain, keys))[:, burn:]
 
 
 def z_scores(chain_means, expected):

@@ -21,7 +21,7 @@ def all_matrices(num_rows, truncation):
 
 
 def matrix_index(Z):
-    flat = np.asarray(Z).reshape(*np.shape(Z)[:-2], -1)
+    flat = Z.reshape(*Z.shape[:-2], -1)
     return flat @ 2 ** np.arange(flat.shape[-1])[::-1]
 
 

@@ -17,7 +17,7 @@ from jax.scipy.linalg import solve_triangular
 from numpyro_ibp import rng
 from numpyro_ibp.checks import is_traced
 from numpyro_ibp.likelihoods.cells import dot
-from numpyro_ibp.likelihoods.gaussian import Scales
+from numpyro_ibp.likelihoods.gaussian import Scales, inverse_root
 
 _REFRESH_EVERY = 128  # rows
 _MAX_GAIN = 10.0  # a rank-one update may magnify rounding errors this much
@@ -57,24 +57,6 @@ class Belief(NamedTuple):
 
 def _outer(a: Array, b: Array) -> Array:
     return a[..., :, None] * b[..., None, :]
-
-
-def inverse_root(gram: Array, ridge: Array) -> Array:
-    """The inverse of the Cholesky factor of gram + diag(ridge), by elimination.
-
-    A pivot is never less than its ridge, nor is it trusted below its own rounding error.
-    """
-    size = len(ridge)
-    index, eye = jnp.arange(size)[:, None], jnp.eye(size, dtype=gram.dtype)
-    floor = jnp.maximum(ridge, 4 * jnp.finfo(gram.dtype).eps * (gram * eye).sum(-1))
-
-    def eliminate(k: Array, rows: Array) -> Array:
-        pivot = rows[..., k, :] * lax.rsqrt(jnp.maximum(rows[..., k, k], floor[..., k]))[..., None]
-        below = rows - (index > k) * _outer(pivot[..., :size], pivot)
-        return jnp.where(index == k, pivot[..., None, :], below)
-
-    rows = jnp.concatenate([gram + ridge * eye, jnp.broadcast_to(eye, gram.shape)], -1)
-    return lax.fori_loop(0, size, eliminate, rows)[..., size:]
 
 
 def solve(belief: Belief, prior: Prior) -> tuple[Array, Array]:

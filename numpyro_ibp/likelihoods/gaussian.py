@@ -79,20 +79,24 @@ def draw_features(
     return _features_missing(seed, data, data.observed, factors, scales, shard)
 
 
-def _inverse_root(precision: Array) -> Array:
-    """The inverse of the Cholesky factor, by elimination.
+def inverse_root(gram: Array, ridge: Array) -> Array:
+    """The inverse of the Cholesky factor of gram + diag(ridge), by elimination.
 
-    LAPACK's triangular solve wakes BLAS threads that go on spinning, and on two cores that halves
-    the speed of the matrix products that follow.
+    A pivot is never less than its ridge, nor is it trusted below its own rounding error.
+    LAPACK's triangular solve would wake BLAS threads that go on spinning, and on two cores that
+    halves the speed of the matrix products that follow.
     """
-    size = len(precision)
+    size = len(ridge)
+    index, eye = jnp.arange(size)[:, None], jnp.eye(size, dtype=gram.dtype)
+    floor = jnp.maximum(ridge, 4 * jnp.finfo(gram.dtype).eps * (gram * eye).sum(-1))
 
     def eliminate(k: Array, rows: Array) -> Array:
-        pivot = rows[k] * lax.rsqrt(rows[k, k])
-        index = jnp.arange(size)[:, None]
-        return jnp.where(index == k, pivot, rows - (index > k) * jnp.outer(pivot[:size], pivot))
+        pivot = rows[..., k, :] * lax.rsqrt(jnp.maximum(rows[..., k, k], floor[..., k]))[..., None]
+        below = rows - (index > k) * pivot[..., :size, None] * pivot[..., None, :]
+        return jnp.where(index == k, pivot[..., None, :], below)
 
-    return lax.fori_loop(0, size, eliminate, jnp.hstack([precision, jnp.eye(size)]))[:, size:]
+    rows = jnp.concatenate([gram + ridge * eye, jnp.broadcast_to(eye, gram.shape)], -1)
+    return lax.fori_loop(0, size, eliminate, rows)[..., size:]
 
 
 def _features_complete(
@@ -112,7 +116,7 @@ def _features_complete(
     # Equal slots can make the precision singular in floating point. A ridge mends that, and the
     # step stays exact: the ridge is the precision of an auxiliary noisy copy of A, drawn here too.
     ridge = 100 * jnp.finfo(A.dtype).eps * jnp.diag(gram)
-    inverse = _inverse_root(gram + jnp.diag(prior + ridge))
+    inverse = inverse_root(gram, prior + ridge)
     noise = scales.noise * rng.normal(seed, (2, *A.shape))
     slope = cross - dot(gram, A) + pull + jnp.sqrt(ridge)[:, None] * noise[0]
     A = A + dot(inverse.T, dot(inverse, slope) + noise[1])

@@ -97,9 +97,9 @@ class Ensemble:
 
         return [packed(state) for state in self._states]
 
-    def compiled(self) -> Any:
+    def lowered(self) -> jax.stages.Lowered:
         arguments = self._states[0], self._data, self._arrays, np.int32(0)
-        return Runner.advance.lower(self._runner, *arguments).compile()
+        return Runner.advance.lower(self._runner, *arguments)
 
     def run(
         self, iterations: int, keep: dict[int, int], progress: Callable[[int, int], None]
@@ -110,7 +110,7 @@ class Ensemble:
         """
         stops = sorted({*keep, *range(MAX_STEPS, iterations, MAX_STEPS), iterations})
         # Compiling here, not in the threads, does it once and under the caller's JAX settings.
-        advance, x64, stopped = self.compiled(), jax.config.read("jax_enable_x64"), False
+        advance, x64, stopped = self.lowered().compile(), jax.config.read("jax_enable_x64"), False
 
         def run_chain(index: int) -> Chain:
             draws, parts = [], []

@@ -18,8 +18,7 @@ from jax.nn import log_softmax
 
 from numpyro_ibp import rng
 from numpyro_ibp.likelihoods.cells import dot
-from numpyro_ibp.likelihoods.collapsed import inverse_root
-from numpyro_ibp.likelihoods.gaussian import Data, Factors, Scales
+from numpyro_ibp.likelihoods.gaussian import Data, Factors, Scales, inverse_root
 from numpyro_ibp.process.special import log_rising_ratio
 from numpyro_ibp.samplers.slots import SlotOdds
 from numpyro_ibp.shard import Shard

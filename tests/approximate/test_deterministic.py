@@ -15,8 +15,7 @@ from numpyro_ibp.infer.matrix_prior import MatrixPrior
 from numpyro_ibp.likelihoods.gaussian import Scales
 from tests import cases
 from tests.linear_gaussian import FEATURE, NOISE, log_joints, marginal_errors, posed, tiny
-from tests.monte_carlo import all_matrices
-from tests.oracles import patterns
+from tests.oracles import all_matrices, patterns
 
 both = pytest.mark.parametrize("sticks", [False, True])
 

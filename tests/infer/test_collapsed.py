@@ -23,7 +23,8 @@ from tests.infer.test_tuned_exact import (
     joint_z,
 )
 from tests.linear_gaussian import log_joints
-from tests.monte_carlo import MAX_Z, all_matrices, matrix_index, run_chains, worst_matrix_z
+from tests.monte_carlo import MAX_Z, run_chains, worst_matrix_z
+from tests.oracles import all_matrices, matrix_index
 
 slow = pytest.mark.slow
 

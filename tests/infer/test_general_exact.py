@@ -25,14 +25,8 @@ from numpyro_ibp import (
 )
 from numpyro_ibp.infer.terms import Probe
 from numpyro_ibp.samplers import discrete
-from tests.monte_carlo import (
-    MAX_Z,
-    all_matrices,
-    matrix_index,
-    run_chains,
-    worst_matrix_z,
-    z_scores,
-)
+from tests.monte_carlo import MAX_Z, run_chains, worst_matrix_z, z_scores
+from tests.oracles import all_matrices, matrix_index
 
 # All sizes are equal, so that no axis can be told by its length.
 N = K = D = 3

@@ -21,7 +21,8 @@ from numpyro_ibp import IBP, GaussianFactors, IBPGibbs, StickBreakingIBP, bitwis
 from numpyro_ibp.infer.analysis import analyse
 from numpyro_ibp.infer.program import Program
 from tests import cases
-from tests.monte_carlo import MAX_Z, all_matrices, z_scores
+from tests.monte_carlo import MAX_Z, z_scores
+from tests.oracles import all_matrices
 
 CASE = cases.blocks(0)
 X = CASE.X

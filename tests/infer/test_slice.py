@@ -14,14 +14,8 @@ from numpyro_ibp.infer import slice_kernel
 from numpyro_ibp.samplers import slice_sampler
 from tests import cases
 from tests.infer.test_tuned_exact import COMPLETE, MISSING, enumeration_z, joint_z
-from tests.monte_carlo import (
-    MAX_Z,
-    all_matrices,
-    matrix_index,
-    run_chains,
-    worst_matrix_z,
-    z_scores,
-)
+from tests.monte_carlo import MAX_Z, each_key, run_chains, worst_matrix_z, z_scores
+from tests.oracles import all_matrices, matrix_index
 
 slow = pytest.mark.slow
 A = np.array([[1.5, 0.0], [0.0, 1.5], [0.8, -0.6]])
@@ -117,7 +111,7 @@ def test_joint_distribution_of_a_model_that_is_not_conjugate():
         fresh = jax.vmap(lambda key: statistics(simulate(key, {})[1]))(jax.random.split(other, 10))
         return path.mean(0) - fresh.mean(0)
 
-    gaps = jax.jit(lambda keys: jax.lax.map(chain, keys))(jax.random.split(jax.random.key(1), 3000))
+    gaps = each_key(chain, jax.random.split(jax.random.key(1), 3000))
     assert z_scores(np.asarray(gaps, float), 0).max() < MAX_Z
 
 

@@ -22,14 +22,8 @@ from numpyro_ibp import (
     models,
 )
 from numpyro_ibp.samplers import slots
-from tests.monte_carlo import (
-    MAX_Z,
-    all_matrices,
-    matrix_index,
-    run_chains,
-    worst_matrix_z,
-    z_scores,
-)
+from tests.monte_carlo import MAX_Z, each_key, run_chains, worst_matrix_z, z_scores
+from tests.oracles import all_matrices, matrix_index
 
 N, K, D = 3, 3, 2
 NOISE, FEATURE, OFFSET_LOC, OFFSET = 0.6, 1.1, 0.4, 0.8
@@ -134,7 +128,7 @@ def joint_z(
     def independent(key):
         return statistics(dict(sorted(simulate(key, {})[1].items())))
 
-    means = jax.jit(lambda k: jax.lax.map(chain, k))(jax.random.split(jax.random.key(1), chains))
+    means = each_key(chain, jax.random.split(jax.random.key(1), chains))
     reference = jax.jit(jax.vmap(independent))(jax.random.split(jax.random.key(2), chains * 20))
     reference = np.asarray(reference, float).reshape(chains, 20, -1).mean(1)
     return z_scores(np.asarray(means, float) - reference, 0).max()

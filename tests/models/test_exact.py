@@ -15,7 +15,7 @@ from scipy import sparse
 from numpyro_ibp import IBP, IBPGibbs, PoissonFactors, models
 from numpyro_ibp.likelihoods import cells, poisson, weighted
 from numpyro_ibp.samplers import rescale
-from tests.monte_carlo import MAX_Z, z_scores
+from tests.monte_carlo import MAX_Z, each_key, z_scores
 
 ROWS, COLUMNS, SLOTS = 5, 3, 4
 UNIT = {"location": 0.0, "scale": 1.0}
@@ -80,9 +80,9 @@ def joint_z(name, chains=1500, steps=25):
         burn = 8 * steps if "sticks" in name else 0
         return jax.lax.scan(step, start, jax.random.split(keys[2], burn + steps))[1][burn:].mean(0)
 
-    means = jax.jit(lambda k: jax.lax.map(chain, k))(jax.random.split(jax.random.key(1), chains))
+    means = each_key(chain, jax.random.split(jax.random.key(1), chains))
     keys = jax.random.split(jax.random.key(2), chains * 10)
-    reference = jax.jit(lambda k: jax.lax.map(lambda k: statistics(*simulate(k, {})), k))(keys)
+    reference = each_key(lambda key: statistics(*simulate(key, {})), keys)
     reference = np.asarray(reference, float).reshape(chains, 10, -1).mean(1)
     return z_scores(np.asarray(means, float) - reference, 0).max()
 

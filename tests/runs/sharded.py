@@ -13,12 +13,10 @@ from scipy import special, stats
 from numpyro_ibp import IBP, GaussianFactors, PoissonFactors, fit
 from numpyro_ibp.infer.program import Program
 from numpyro_ibp.infer.tunable import tuned_plan
-from numpyro_ibp.models.recipe import RECIPES
-from numpyro_ibp.runs.ensemble import Ensemble, pack
-from numpyro_ibp.runs.job import Job
 from numpyro_ibp.runs.placement import BY_ROW, place
-from tests.fits import CASES
-from tests.monte_carlo import MAX_Z, all_matrices, matrix_index, worst_matrix_z
+from tests.fits import CASES, empty_ensemble
+from tests.monte_carlo import MAX_Z, worst_matrix_z
+from tests.oracles import all_matrices, matrix_index
 
 N, K = 4, 2  # on three devices, so the shards have 2, 1 and 1 rows
 DATA = {
@@ -92,15 +90,9 @@ def enumeration(kind, chains=16, steps=1200):
 
 
 def exchanged(model, rows, columns=100, slots=32):
-    """The bytes of each collective operation in the compiled iteration, which has no callback."""
-    recipe, placement = RECIPES[model], place("all", (rows, columns))
-    X = recipe.read("X", np.random.default_rng(0).poisson(0.1, (rows, columns)).clip(0, 1) * 1.0)
-    X, _, arguments = recipe.standardise(X, {}, placement.gather)
-    values = {"Z": np.zeros((rows, 0)), "A": np.zeros((0, columns)), "V": np.zeros((rows, 0))}
-    start = pack(np.zeros(2, np.uint32), values, 0)
-    job = Job(model, "ibp", X, arguments, placement)
-    text = Ensemble(job, [start], slots, lambda plan: plan).compiled().as_text()
-    assert "callback" not in text
+    """The bytes of each collective operation in the compiled iteration."""
+    X = np.random.default_rng(0).poisson(0.1, (rows, columns)).clip(0, 1) * 1.0
+    text = empty_ensemble(model, X, "all", slots).lowered().compile().as_text()
     names = "all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter"
     results = re.findall(rf"= (.*?) (?:{names})(?:-start)?\(", text)
     shapes = [re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", result) for result in results]

@@ -52,16 +52,6 @@ class GaussianNoise(Family):
         return gaussian.log_density_change(error, cells, old, new)
 
 
-def binary_roles(trace: Trace, X: str) -> Roles:
-    """The conditions of `gaussian_gibbs` on A and the offset."""
-    roles, fn = base.factor_roles(trace, X), trace[X]["fn"]
-    require_law(trace[roles.A], conjugate.Normal)
-    if roles.offset:
-        require_law(trace[roles.offset], conjugate.Normal, centred=False)
-        require(np.shape(fn.offset) == fn.event_shape[1:], "the offset is not a vector")
-    return roles
-
-
 def factors_of(data: Data, state: Values) -> Factors:
     return Factors(state["Z"], state["A"], state.get("offset", 0.0) - data.center)
 
@@ -76,17 +66,6 @@ def scales_of(data: Data, given: Conditions, noise: Array) -> Scales:
     return Scales(noise, given.priors["A"].scale, scale, loc - data.center)
 
 
-def binary_sweep(
-    seeds: Array, data: Data, state: Values, counts: Array, given: Conditions, noise: Array
-) -> tuple[Values, Array, Array]:
-    """`gaussian_gibbs.step` on a state. Returns the state, the counts and the squared residual."""
-    scales = scales_of(data, given, noise)
-    new, counts, error = gaussian_gibbs.step(
-        seeds, data, factors_of(data, state), counts, scales, given.odds, given.shard
-    )
-    return state_of(data, state, new), counts, error
-
-
 class Gaussian(GaussianNoise):
     likelihoods = (GaussianFactors,)
     num_seeds = 1 + gaussian_gibbs.NUM_SEEDS
@@ -97,7 +76,12 @@ class Gaussian(GaussianNoise):
     def roles(self, trace: Trace, X: str) -> Roles:
         one = base.is_one_number(trace[X]["fn"].noise_scale)
         require(one, f"{X!r} has more than one noise scale")
-        return binary_roles(trace, X)
+        roles, fn = base.factor_roles(trace, X), trace[X]["fn"]
+        require_law(trace[roles.A], conjugate.Normal)
+        if roles.offset:
+            require_law(trace[roles.offset], conjugate.Normal, centred=False)
+            require(np.shape(fn.offset) == fn.event_shape[1:], "the offset is not a vector")
+        return roles
 
     def prepare(self, inputs: Values, complete: bool | None = None) -> _Prepared:
         X = observations(inputs)
@@ -121,19 +105,19 @@ class Gaussian(GaussianNoise):
     def sweep(
         self, seeds: Array, data: _Prepared, state: Values, counts: Array, given: Conditions
     ) -> tuple[Values, Array, Any]:
-        def run(data: Data) -> tuple[Values, Array, Array]:
-            return binary_sweep(seeds[1:], data, state, counts, given, given.spread)
+        plain, shard = data.data, given.shard
+        factors, scales = factors_of(plain, state), scales_of(plain, given, given.spread)
 
-        plain = data.data
+        def run(data: Data) -> tuple[Factors, Array, Array]:
+            return gaussian_gibbs.step(seeds[1:], data, factors, counts, scales, given.odds, shard)
+
         if data.complete is None:
-            state, counts, error = run(plain)
+            swept = run(plain)
         else:
             branches = partial(run, plain._replace(observed=None)), partial(run, plain)
-            state, counts, error = lax.cond(data.complete, *branches)
+            swept = lax.cond(data.complete, *branches)
         # These moves integrate out the slots' weights, so they must come after all that uses them.
-        shard, scales = given.shard, scales_of(plain, given, given.spread)
         rate = split_merge.default_rate(shard.num_rows * plain.X.shape[1])
-        swept = factors_of(plain, state), counts, error
         new, counts, error = split_merge.step(
             seeds[0], plain, swept, scales, given.odds, shard, rate
         )

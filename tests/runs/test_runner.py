@@ -1,0 +1,19 @@
+"""What the compiled iteration must not contain, if it is to be right and fast on a GPU."""
+
+import numpy as np
+import pytest
+
+from numpyro_ibp.models.recipe import RECIPES
+from tests.fits import empty_ensemble
+
+
+@pytest.mark.parametrize(
+    ("model", "missing"), [("gaussian", False), *((model, True) for model in RECIPES)]
+)
+def test_no_call_to_the_host_and_no_product_at_low_precision(model, missing):
+    X = 1.0 * (np.random.default_rng(0).random((2100, 6)) < 0.5)
+    X[0, 0] = np.nan if missing else 0
+    lines = empty_ensemble(model, X).lowered().as_text().splitlines()
+    products = [line for line in lines if "stablehlo.dot_general" in line]
+    assert products and all("[HIGHEST, HIGHEST]" in line for line in products)
+    assert not any("callback" in line for line in lines)
