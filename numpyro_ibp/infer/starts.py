@@ -20,17 +20,22 @@ def on_host(
     leaves, tree = jax.tree.flatten(inputs)
     traced = {i: leaf for i, leaf in enumerate(leaves) if is_traced(leaf)}
     known = [np.asarray(x) if isinstance(x, Array) and not is_traced(x) else x for x in leaves]
-    shapes = {k: jax.ShapeDtypeStruct(x.shape, x.dtype) for k, x in like.items()}
+    # The callback may run in a thread that has not enabled 64-bit types, and would narrow them.
+    # So the results travel as bytes.
+    shapes = {
+        k: jax.ShapeDtypeStruct((*x.shape, x.dtype.itemsize), np.uint8) for k, x in like.items()
+    }
+    types = {k: x.dtype for k, x in like.items()}
 
     def run(words: Any, traced: dict[int, Any]) -> Values:
         given = [np.asarray(traced[i]) if i in traced else x for i, x in enumerate(known)]
         with one_blas_thread():
             found = find(np.random.default_rng(np.asarray(words)), jax.tree.unflatten(tree, given))
-        return {k: np.asarray(found[k], x.dtype).reshape(x.shape) for k, x in shapes.items()}
+        typed = {k: np.ascontiguousarray(found[k], x) for k, x in types.items()}
+        return {k: x.view(np.uint8).reshape(shapes[k].shape) for k, x in typed.items()}
 
-    return jax.pure_callback(
-        run, shapes, jax.random.key_data(key), traced, vmap_method="sequential"
-    )
+    raw = jax.pure_callback(run, shapes, jax.random.key_data(key), traced, vmap_method="sequential")
+    return {k: raw[k].view(x.dtype).reshape(x.shape) for k, x in like.items()}
 
 
 def search_slots(key: Array, X: Array, slots: int, offset: bool) -> Array:
