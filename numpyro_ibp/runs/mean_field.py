@@ -35,7 +35,8 @@ def _compiled(outline: approximate.Outline, num_steps: int) -> tuple[Any, Any, A
     def rate(step: Array) -> Array:
         return _FIRST_RATE * (_LAST_RATE / _FIRST_RATE) ** (step / max(num_steps, 1))
 
-    adam = Adam(rate)
+    # The first gradients are huge where the noise is faint. Remembering them would stall the rest.
+    adam = Adam(rate, b2=0.9)
 
     @jax.jit
     def begin(key: Array, values: Values, X: Any) -> tuple[Any, Values]:
