@@ -11,14 +11,16 @@ import subprocess
 import sys
 import time
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
 from numpyro.infer import MCMC, NUTS, DiscreteHMCGibbs
 from scipy import sparse
 
-from benchmarks.timing import describe_machine, seconds
-from numpyro_ibp import IBPGibbs, bitwise, models
+from benchmarks.timing import describe_machine
+from numpyro_ibp import bitwise
+from numpyro_ibp.runs.ensemble import Ensemble
 from tests import cases
 from tests.fits import quiet
 from tests.runs.sharded import exchanged
@@ -47,32 +49,29 @@ def tall(rows: int) -> cases.Case:
 
 
 def fit_tall(rows: int) -> list[float]:
+    """The default fit. Its stages are timed too, for the cost of an iteration alone."""
+    stages, run = [], Ensemble.run
+
+    def timed(ensemble: Ensemble, iterations: int, *rest: Any) -> Any:
+        start, chains = time.perf_counter(), run(ensemble, iterations, *rest)
+        stages.append((time.perf_counter() - start) / (iterations * len(chains) * rows))
+        return chains
+
     case, start = tall(rows), time.perf_counter()
-    result = quiet(case.X)
+    with mock.patch.object(Ensemble, "run", timed):
+        result = quiet(case.X)
     figures = time.perf_counter() - start, peak_gigabytes(), result.noise_scale / cases.NOISE - 1
-    return [int(case.found(result.features).sum()), result.num_features, *figures]
+    found, iterations = case.found(result.features).sum(), result.traces["alpha"].size
+    return [int(found), result.num_features, iterations, np.median(stages[1:]), *figures]
 
 
-def iteration_per_row(rows: int) -> float:
-    kernel, X = IBPGibbs(models.gaussian), jax.numpy.asarray(tall(rows).X)
-    state = kernel.init(jax.random.key(0), 0, None, (X,), {})
-    steps = max(5, 2 * 10**6 // rows)
-
-    def loop(state: Any) -> Any:
-        return jax.lax.fori_loop(0, steps, lambda _, state: kernel.sample(state, (X,), {}), state)
-
-    run = jax.jit(loop).lower(state).compile()
-    state = run(state)
-    return float(np.median([seconds(lambda: run(state)) for _ in range(3)]) / steps / rows)
-
-
-def rows() -> None:
-    for count in (10**4, 10**6):
-        found, total, taken, peak, error = fresh(f"fit_tall({count})")
+def rows(counts: tuple[int, ...] = (10**4, 10**6)) -> None:
+    for count in counts:
+        found, total, iterations, per_row, taken, peak, error = fresh(f"fit_tall({count})")
         print(
             f"N={count}: {found} of 20 found, {total} in all, noise off by {error:.3%}, "
-            f"{taken:.0f} s, peak {peak:.2f} GB for an X of {count * 400 / 1e9:.3f} GB; "
-            f"an iteration takes {fresh(f'iteration_per_row({count})') * 1e9:.0f} ns a row",
+            f"{taken:.0f} s with {iterations} iterations after warm-up, peak {peak:.2f} GB for an "
+            f"X of {count * 400 / 1e9:.3f} GB; an iteration takes {per_row * 1e9:.1f} ns a row",
             flush=True,
         )
 
@@ -103,7 +102,7 @@ def counts() -> None:
 
 
 def compile_times(stock: bool) -> list[float]:
-    """Seconds of tracing, lowering and compiling, and the number of programs of a second fit."""
+    """Seconds of XLA's compiling, and the number of programs of a second fit."""
     events: list[tuple[str, float]] = []
     jax.monitoring.register_event_duration_secs_listener(lambda e, t, **_: events.append((e, t)))
 

@@ -11,6 +11,8 @@ import numpy as np
 import numpyro
 from numpyro.infer.mcmc import MCMCKernel
 
+from numpyro_ibp.runs import compilation
+
 
 def describe_machine() -> str:
     return (
@@ -37,7 +39,8 @@ def iterations(kernel: MCMCKernel, X: Any, count: int, num_warmup: int = 1000) -
     def loop(state: Any) -> Any:
         return jax.lax.fori_loop(0, count, lambda _, state: kernel.sample(state, (X,), {}), state)
 
-    compiled = jax.jit(loop).lower(state).compile()
+    # Any kernel gets the options that `fit` would use, which matter on a GPU.
+    compiled = jax.jit(loop, compiler_options=compilation.options(X.shape)).lower(state).compile()
 
     def run() -> Any:
         nonlocal state

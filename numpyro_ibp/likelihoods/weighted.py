@@ -54,13 +54,15 @@ def scan(
         slopes, overlaps = total((side.project(R, weighted), _overlaps(side, weighted, other)))
 
         def visit(state: tuple[Array, Any], j: Array) -> tuple[Any, Any]:
-            (slopes, carry), curvature = state, overlaps[j, j]
-            slope = precisions[0] * (slopes[j] + curvature * old[j])
-            carry, drawn = draw(carry, slots[j], slope, precisions[0] * curvature)
-            return (slopes - overlaps[j] * (drawn[0] - old[j]), carry), drawn
+            (new, carry), curvature = state, overlaps[j, j]
+            # The last slot of a block is never earlier than another.
+            earlier = sum(overlaps[j, i] * (new[i] - old[i]) for i in range(size - 1))
+            slope = precisions[0] * (slopes[j] - earlier + curvature * old[j])
+            carry, (values, rest) = draw(carry, slots[j], slope, precisions[0] * curvature)
+            return (new.at[j].set(values), carry), rest
 
-        (_, carry), drawn = lax.scan(visit, (slopes, carry), jnp.arange(size))
-        return (R - masked(side, side.product(drawn[0] - old, other)), carry), drawn
+        (new, carry), rest = lax.scan(visit, (old, carry), jnp.arange(size))
+        return (R - masked(side, side.product(new - old, other)), carry), (new, rest)
 
     blocks = tuple(x.reshape(-1, size, *x.shape[1:]) for x in (jnp.arange(len(own)), own, other))
     (R, carry), drawn = lax.scan(visit_block, (R, carry), blocks)

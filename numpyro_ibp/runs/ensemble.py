@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -67,6 +68,7 @@ class Ensemble:
         self._runner = Runner(template, tuple(sorted(settings.items())), shape, plan, self._place)
         self._shapes = job.program(truncation).shapes()
         self._states = [self._start(state) for state in states]
+        vars(self).pop("_advance", None)
 
     def _start(self, packed: Values) -> IBPGibbsState:
         names, values = self._runner.plan.roles.swept(), {}
@@ -98,8 +100,11 @@ class Ensemble:
         return [packed(state) for state in self._states]
 
     def lowered(self) -> jax.stages.Lowered:
-        arguments = self._states[0], self._data, self._arrays, np.int32(0)
-        return Runner.advance.lower(self._runner, *arguments)
+        return self._runner.lower(self._states[0], self._data, self._arrays)
+
+    @cached_property
+    def _advance(self) -> Any:
+        return self.lowered().compile()
 
     def run(
         self, iterations: int, keep: dict[int, int], progress: Callable[[int, int], None]
@@ -110,7 +115,7 @@ class Ensemble:
         """
         stops = sorted({*keep, *range(MAX_STEPS, iterations, MAX_STEPS), iterations})
         # Compiling here, not in the threads, does it once and under the caller's JAX settings.
-        advance, x64, stopped = self.lowered().compile(), jax.config.read("jax_enable_x64"), False
+        advance, x64, stopped = self._advance, jax.config.read("jax_enable_x64"), False
 
         def run_chain(index: int) -> Chain:
             draws, parts = [], []

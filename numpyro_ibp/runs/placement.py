@@ -151,7 +151,7 @@ class Sharded(Placement):
         arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array)}
 
         def run(data: Any, state: Values, arrays: dict[int, jax.Array]) -> tuple[Values, Any]:
-            shared = tree.unflatten(arrays.get(i, x) for i, x in enumerate(leaves))
+            shared = jax.tree.unflatten(tree, [arrays.get(i, x) for i, x in enumerate(leaves)])
             size = jnp.array(self.sizes)[jax.lax.axis_index("rows")]
             own = jax.tree.map(lambda x: x[0], data)
             return function(own, state, shared, Shard(self.num_rows, "rows", size))

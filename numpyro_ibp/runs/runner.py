@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ from jax import Array, lax
 from numpyro_ibp.infer.program import Program, Values
 from numpyro_ibp.infer.state import IBPGibbsState
 from numpyro_ibp.infer.tuned import TunedPlan
+from numpyro_ibp.runs import compilation
 from numpyro_ibp.runs.draws import describe
 from numpyro_ibp.runs.placement import Placement
 
@@ -43,7 +44,12 @@ class Runner:
         key = jax.random.wrap_key_data(key, impl="threefry2x32")
         return self.plan.state(key, self._program(values, arrays), values)
 
-    @partial(jax.jit, static_argnums=0, donate_argnums=1)
+    def lower(self, state: IBPGibbsState, data: Any, arrays: Values) -> jax.stages.Lowered:
+        """`advance`, for any number of steps."""
+        return _jitted(**compilation.options(self.shape)).lower(
+            self, state, data, arrays, np.int32(0)
+        )
+
     def advance(
         self, state: IBPGibbsState, data: Any, arrays: Values, steps: np.int32
     ) -> tuple[IBPGibbsState, Values, Values]:
@@ -61,3 +67,8 @@ class Runner:
         traces = {k: jnp.zeros(MAX_STEPS, x.dtype) for k, x in scalars(state).items()}
         state, traces = lax.fori_loop(0, steps, iterate, (state, traces))
         return state, traces, describe(self.plan, program.trace(state.z))
+
+
+@cache
+def _jitted(**options: Any) -> Any:
+    return jax.jit(Runner.advance, static_argnums=0, donate_argnums=1, compiler_options=options)

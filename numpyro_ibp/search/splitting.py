@@ -26,7 +26,7 @@ def split_bundles(
     H = np.pad((start["Z"] * start["V"]).astype(np.float32), ((0, 0), (0, most - found)))
     A = np.pad(start["A"], ((0, most - found), (0, 0)))
 
-    def residuals(rows: Matrix) -> Matrix:
+    def residuals(rows: np.ndarray) -> Matrix:
         return np.nan_to_num(X[rows] - start["offset"] - H[rows] @ A)
 
     def examine(k: int) -> tuple[float, Matrix]:

@@ -1,9 +1,11 @@
 """What the compiled iteration must not contain, if it is to be right and fast on a GPU."""
 
+import jax
 import numpy as np
 import pytest
 
 from numpyro_ibp.models.recipe import RECIPES
+from numpyro_ibp.runs import compilation
 from tests.fits import empty_ensemble
 
 
@@ -17,3 +19,13 @@ def test_no_call_to_the_host_and_no_product_at_low_precision(model, missing):
     products = [line for line in lines if "stablehlo.dot_general" in line]
     assert products and all("[HIGHEST, HIGHEST]" in line for line in products)
     assert not any("callback" in line for line in lines)
+
+
+def test_options_follow_the_device_and_the_size_and_skip_those_that_xla_lacks(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+    assert compilation.options((10, 10)) and not compilation.options((10**5, 10))
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    small, large = compilation.options((10, 10)), compilation.options((10**5, 10))
+    assert large and large.keys() < small.keys()
+    monkeypatch.setitem(compilation._GRAPHS, "xla_no_such_option", 1)
+    assert compilation.options((10, 10)) == small
