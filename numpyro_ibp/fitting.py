@@ -23,7 +23,7 @@ from numpyro_ibp.runs.checkpoint import Checkpoint
 from numpyro_ibp.runs.ensemble import pack
 from numpyro_ibp.runs.job import Job, Schedule
 from numpyro_ibp.runs.methods import METHODS, Method
-from numpyro_ibp.runs.placement import place
+from numpyro_ibp.runs.placement import check_shardable, place
 
 _FULL_LENGTH_CELLS = 5e5  # the posterior of larger data is narrower, and gets fewer iterations
 
@@ -156,10 +156,7 @@ def _choose(
         )
     if checkpoint is not None and how.chains:
         raise ValueError(f'method={method!r} has no checkpoint. Use method="gibbs", or drop it.')
-    if devices is not None and (method != "gibbs" or recipe.form.transposed or recipe.form.ratings):
-        raise ValueError(
-            'devices needs method="gibbs", and a model other than "factor_analysis" or "ratings".'
-        )
+    check_shardable(devices, method, recipe.form)
     return recipe, how.given(options)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -47,6 +48,33 @@ def uncollapsed(program: Program) -> Program:
     return replace(program, model=Uncollapse(program.model))
 
 
+def with_features(program: Program, draws: Values) -> tuple[Program, Values]:
+    """The uncollapsed model, and its (chain, draw, ...) draws with the features drawn too."""
+    whole = uncollapsed(program)
+    names = [name for name in whole.shapes() if name not in draws]
+    if not names:
+        return program, draws
+
+    def features(numbered: tuple[Array, Values]) -> Values:
+        index, values = numbered
+        trace, found = program.trace(values), {}
+        seeds = rng.seeds(jax.random.key(index), len(names))[1]
+        for name, seed in zip(names, seeds, strict=True):
+            found[name] = _draw_features(seed, trace[name.removeprefix(f"{FEATURES}_")])
+        return found
+
+    shape = next(iter(draws.values())).shape[:2]
+    flat = {name: x.reshape(-1, *x.shape[2:]) for name, x in draws.items()}
+    found = jax.lax.map(features, (np.arange(np.prod(shape)), flat))
+    return whole, draws | {k: np.asarray(x).reshape(*shape, *x.shape[1:]) for k, x in found.items()}
+
+
+def _draw_features(seed: Array, site: Site) -> Array:
+    fn = site["fn"]
+    Z = jnp.asarray(fn.Z, float)
+    return collapsed.draw_features(seed, Z, site["value"], fn.noise_scale, fn.feature_scale)
+
+
 def prior_of(program: Program, name: str) -> type:
     """The class of a site's distribution."""
     found: list[type] = []
@@ -59,7 +87,7 @@ class Collapsed(Gaussian):
         self, seeds: Array, data: Any, state: Values, counts: Array, given: Conditions
     ) -> tuple[Values, Array, Any]:
         plain = data.data
-        scales = scales_of(plain, given, given.spread)
+        scales = scales_of(plain, given)
         new = collapsed_gibbs.step(
             seeds[0], plain.X, plain.observed, factors_of(plain, state), scales, given.odds
         )
@@ -91,10 +119,10 @@ class _Plan:
         if roles.A.startswith(FEATURES):
             key, (seed,) = rng.seeds(state.rng_key, 1)
             site = program.trace(state.z)[roles.X]
-            X, Z, fn = site["value"], state.z[roles.Z].astype(float), site["fn"]
-            A = jnp.zeros((Z.shape[1], X.shape[1]))
+            X = site["value"]
+            A = jnp.zeros((state.z[roles.Z].shape[1], X.shape[1]))
             if is_traced(X) or np.isnan(X).any():
-                A = collapsed.draw_features(seed, Z, X, fn.noise_scale, fn.feature_scale)
+                A = _draw_features(seed, site)
             state = state._replace(z=state.z | {roles.A: A}, rng_key=key)
         return self._own(self.tuned.step(state, uncollapsed(program)), program)
 

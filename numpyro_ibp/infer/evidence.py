@@ -30,6 +30,7 @@ from numpyro_ibp.infer.program import (
     Site,
     Trace,
     Values,
+    full_precision,
     is_latent,
     latent_values,
     log_prob,
@@ -172,6 +173,7 @@ def _kernel(program: Program) -> _Kernel:
     return _tuned(expanded, plan) if fast else _general(program)
 
 
+@full_precision()
 def log_evidence(
     key: Array,
     model: Callable[..., Any],

@@ -15,7 +15,7 @@ from numpyro_ibp.checks import is_traced
 from numpyro_ibp.infer.analysis import analyse
 from numpyro_ibp.infer.families import NotTunable
 from numpyro_ibp.infer.general import GeneralPlan
-from numpyro_ibp.infer.program import Program, Values
+from numpyro_ibp.infer.program import Program, Values, full_precision
 from numpyro_ibp.infer.starts import checked_values
 from numpyro_ibp.infer.state import IBPGibbsState
 from numpyro_ibp.infer.tunable import tuned_plan
@@ -109,6 +109,7 @@ class IBPGibbs(MCMCKernel):
         self._prepared = program, num_warmup, start
         return start
 
+    @full_precision()
     def init(
         self,
         rng_key: Array,
@@ -136,6 +137,7 @@ class IBPGibbs(MCMCKernel):
         given = [jax.tree.map(lambda x, i=i: x[i], init_params) for i in range(len(key))]
         return jax.tree.map(lambda *leaves: jnp.stack(leaves), *map(chain, key, given))
 
+    @full_precision()
     def sample(
         self, state: IBPGibbsState, model_args: tuple[Any, ...], model_kwargs: Kwargs
     ) -> IBPGibbsState:
@@ -157,6 +159,7 @@ class IBPGibbs(MCMCKernel):
     ) -> Callable[[Values], Values]:
         program = Program(self.model, model_args, model_kwargs or {})
 
+        @full_precision()
         def with_deterministic(z: Values) -> Values:
             trace = program.trace(z)
             return z | {k: s["value"] for k, s in trace.items() if s["type"] == "deterministic"}

@@ -1,6 +1,7 @@
 """Running a NumPyro model at given values of its sites, and reading its structure."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,6 +25,17 @@ from numpyro_ibp.distributions import BinaryMatrix
 Site = dict[str, Any]
 Trace = dict[str, Site]
 Values = dict[str, Any]
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Keep all the bits in a model's matrix products, unless the user has set their precision.
+
+    By default a recent GPU keeps ten, and where the noise is faint that changes the posterior.
+    """
+    chosen = getattr(jax.config, "jax_default_matmul_precision", None)
+    with jax.default_matmul_precision(chosen or "highest"):
+        yield
 
 
 @dataclass(frozen=True, eq=False)

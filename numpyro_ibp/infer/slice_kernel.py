@@ -122,7 +122,7 @@ class _FeaturesOnly(Gaussian):
     def sweep(
         self, seeds: Array, data: Any, state: Values, counts: Array, given: Conditions
     ) -> tuple[Values, Array, Any]:
-        plain, scales = data.data, scales_of(data.data, given, given.spread)
+        plain, scales = data.data, scales_of(data.data, given)
         new = gaussian.draw_features(seeds[0], plain, factors_of(plain, state), scales, given.shard)
         state = state_of(plain, state, new)
         return state, counts, self.summarise(data, state, given.spread, given.shard)

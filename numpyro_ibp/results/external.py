@@ -18,9 +18,10 @@ from scipy import sparse
 from numpyro_ibp.distributions import GaussianFactors, PoissonFactors
 from numpyro_ibp.distributions.factors import Factors
 from numpyro_ibp.distributions.probit import ProbitFactors
+from numpyro_ibp.infer.collapsed import with_features
 from numpyro_ibp.infer.families import NotTunable
 from numpyro_ibp.infer.guide_layout import whole
-from numpyro_ibp.infer.program import Program, Trace, Values, unmask
+from numpyro_ibp.infer.program import Program, Trace, Values, full_precision, unmask
 from numpyro_ibp.infer.reparam import IBPReparam
 from numpyro_ibp.infer.terms import parents
 from numpyro_ibp.infer.tunable import tuned_plan
@@ -173,6 +174,7 @@ def _not_a_factor_model() -> ValueError:
     )
 
 
+@full_precision()
 def from_draws(model: Any, draws: Mapping[str, Any], args: tuple, kwargs: dict) -> Posterior:
     """`draws` has the axes (chain, draw, ...)."""
     if any(f"{name}_entries" in draws for name in draws):
@@ -190,11 +192,9 @@ def from_draws(model: Any, draws: Mapping[str, Any], args: tuple, kwargs: dict) 
                 f"With these arguments the model has a site {name!r} of shape {like.shape}, of "
                 "which the run has no draws. Pass the arguments of the run."
             )
-    draws = {name: np.asarray(draws[name]) for name in shapes}
-    (num_chains, length), last = (
-        next(iter(draws.values())).shape[:2],
-        {k: x[0, -1] for k, x in draws.items()},
-    )
+    program, draws = with_features(program, {name: np.asarray(draws[name]) for name in shapes})
+    num_chains, length = next(iter(draws.values())).shape[:2]
+    last = {k: x[0, -1] for k, x in draws.items()}
     trace = program.trace(last)
     try:
         plan = tuned_plan(program)

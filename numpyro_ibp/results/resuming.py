@@ -10,7 +10,7 @@ from numpyro_ibp.results.storage import Origin
 from numpyro_ibp.runs import exact
 from numpyro_ibp.runs.job import Job
 from numpyro_ibp.runs.methods import METHODS
-from numpyro_ibp.runs.placement import place
+from numpyro_ibp.runs.placement import check_shardable, place
 
 
 def resume(
@@ -27,8 +27,7 @@ def resume(
             if prior is None
             else "This fit knows its prior, and another would change the posterior. Leave it out."
         )
-    if devices is not None and origin.method != "gibbs":
-        raise ValueError(f'devices needs a fit of method="gibbs", not {origin.method!r}.')
+    check_shardable(devices, origin.method, posterior.form)
     origin = origin._replace(prior=prior or origin.prior)
     placement = place(devices, posterior.X.shape)
     if not posterior.form.transposed and placement.num_rows != posterior.num_rows:
@@ -36,15 +35,12 @@ def resume(
             f"The fit had {posterior.num_rows} rows, but there are now {placement.num_rows}. "
             'Resume every process\'s fit together, with devices="all".'
         )
-    job, slots = (
-        Job(origin.model, origin.prior, posterior.X, origin.arguments, placement),
-        posterior.truncation,
-    )
+    job = Job(origin.model, origin.prior, posterior.X, origin.arguments, placement)
+    slots = posterior.truncation
     run = exact.Progress(origin.states, slots, slots, 0, count, origin.thin, posterior.chains)
     run.num_samples += run.sampled
     with tqdm(disable=not show) as bar:
         exact.advance(job, run, METHODS[origin.method].variant, bar)
     alignment = align(run.chains, posterior.form, placement.gather)
-    return posterior._replace(chains=run.chains, alignment=alignment), origin._replace(
-        states=run.states
-    )
+    posterior = posterior._replace(chains=run.chains, alignment=alignment)
+    return posterior, origin._replace(states=run.states)

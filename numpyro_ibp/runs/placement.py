@@ -22,6 +22,7 @@ from numpyro_ibp.infer.families import Family
 from numpyro_ibp.infer.program import Values
 from numpyro_ibp.infer.tuned import in_one_piece
 from numpyro_ibp.likelihoods.cells import Lines
+from numpyro_ibp.models.recipe import Form
 from numpyro_ibp.shard import Shard
 
 BY_ROW = ("Z", "V")
@@ -181,6 +182,13 @@ def _devices(devices: Any) -> list[Any]:
             "devices, set the environment variable JAX_NUM_CPU_DEVICES before Python starts."
         )
     return jax.local_devices()[:devices]
+
+
+def check_shardable(devices: Any, method: str, form: Form) -> None:
+    if devices is not None and (method != "gibbs" or form.transposed or form.ratings):
+        raise ValueError(
+            'devices needs method="gibbs", and a model other than "factor_analysis" or "ratings".'
+        )
 
 
 def place(devices: Any, shape: tuple[int, ...]) -> Placement:

@@ -170,6 +170,12 @@ def test_bad_options(model, options, message):
         quiet(np.eye(2), model, **options)
 
 
+@pytest.mark.parametrize("model", ["factor_analysis", "ratings"])
+def test_a_fit_that_cannot_be_sharded_cannot_resume_on_shards(model):
+    with pytest.raises(ValueError, match="devices needs"):
+        fitted(model)[1].resume(1, devices=1)
+
+
 def test_a_cell_that_is_rated_twice_is_refused():
     twice = sparse.coo_array(([3.0, 4.0, 1.0], ([1, 1, 0], [2, 2, 0])))
     with pytest.raises(ValueError, match="rated 2 times in row 1, column 2"):

@@ -10,7 +10,7 @@ import numpyro.distributions as dist
 import pytest
 from numpyro.infer import MCMC, NUTS
 
-from numpyro_ibp import IBP, Fit, IBPGibbs, IBPReparam
+from numpyro_ibp import IBP, CollapsedGaussian, Fit, IBPGibbs, IBPReparam
 from numpyro_ibp.results.external import from_draws
 from tests import cases
 from tests.approximate import textbook, tiny
@@ -37,6 +37,20 @@ def test_from_mcmc():
         Fit.from_mcmc(mcmc, CASE.X[:50])
     with pytest.raises(ValueError, match="Only the exact samplers of fit"):
         result.resume()
+
+
+def test_features_that_were_integrated_out_are_drawn():
+    def model(X):
+        Z = numpyro.sample("Z", IBP(1.0, num_rows=N, truncation=4))
+        numpyro.sample("X", CollapsedGaussian(Z, cases.NOISE, 1.0), obs=X)
+
+    X, hidden = cases.hide(CASE.X)
+    draws = {"Z": np.tile(CASE.Z.astype(np.int32), (2, 100, 1, 1))}
+    result, Z, seen = Fit(from_draws(model, draws, (X,), {})), 1.0 * CASE.Z, ~hidden[:, 0]
+    mean = np.linalg.solve(Z[seen].T @ Z[seen] + cases.NOISE**2 * np.eye(4), Z[seen].T @ X[seen, 0])
+    assert CASE.found(result.features).all()
+    # A feature's spread is about 0.1, and there are 200 draws.
+    np.testing.assert_allclose(result.impute()[:, 0], Z @ mean, atol=0.03)
 
 
 @pytest.mark.slow

@@ -14,7 +14,8 @@ from numpyro_ibp import IBP, GaussianFactors, PoissonFactors, fit
 from numpyro_ibp.infer.program import Program
 from numpyro_ibp.infer.tunable import tuned_plan
 from numpyro_ibp.runs.placement import BY_ROW, place
-from tests.fits import CASES, empty_ensemble
+from tests import cases
+from tests.fits import CASES, empty_ensemble, quiet
 from tests.monte_carlo import MAX_Z, worst_matrix_z
 from tests.oracles import all_matrices, matrix_index
 
@@ -116,3 +117,22 @@ def recovery(model):
     result = fit(case.X[:-2], model, devices=3, **options)
     assert case.found(result.features).all() and len(result.assignments) == len(case.X) - 2
     assert abs(result.transform(case.X[:-2]) - result.assignments).mean() < 0.1
+
+
+def variant(name):
+    """What else the sweeps do: ordered slots, missing cells, long shards, empty ones, exposures."""
+    options = {"num_warmup": 60, "num_samples": 20, "num_chains": 1, "truncation": 16}
+    if name == "counts":
+        case, exposure = CASES["poisson"](0), np.linspace(0.8, 1.2, 300)
+        options |= {"model": "poisson", "exposure": exposure, "overdispersed": True}
+    else:
+        case = cases.flat(0, rows=7000 if name == "long" else 200, columns=30, features=3)
+        options["prior"] = "stick_breaking" if name == "sticks" else "three_parameter"
+    X = case.X[:2] if name == "two rows" else case.X
+    X = cases.hide(X)[0] if name in ("sticks", "counts") else X
+    one, three = (quiet(X, devices=devices, **options) for devices in (None, 3))
+    three = three.resume(5, devices=3, progress_bar=False)
+    assert three.impute().shape == X.shape and np.isfinite(three.impute()).all()
+    if name != "two rows":
+        assert case.found(three.features).all()
+        assert (one.impute() - three.impute()).std() < 0.1 * one.impute().std()

@@ -1,11 +1,15 @@
 """What the compiled iteration must not contain, if it is to be right and fast on a GPU."""
 
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
 
+from numpyro_ibp import IBPGibbs
 from numpyro_ibp.models.recipe import RECIPES
 from numpyro_ibp.runs import compilation
+from tests import cases
 from tests.fits import empty_ensemble
 
 
@@ -29,3 +33,14 @@ def test_options_follow_the_device_and_the_size_and_skip_those_that_xla_lacks(mo
     assert large and large.keys() < small.keys()
     monkeypatch.setitem(compilation._GRAPHS, "xla_no_such_option", 1)
     assert compilation.options((10, 10)) == small
+
+
+@pytest.mark.parametrize(("chosen", "expected"), [(None, "HIGHEST"), ("high", "HIGH")])
+def test_a_models_own_products_have_full_precision_unless_the_user_chooses(chosen, expected):
+    X, kernel = np.eye(5), IBPGibbs(partial(cases.textbook, slots=3))
+    state = jax.eval_shape(lambda key: kernel.init(key, 0, None, (X,), {}), jax.random.key(0))
+    with jax.default_matmul_precision(chosen):
+        text = jax.jit(lambda state: kernel.sample(state, (X,), {})).lower(state).as_text()
+    products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
+    assert any(f"[{expected}, {expected}]" in line for line in products)
+    assert not any("DEFAULT" in line for line in products)

@@ -43,6 +43,13 @@ def test_a_sharded_fit_finds_the_features(model):
     on_three_devices(f"recovery({model!r})")
 
 
+@pytest.mark.parametrize(
+    "name", ["long", *(pytest.param(k, marks=slow) for k in ("sticks", "counts", "two rows"))]
+)
+def test_a_sharded_fit_agrees_with_one_on_one_device(name):
+    on_three_devices(f"variant({name!r})")
+
+
 def two_processes(folder, model, **variables):
     """The exit codes. The first process has one device, and so does the second."""
     folder.mkdir(exist_ok=True)

@@ -23,7 +23,7 @@ slow = pytest.mark.slow
 class MovesAlone(Gaussian):
     def sweep(self, seeds, data, state, counts, given):
         plain, (odds, shard) = data.data, (given.odds, given.shard)
-        factors, scales = factors_of(plain, state), scales_of(plain, given, given.spread)
+        factors, scales = factors_of(plain, state), scales_of(plain, given)
         errors = shard.real((gaussian.residual(plain, factors) ** 2).sum(1))
         born = gaussian_gibbs.births_and_deaths(
             seeds[:2], plain, factors, errors, scales, odds, shard

@@ -61,9 +61,9 @@ def state_of(data: Data, old: Values, new: Factors) -> Values:
     return {"Z": new.Z, "A": new.A} | offset
 
 
-def scales_of(data: Data, given: Conditions, noise: Array) -> Scales:
+def scales_of(data: Data, given: Conditions) -> Scales:
     loc, scale = given.priors.get("offset", (0.0, None))
-    return Scales(noise, given.priors["A"].scale, scale, loc - data.center)
+    return Scales(given.spread, given.priors["A"].scale, scale, loc - data.center)
 
 
 class Gaussian(GaussianNoise):
@@ -106,7 +106,7 @@ class Gaussian(GaussianNoise):
         self, seeds: Array, data: _Prepared, state: Values, counts: Array, given: Conditions
     ) -> tuple[Values, Array, Any]:
         plain, shard = data.data, given.shard
-        factors, scales = factors_of(plain, state), scales_of(plain, given, given.spread)
+        factors, scales = factors_of(plain, state), scales_of(plain, given)
 
         def run(data: Data) -> tuple[Factors, Array, Array]:
             return gaussian_gibbs.step(seeds[1:], data, factors, counts, scales, given.odds, shard)
