@@ -28,6 +28,7 @@ from tests.runs.sharded import exchanged
 
 def fresh(call: str, **variables: str) -> Any:
     script = f"import json; from benchmarks import scale; print(json.dumps(scale.{call}))"
+    variables["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # this process may hold most of a GPU
     output = subprocess.check_output([sys.executable, "-c", script], env=os.environ | variables)
     return json.loads(output.splitlines()[-1])
 
@@ -139,7 +140,9 @@ def bytes_exchanged(model: str) -> list[list[int]]:
 
 def traffic() -> None:
     for model in ("gaussian", "sparse_coding", "poisson"):
-        small, large = fresh(f"bytes_exchanged({model!r})", JAX_NUM_CPU_DEVICES="4")
+        small, large = fresh(
+            f"bytes_exchanged({model!r})", JAX_NUM_CPU_DEVICES="4", JAX_PLATFORMS="cpu"
+        )
         print(
             f"{model}: {len(small)} exchanges in the program, of {sum(small)} bytes in all at "
             f"N=10000; {len(large)} of {sum(large)} bytes at N=100001"

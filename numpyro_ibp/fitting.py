@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 
 from numpyro_ibp.checks import check_between, check_count, check_positive
 from numpyro_ibp.data import as_matrix
-from numpyro_ibp.memory import check_memory
+from numpyro_ibp.memory import at_once, check_memory
 from numpyro_ibp.models.priors import Prior
 from numpyro_ibp.models.recipe import RECIPES, Recipe
 from numpyro_ibp.results.alignment import align
@@ -172,7 +172,7 @@ def _nothing_observed(X: Any, recipe: Recipe) -> bool:
 
 def _bytes(recipe: Recipe, cells: int, shape: tuple[int, ...], slots: int, chains: int) -> float:
     """A rough peak, besides X itself and the 1 GB or so that JAX takes."""
-    running = min(chains, os.cpu_count() or 1)
+    running = at_once(chains, cells)
     per_cell = 100 + 40 * running if recipe.keeps_sparse else 12 + 8 * running
     per_entry = (5 * chains + 30 * running) if recipe.form.weights else (chains + 16 * running)
     return per_cell * cells + per_entry * slots * sum(shape)

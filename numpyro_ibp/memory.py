@@ -1,8 +1,12 @@
-"""Refusing at once what would not fit in memory."""
+"""Keeping within memory, and refusing at once what would not fit."""
 
 import contextlib
+import math
 import os
 from pathlib import Path
+
+import numpy as np
+from numpy.typing import DTypeLike
 
 
 def machine_memory() -> float:
@@ -23,3 +27,16 @@ def check_memory(what: str, needed: float, fix: str, limit: float | None = None)
             f"{what} would need about {needed / 1e9:,.2f} GB of memory, but {source} "
             f"{allowed / 1e9:,.2f} GB. {fix}"
         )
+
+
+def aligned(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """An empty array on a 64-byte boundary, which JAX on a CPU can use without copying it."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    room = np.empty(size + 64, np.uint8)
+    first = -room.ctypes.data % 64
+    return room[first : first + size].view(dtype).reshape(shape)
+
+
+def at_once(chains: int, cells: int) -> int:
+    """How many chains run side by side. A large one fills the cores by itself."""
+    return 1 if cells > 2**24 else min(chains, os.cpu_count() or 1)

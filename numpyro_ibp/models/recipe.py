@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
+from numpyro_ibp.memory import aligned
 from numpyro_ibp.models import scaling
 
 RECIPES: dict[str, "Recipe"] = {}
@@ -35,7 +36,7 @@ class Units(NamedTuple):
         if sparse.issparse(X):
             values = (X.data - self.location) / self.scale
             return sparse.csr_array((values, X.indices, X.indptr), X.shape)
-        result, rows = np.empty(X.shape, dtype), max(2**20 // X.shape[1], 1)
+        result, rows = aligned(X.shape, dtype), max(2**20 // X.shape[1], 1)
         for first in range(0, len(X), rows):
             part = slice(first, first + rows)
             result[part] = (np.asarray(X[part], float) - self.location) / self.scale

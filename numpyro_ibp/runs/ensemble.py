@@ -1,6 +1,5 @@
 """Several chains of one template, whose states can be saved and whose truncation can grow."""
 
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
@@ -13,6 +12,7 @@ from numpyro_ibp.infer.families.base import SLOT_AXES
 from numpyro_ibp.infer.program import Values
 from numpyro_ibp.infer.state import IBPGibbsState
 from numpyro_ibp.infer.tuned import TunedPlan, in_slots
+from numpyro_ibp.memory import at_once
 from numpyro_ibp.models.recipe import RECIPES
 from numpyro_ibp.runs.draws import Chain, Draw
 from numpyro_ibp.runs.job import Job
@@ -138,7 +138,7 @@ class Ensemble:
             # Every device must meet the exchanges in one order.
             return [run_chain(index) for index in range(len(self._states))]
         # XLA leaves cores idle on a small problem, and releases Python's lock while it runs.
-        with ThreadPoolExecutor(min(len(self._states), os.cpu_count() or 1)) as pool:
+        with ThreadPoolExecutor(at_once(len(self._states), self._job.X.size)) as pool:
             try:
                 return list(pool.map(run_chain, range(len(self._states))))
             finally:

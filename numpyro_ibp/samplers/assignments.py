@@ -5,6 +5,9 @@ more than a threshold. A row in which no entry would change first does not chang
 test of every entry finds the rows that stir, and where they are few, only they are scanned.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -12,6 +15,7 @@ from jax import Array, lax
 from numpyro_ibp import rng
 from numpyro_ibp.likelihoods.cells import dot
 from numpyro_ibp.likelihoods.gaussian import Data, Factors, residual
+from numpyro_ibp.samplers import blocks
 from numpyro_ibp.shard import Shard
 
 _FEW = 16  # the rows that stir are few if they are at most one in so many
@@ -32,8 +36,44 @@ def step(
     A slot that would become empty keeps its rows, and an empty one stays empty: births and deaths
     are another step.
     """
-    Z, seed = factors.Z, shard.own(seed)
-    (length, slots), logits = Z.shape, jnp.where(counts > 0, logits, -jnp.inf)
+    seed, length = shard.own(seed), len(factors.Z)
+    logits = jnp.where(counts > 0, logits, -jnp.inf)
+    # Shards would have to confer after each block, and so more often the longer they were.
+    if length <= blocks.MOST_ROWS or shard.size is not None:
+        return _block(seed, data, factors, counts, 0 * counts, noise_scale, logits, shard)
+
+    def visit(i: Array, first: Array, size: int, carry: Any) -> Any:
+        (Z, errors), counts = carry
+        part, old = _some_rows(data, Z, lambda x: blocks.take(x, first, size))
+        outside, held = counts - _holders(old, counts, shard), factors._replace(Z=old)
+        # Each block has noise of its own, so it is exact to visit a row in two of them.
+        new = _block(rng.branch(seed, i), part, held, counts, outside, noise_scale, logits, shard)
+        return blocks.put((Z, errors), first, new), outside + _holders(new[0], counts, shard)
+
+    return blocks.each_block(length, visit, ((factors.Z, jnp.zeros(length)), counts))[0]
+
+
+def _some_rows(data: Data, Z: Array, take: Callable[[Array], Array]) -> tuple[Data, Array]:
+    X, observed, squares, Z = jax.tree.map(take, (data.X, data.observed, data.row_squares, Z))
+    return data._replace(X=X, observed=observed, row_squares=squares), Z
+
+
+def _holders(Z: Array, like: Array, shard: Shard) -> Array:
+    return shard.sum(Z.sum(0).astype(like.dtype))
+
+
+def _block(
+    seed: rng.Seed,
+    data: Data,
+    factors: Factors,
+    counts: Array,
+    outside: Array,
+    noise_scale: Array,
+    logits: Array,
+    shard: Shard,
+) -> tuple[Array, Array]:
+    """`step` for some of the rows. `counts` includes the holders that are `outside` them."""
+    Z, (length, slots) = factors.Z, factors.Z.shape
     places = jnp.arange(slots, dtype=jnp.uint32)
     scan = _scan_complete if data.observed is None else _scan_missing
 
@@ -43,16 +83,14 @@ def step(
         return jnp.where(real, -(noise_scale**2) * (logits + noise), jnp.inf)
 
     def all_rows() -> tuple[Array, Array]:
-        return scan(data, factors, thresholds(jnp.arange(length)), jnp.zeros(slots), shard)
+        return scan(data, factors, thresholds(jnp.arange(length)), outside, shard)
 
     def few_rows() -> tuple[Array, Array]:
         (rows,) = jnp.nonzero(stirred, size=length // _FEW, fill_value=length)
-        X, observed, squares, old = jax.tree.map(
-            lambda x: jnp.asarray(x).at[rows].get(mode="fill", fill_value=0),
-            (data.X, data.observed, data.row_squares, Z),
+        part, old = _some_rows(
+            data, Z, lambda x: jnp.asarray(x).at[rows].get(mode="fill", fill_value=0)
         )
-        part = data._replace(X=X, observed=observed, row_squares=squares)
-        others = counts - shard.sum(old.sum(0)).astype(counts.dtype)
+        others = counts - _holders(old, counts, shard)
         new, changed = scan(part, factors._replace(Z=old), thresholds(rows), others, shard)
         return Z.at[rows].set(new, mode="drop"), errors.at[rows].set(changed, mode="drop")
 

@@ -20,6 +20,7 @@ from numpyro_ibp import rng
 from numpyro_ibp.likelihoods.cells import dot
 from numpyro_ibp.likelihoods.gaussian import Data, Factors, Scales, inverse_root
 from numpyro_ibp.process.special import log_rising_ratio
+from numpyro_ibp.samplers import blocks
 from numpyro_ibp.samplers.slots import SlotOdds
 from numpyro_ibp.shard import Shard
 
@@ -93,8 +94,12 @@ def _move(
     union = old > 0
 
     # Y is what the pair and a free offset have to explain.
-    Y = data.X - dot(Z, A.at[pair].set(0)) - (offset if scales.offset is None else 0)
-    Y = shard.real(Y) if observed is None else Y * observed
+    def rest(X: Array, Z: Array, observed: Array | None, real: Array) -> Array:
+        Y = X - dot(Z, A.at[pair].set(0)) - (offset if scales.offset is None else 0)
+        return Y * (real[:, None] if observed is None else observed)
+
+    real = shard.real(jnp.ones(rows, bool), False)
+    Y = blocks.row_by_row(rest, data.X, Z, observed, real)
     ridge = (scales.noise / jnp.array([scales.feature, scales.feature, scales.offset][:size])) ** 2
     centre = jnp.outer(np.arange(size) == 2, scales.offset_loc + jnp.zeros_like(offset))
 
@@ -127,7 +132,7 @@ def _move(
     dealt = jnp.where((flip < 0.5) & (dealt < 3), 3 - dealt, dealt)
     options = jnp.stack([union * dealt, union, old ^ (old >> 1), old ^ 1])
     labels = jnp.stack([old, options[kind]])
-    members = (labels[:, None] == np.arange(4)[:, None]) & shard.real(jnp.ones(rows, bool), False)
+    members = (labels[:, None] == np.arange(4)[:, None]) & real
     members = members.astype(A.dtype)
     # Either slot may take either part, so a deal has two ways to come about.
     apart = members[(kind == SPLIT).astype(int), 1:]
@@ -141,10 +146,13 @@ def _move(
     present = jnp.vstack([jnp.where(counts[pair, None] > 0, A[pair], 0), offset])[:size]
     values = jnp.stack([present, means[1] + scales.noise * (roots[1] * draw).sum(1).T])
     fitted = dot(design, values)
-    before, after = ((Y - fitted[i][labels[i]]) ** 2 for i in range(2))
-    change = shard.real(after - before) if observed is None else (after - before) * observed
-    total = shard.real(after) if observed is None else after * observed
-    change, total = shard.sum((change.sum(1).sum(), total.sum(1).sum()))
+
+    def errors(Y: Array, observed: Array | None, *labels: Array) -> list[Array]:
+        before, after = ((Y - fitted[i][labels[i]]) ** 2 for i in range(2))
+        return [(x if observed is None else x * observed).sum(1) for x in (after - before, after)]
+
+    by_row = blocks.row_by_row(errors, Y, observed, *labels)
+    change, total = shard.sum([shard.real(x).sum() for x in by_row])
 
     surprise = _whitened(roots, (values - means).swapaxes(1, 2)) ** 2
     squares = (ridge[:, None] * (values - centre) ** 2).sum(1) - surprise.sum(2)
@@ -185,7 +193,6 @@ def _whitened(root: Array, x: Array) -> Array:
     """The solution y of rootᵀ y = x, for small lower triangular roots."""
     solved: dict[int, Array] = {}
     for i in reversed(range(x.shape[-1])):
-        solved[i] = (x[..., i] - sum(root[..., j, i] * y for j, y in solved.items())) / root[
-            ..., i, i
-        ]
+        later = sum(root[..., j, i] * y for j, y in solved.items())
+        solved[i] = (x[..., i] - later) / root[..., i, i]
     return jnp.stack(list(solved.values()), -1)

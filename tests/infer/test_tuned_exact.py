@@ -21,7 +21,7 @@ from numpyro_ibp import (
     StickBreakingIBP,
     models,
 )
-from numpyro_ibp.samplers import slots
+from numpyro_ibp.samplers import blocks, slots
 from tests.monte_carlo import MAX_Z, each_key, run_chains, worst_matrix_z, z_scores
 from tests.oracles import all_matrices, matrix_index
 
@@ -80,6 +80,16 @@ def enumeration_z(prior, X, offset, sampler=IBPGibbs):
 )
 def test_matches_the_enumerated_posterior(prior, X, offset):
     assert enumeration_z(prior, X, offset) < MAX_Z
+
+
+@pytest.mark.parametrize("X", [COMPLETE, pytest.param(MISSING, marks=pytest.mark.slow)])
+def test_matches_it_in_overlapping_blocks_of_rows(X, monkeypatch):
+    def two_blocks(length, visit, carry):
+        return jax.lax.fori_loop(0, 2, lambda i, carry: visit(i, i, length - 1, carry), carry)
+
+    monkeypatch.setattr(blocks, "MOST_ROWS", 2)
+    monkeypatch.setattr(blocks, "each_block", two_blocks)
+    assert enumeration_z("one", X, True) < MAX_Z
 
 
 def test_enumeration_catches_births_that_are_a_tenth_too_likely(monkeypatch):

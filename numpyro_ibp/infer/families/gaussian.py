@@ -23,6 +23,11 @@ from numpyro_ibp.shard import Shard
 _prepare = jax.jit(gaussian.prepare, static_argnames=("complete", "centered"))
 
 
+@jax.jit
+def _statistics(X: Array) -> Data:
+    return gaussian.prepare(X, complete=True, centered=False)._replace(X=X[:0])
+
+
 class _Prepared(NamedTuple):
     data: Data
     complete: Array | None  # if only the running program can tell
@@ -89,11 +94,15 @@ class Gaussian(GaussianNoise):
         prepare = partial(_prepare, centered=inputs["offset"] is None and complete is None)
         if is_traced(X):
             return _Prepared(prepare(X.astype(float), complete=False), ~jnp.isnan(X).any())
-        complete = not np.isnan(X).any() if complete is None else complete
+        X = np.asarray(X, jnp.result_type(float))
+        means = X.mean(0, dtype=float)  # NaN wherever a cell is
+        complete = not np.isnan(means).any() if complete is None else complete
         with jax.core.eval_context():
-            return _Prepared(
-                prepare(np.asarray(X, jnp.result_type(float)), complete=complete), None
-            )
+            if complete and abs(means).max() < 1e-3 * X[:1000].std():
+                # It needs no centring, and on a CPU it then needs no copy.
+                X = jax.device_put(X)
+                return _Prepared(_statistics(X)._replace(X=X), None)
+            return _Prepared(prepare(X, complete=complete), None)
 
     def search(self, rng: np.random.Generator, inputs: Values, slots: int) -> Values:
         offset = inputs["offset"] is None

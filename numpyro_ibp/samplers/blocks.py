@@ -1,0 +1,39 @@
+"""Long data in blocks of rows, so that temporary arrays stay small and in the cache."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+MOST_ROWS = 2**17  # that are handled at once
+
+
+def each_block(length: int, visit: Callable[[Array, Array, int, Any], Any], carry: Any) -> Any:
+    """`carry = visit(number, first row, size, carry)` in turn. The last block may overlap."""
+    count = -(-2 * length // MOST_ROWS)
+    size = -(-length // count)
+    return lax.fori_loop(
+        0, count, lambda i, x: visit(i, jnp.minimum(i * size, length - size), size, x), carry
+    )
+
+
+def take(arrays: Any, first: Array, size: int) -> Any:
+    return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, first, size), arrays)
+
+
+def put(arrays: Any, first: Array, parts: Any) -> Any:
+    return jax.tree.map(lambda x, y: lax.dynamic_update_slice_in_dim(x, y, first, 0), arrays, parts)
+
+
+def row_by_row(function: Callable[..., Any], *arrays: Any) -> Any:
+    """`function(*arrays)`, where each row of a result needs only that row of the arrays."""
+    if (length := len(arrays[0])) <= MOST_ROWS:
+        return function(*arrays)
+
+    def visit(_: Array, first: Array, size: int, results: Any) -> Any:
+        return put(results, first, function(*take(arrays, first, size)))
+
+    empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *arrays))
+    return each_block(length, visit, empty)
