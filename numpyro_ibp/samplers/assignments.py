@@ -111,8 +111,11 @@ def _block(
     return Z, shard.real(errors)
 
 
-def _without_features(data: Data, offset: Array) -> Array:
-    return data.row_squares - 2 * dot(data.X, offset) + dot(offset, offset)
+def _project(data: Data, A: Array, offset: Array) -> tuple[Array, Array]:
+    """(X − offset) Aᵀ, and the squares of each row of X − offset, in one pass over X."""
+    both = dot(data.X, jnp.vstack([A, offset]).T)
+    squares = data.row_squares - 2 * both[:, -1] + dot(offset, offset)
+    return both[:, :-1] - dot(A, offset), squares
 
 
 def _errors_at_rest(data: Data, factors: Factors, threshold: Array) -> Array:
@@ -120,9 +123,9 @@ def _errors_at_rest(data: Data, factors: Factors, threshold: Array) -> Array:
     Z, A, offset = factors
     if data.observed is None:
         gram = dot(A, A.T)
-        alone, overlap = dot(data.X, A.T) - dot(A, offset), dot(Z, gram)
+        (alone, base), overlap = _project(data, A, offset), dot(Z, gram)
         gain = alone - overlap + (Z - 0.5) * jnp.diag(gram)
-        base, terms = _without_features(data, offset), Z * (overlap - 2 * alone)
+        terms = Z * (overlap - 2 * alone)
     else:
         R = residual(data, factors)
         gain = dot(R, A.T) + (Z - 0.5) * dot(data.observed, (A**2).T)
@@ -142,7 +145,8 @@ def _scan_complete(
     """
     old, A, offset = factors
     gram = dot(A, A.T)
-    alone = dot(data.X, A.T) - (dot(A, offset) + jnp.diag(gram) / 2)
+    alone, base = _project(data, A, offset)
+    alone -= jnp.diag(gram) / 2
     margin = alone - dot(old, jnp.tril(gram, -1)) - threshold
     earlier = jnp.triu(gram, 1)
 
@@ -158,7 +162,6 @@ def _scan_complete(
         substitute,
         (jnp.array(0), old, old, jnp.array(True)),
     )
-    base = _without_features(data, offset)
     return Z, base - 2 * (Z * (alone - overlap)).sum(1)
 
 
