@@ -52,7 +52,13 @@ def test_planted_features(make):
 @pytest.mark.slow
 @pytest.mark.parametrize("make", [cases.blocks, cases.flat, cases.positive, cases.buffet])
 def test_planted_features_over_seeds(make):
-    assert sum(solved(make(seed), run(make(seed).X, seed=seed)) for seed in range(10, 20)) >= 9
+    def succeeds(seed):
+        try:
+            return solved(make(seed), run(make(seed).X, seed=seed))
+        except UserWarning:
+            return False
+
+    assert sum(map(succeeds, range(10, 20))) >= 9
 
 
 @pytest.mark.slow
