@@ -6,12 +6,9 @@ from typing import Any
 
 import jax
 
-# A sweep is hundreds of tiny kernels, and launching them singly takes longer than running them. In
-# one CUDA graph, with its loops and branches, they run with no word from the host.
-_GRAPHS = {
-    "xla_gpu_graph_min_graph_size": 1,
-    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CONDITIONAL,WHILE",
-}
+# A sweep is hundreds of tiny kernels, and launching them singly takes longer than running them. By
+# default XLA joins only runs of five or more into a CUDA graph.
+_GRAPHS: dict[str, Any] = {"xla_gpu_graph_min_graph_size": 1}
 # Trying out kernels is most of the compilation, and pays only for products along a long axis.
 _UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 _LONG_AXIS = 4096
