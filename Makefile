@@ -27,11 +27,9 @@ benchmark: .venv/.dev
 	$(BIN)/python -m benchmarks.speed
 
 # The samplers against exact answers, and then the timings, on whatever device JAX finds.
-# A GPU's sums over sparse lines repeat to the last bit only with that flag.
 device-check: .venv/.dev
-	XLA_FLAGS="$$XLA_FLAGS --xla_gpu_deterministic_ops=true" $(BIN)/pytest -m "not docs" \
-		-k "not at_length" tests/infer/test_tuned_exact.py tests/models/test_exact.py \
-		tests/samplers/test_assignments.py
+	$(BIN)/pytest -m "not docs" -k "not at_length" tests/infer/test_tuned_exact.py \
+		tests/models/test_exact.py tests/samplers/test_assignments.py
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.scale
 

@@ -50,7 +50,7 @@ def table(methods: list[str]) -> None:
             error = np.sqrt(((result.impute() - X)[hidden] ** 2).mean())
             # A count that never moves has no effective sample size.
             mixing = [
-                f"{result.diagnostics().ess[trace] / seconds:.2g}"
+                f"{result.diagnostics().ess[trace] / seconds:.3g}"
                 if method in SAMPLERS and np.ptp(result.traces[trace])
                 else ""
                 for trace in ("log_likelihood", "num_features")
