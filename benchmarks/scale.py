@@ -66,8 +66,8 @@ def fit_tall(rows: int) -> list[float]:
     return [int(found), result.num_features, iterations, np.median(stages[1:]), *figures]
 
 
-def rows(counts: tuple[int, ...] = (10**4, 10**6)) -> None:
-    for count in counts:
+def rows() -> None:
+    for count in (10**4, 10**6):
         found, total, iterations, per_row, taken, peak, error = fresh(f"fit_tall({count})")
         print(
             f"N={count}: {found} of 20 found, {total} in all, noise off by {error:.3%}, "

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
 from typing import Any
 
 import jax
@@ -68,7 +67,7 @@ class Ensemble:
         self._runner = Runner(template, tuple(sorted(settings.items())), shape, plan, self._place)
         self._shapes = job.program(truncation).shapes()
         self._states = [self._start(state) for state in states]
-        vars(self).pop("_advance", None)
+        self._advance: Any = None  # compiled at the first run
 
     def _start(self, packed: Values) -> IBPGibbsState:
         names, values = self._runner.plan.roles.swept(), {}
@@ -102,10 +101,6 @@ class Ensemble:
     def lowered(self) -> jax.stages.Lowered:
         return self._runner.lower(self._states[0], self._data, self._arrays)
 
-    @cached_property
-    def _advance(self) -> Any:
-        return self.lowered().compile()
-
     def run(
         self, iterations: int, keep: dict[int, int], progress: Callable[[int, int], None]
     ) -> list[Chain]:
@@ -115,6 +110,7 @@ class Ensemble:
         """
         stops = sorted({*keep, *range(MAX_STEPS, iterations, MAX_STEPS), iterations})
         # Compiling here, not in the threads, does it once and under the caller's JAX settings.
+        self._advance = self._advance or self.lowered().compile()
         advance, x64, stopped = self._advance, jax.config.read("jax_enable_x64"), False
 
         def run_chain(index: int) -> Chain:
