@@ -1,11 +1,13 @@
 """Random numbers that fuse into the arithmetic that uses them.
 
 On CPU, JAX's Threefry costs three times the two matrix products of a sweep, and each call site
-adds a loop to compile. So an iteration draws a few 64-bit seeds from its JAX key, and expands
-each with a keyed integer hash of the position in the array.
+adds a loop to compile. So an iteration draws one 64-bit seed from its JAX key, and expands
+it with a keyed integer hash of the position in the array.
 """
 
+import itertools
 import math
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -17,16 +19,10 @@ Seed = Array  # two uint32 words
 Shape = tuple[int, ...]
 
 
-def seeds(key: Array, count: int) -> tuple[Array, Array]:
-    """The next JAX key, and `count` independent seeds."""
-    keys = jax.random.split(key, count + 1)
-    return keys[0], jax.random.key_data(keys[1:])[:, :2]
-
-
-def fold(seed: Seed, index: ArrayLike) -> Seed:
-    """Another stream of the same seed for each index. Nested folds add their indices."""
-    odd = np.array([0x9E3779B9, 0xBB67AE85], np.uint32)
-    return seed + jnp.asarray(index).astype(jnp.uint32) * odd
+def split(key: Array) -> tuple[Array, Seed]:
+    """The next JAX key, and a seed."""
+    key, other = jax.random.split(key)
+    return key, jax.random.key_data(other)[:2]
 
 
 def _mix(x: Array) -> Array:
@@ -36,9 +32,16 @@ def _mix(x: Array) -> Array:
     return x ^ (x >> 16)
 
 
-def branch(seed: Seed, index: ArrayLike) -> Seed:
-    """A seed for each index that is unrelated to this one and to its folds."""
-    return _mix(fold(_mix(seed), index) ^ seed[::-1])
+def fold(seed: Seed, index: ArrayLike) -> Seed:
+    """A seed for each index. Nested folds make a polynomial of their indices, so order counts."""
+    # Any large odd words would do. A full hash would be compiled into every loop that draws.
+    base, step = np.array([[0x2C9277B3, 0xAC564B07], [0x9E3779B9, 0xBB67AE85]], np.uint32)
+    return seed * base + (jnp.asarray(index).astype(jnp.uint32) + 1) * step
+
+
+def stream(seed: Seed) -> Iterator[Seed]:
+    """As many seeds as a step asks for. In the body of a JAX loop, fold in the turn as well."""
+    return (fold(seed, index) for index in itertools.count())
 
 
 def _places(shape: Shape) -> Array:

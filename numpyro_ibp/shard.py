@@ -33,7 +33,7 @@ class Shard:
 
     def own(self, seed: rng.Seed) -> rng.Seed:
         """A seed for this shard's rows alone. Any other seed is the same on every shard."""
-        return seed if self.axis is None else rng.branch(seed, self.index)
+        return seed if self.axis is None else rng.fold(seed, self.index)
 
     def real(self, values: Array, padding: Any = 0) -> Array:
         """The values, with `padding` in the rows that only make up the shard's length."""

@@ -6,7 +6,7 @@ from scipy import stats
 
 from numpyro_ibp import rng
 
-SEEDS = rng.seeds(jax.random.key(0), 3)[1]
+SEEDS = [rng.split(jax.random.key(i))[1] for i in range(3)]
 
 
 @pytest.mark.parametrize(
@@ -43,6 +43,24 @@ def test_folded_streams_are_independent():
     assert_independent(*(rng.uniform(rng.fold(SEEDS[2], i), (10**6,)) for i in range(4)))
     scalars = jax.vmap(lambda i: rng.uniform(rng.fold(SEEDS[2], i)))(jnp.arange(3 * 10**6))
     assert_independent(*scalars.reshape(-1, 3).T)
+
+
+def test_nested_folds_never_meet():
+    """Every path of up to three folds, and so every order and sum of the same indices."""
+    index, levels = jnp.arange(100), [SEEDS[0][None]]
+    for _ in range(3):
+        children = jax.vmap(lambda seed: jax.vmap(lambda i: rng.fold(seed, i))(index))(levels[-1])
+        levels.append(children.reshape(-1, 2))
+    words = np.concatenate(levels).view(np.uint64)
+    assert len(np.unique(words)) == len(words)
+    draws = jax.vmap(rng.uniform)(levels[3]).reshape(100, 100, 100)
+    i, j = np.triu_indices(100, 1)
+    assert_independent(draws[i, j], draws[j, i])
+
+
+def test_a_stream_has_as_many_independent_seeds_as_are_asked_for():
+    seeds = rng.stream(SEEDS[1])
+    assert_independent(*(rng.uniform(next(seeds), (10**6,)) for _ in range(4)))
 
 
 def test_categorical():

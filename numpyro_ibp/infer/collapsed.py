@@ -58,8 +58,8 @@ def with_features(program: Program, draws: Values) -> tuple[Program, Values]:
     def features(numbered: tuple[Array, Values]) -> Values:
         index, values = numbered
         trace, found = program.trace(values), {}
-        seeds = rng.seeds(jax.random.key(index), len(names))[1]
-        for name, seed in zip(names, seeds, strict=True):
+        seeds = rng.stream(rng.split(jax.random.key(index))[1])
+        for name, seed in zip(names, seeds, strict=False):
             found[name] = _draw_features(seed, trace[name.removeprefix(f"{FEATURES}_")])
         return found
 
@@ -84,12 +84,12 @@ def prior_of(program: Program, name: str) -> type:
 
 class Collapsed(Gaussian):
     def sweep(
-        self, seeds: Array, data: Any, state: Values, counts: Array, given: Conditions
+        self, seed: Array, data: Any, state: Values, counts: Array, given: Conditions
     ) -> tuple[Values, Array, Any]:
         plain = data.data
         scales = scales_of(plain, given)
         new = collapsed_gibbs.step(
-            seeds[0], plain.X, plain.observed, factors_of(plain, state), scales, given.odds
+            seed, plain.X, plain.observed, factors_of(plain, state), scales, given.odds
         )
         state = state_of(plain, state, new)
         return state, new.Z.sum(0), self.summarise(data, state, given.spread, given.shard)
@@ -117,7 +117,7 @@ class _Plan:
     def step(self, state: IBPGibbsState, program: Program) -> IBPGibbsState:
         roles = self.tuned.roles
         if roles.A.startswith(FEATURES):
-            key, (seed,) = rng.seeds(state.rng_key, 1)
+            key, seed = rng.split(state.rng_key)
             site = program.trace(state.z)[roles.X]
             X = site["value"]
             A = jnp.zeros((state.z[roles.Z].shape[1], X.shape[1]))

@@ -78,10 +78,10 @@ class _TemperedGaussian(Gaussian):
     power: Any
 
     def sweep(
-        self, seeds: Array, data: Any, state: Values, counts: Array, given: Conditions
+        self, seed: Array, data: Any, state: Values, counts: Array, given: Conditions
     ) -> tuple[Values, Array, Any]:
         given = given._replace(spread=given.spread / jnp.sqrt(self.power))
-        return super().sweep(seeds, data, state, counts, given)
+        return super().sweep(seed, data, state, counts, given)
 
     def change(self, summary: Any, old: Any, new: Any) -> Array:
         return self.power * super().change(summary, old, new)
@@ -130,15 +130,15 @@ def _general(program: Program) -> _Kernel:
         return start, unravel, log_density
 
     def step(key: Array, values: Values, power: Array, scale: Any) -> Values:
-        seeds, heated = rng.seeds(key, 1 + 3 * len(discrete))[1], tempered(power)
-        for i, site in enumerate(discrete):
+        seeds, heated = rng.stream(rng.split(key)[1]), tempered(power)
+        for site in discrete:
             trace, name = heated.trace(values), site.name
             prior = MatrixPrior(trace[name]["fn"], values[name].sum(0)) if site.counted else None
-            values = values | {name: general.sweep(seeds[3 * i :], heated, trace, site, prior)}
+            values = values | {name: general.sweep(next(seeds), heated, trace, site, prior)}
         if not continuous:
             return values
         start, unravel, log_density = target(values, power)
-        new = hamiltonian.step(seeds[-1], log_density, start, scale)
+        new = hamiltonian.step(next(seeds), log_density, start, scale)
         return latent_values(program.constrain(values, unravel(new))[0])
 
     def slopes(values: Values, power: Array) -> Array:

@@ -27,8 +27,6 @@ from numpyro_ibp.infer.terms import all_terms, row_terms
 from numpyro_ibp.infer.warm_start import warm_start
 from numpyro_ibp.samplers import discrete
 
-_SEEDS_PER_SITE = 6
-
 
 class Auxiliary(NamedTuple):
     sticks: dict[str, Array | None]
@@ -70,15 +68,16 @@ class GeneralPlan:
         values, sticks = state.z, dict(state.auxiliary.sticks)
         flips = {}
         for site in self._structure.discrete:
-            key, seeds = rng.seeds(key, _SEEDS_PER_SITE)
+            key, seed = rng.split(key)
+            seeds = rng.stream(seed)
             trace = program.trace(values)
             prior = self._priors(trace, sticks).get(site.name)
-            new = sweep(seeds[:3], program, trace, site, prior)
+            new = sweep(next(seeds), program, trace, site, prior)
             flips[site.name] = new != values[site.name]
             values = values | {site.name: new}
             if prior is not None and prior.sticks is not None:
-                prior = prior._replace(counts=new.sum(0)).redraw_last_stick(seeds[3])
-                values, sticks[site.name] = self._reorder(seeds[4:], program, values, site, prior)
+                prior = prior._replace(counts=new.sum(0)).redraw_last_stick(next(seeds))
+                values, sticks[site.name] = self._reorder(next(seeds), program, values, site, prior)
 
         trace, continuous = program.trace(values), state.auxiliary.continuous
         priors = self._priors(trace, sticks)
@@ -141,16 +140,17 @@ class GeneralPlan:
         return loads
 
     def _reorder(
-        self, seeds: Array, program: Program, values: Values, site: DiscreteSite, prior: MatrixPrior
+        self, seed: Array, program: Program, values: Values, site: DiscreteSite, prior: MatrixPrior
     ) -> tuple[Values, Array]:
         """Let sticks pass each other, and carry every slot's values along.
 
         The Metropolis test covers a model that is not symmetric in its slots. There, moving only
         a few sticks is more often accepted.
         """
-        draws = rng.uniform(seeds[0], (3 + len(prior.counts),))
+        seeds = rng.stream(seed)
+        draws = rng.uniform(next(seeds), (3 + len(prior.counts),))
         share = jnp.where(draws[0] < 0.5, 1, len(prior.counts) ** -draws[1])
-        moved, order = prior.reorder_sticks(seeds[1], draws[3:] < share)
+        moved, order = prior.reorder_sticks(next(seeds), draws[3:] < share)
         new = values | {site.name: values[site.name][:, order]}
         for name, axes in self._structure.slot_axes.items():
             for axis in (each.axis for each in axes if each.matrix == site.name):
@@ -164,15 +164,15 @@ class GeneralPlan:
 
 
 def sweep(
-    seeds: Array, program: Program, trace: Trace, site: DiscreteSite, prior: MatrixPrior | None
+    seed: Array, program: Program, trace: Trace, site: DiscreteSite, prior: MatrixPrior | None
 ) -> Array:
-    """Update every entry of one discrete site, from three seeds."""
+    """Update every entry of one discrete site."""
     values, support = latent_values(trace), entry_support(trace[site.name])
-    old = values[site.name]
+    old, seeds = values[site.name], rng.stream(seed)
     offers: Any = 1 - old
     if support is not constraints.boolean:
         high = getattr(support, "upper_bound", None)
-        offers = discrete.offer_integers(seeds[0], old, support.lower_bound, high)
+        offers = discrete.offer_integers(next(seeds), old, support.lower_bound, high)
     shape = (np.shape(old) or (1,))[0], -1
 
     def terms(Z: Array) -> Array:
@@ -182,7 +182,7 @@ def sweep(
         return jnp.zeros(len(Z)) + row_terms(trace, site.row_axes)
 
     update = discrete.by_entries if site.row_axes is None else discrete.by_rows
-    odds = None if prior is None else prior.odds(seeds[1])
-    return update(seeds[2], old.reshape(shape), offers.reshape(shape), terms, odds).reshape(
+    odds = None if prior is None else prior.odds(next(seeds))
+    return update(next(seeds), old.reshape(shape), offers.reshape(shape), terms, odds).reshape(
         old.shape
     )

@@ -78,10 +78,10 @@ class _Plan(GeneralPlan):
         return SliceState(**super().init(*args, **kwargs)._asdict(), overflow=jnp.array(False))
 
     def step(self, state: Any, program: Program) -> Any:
-        key, seeds = rng.seeds(state.rng_key, len(self._sliced))
+        key, seed = rng.split(state.rng_key)
         values, overflow = dict(state.z), jnp.array(False)
-        for seed, site in zip(seeds, self._sliced, strict=True):
-            values[site.name], full = _sweep(seed, program, values, site)
+        for i, site in enumerate(self._sliced):
+            values[site.name], full = _sweep(rng.fold(seed, i), program, values, site)
             overflow |= full
         new = GeneralPlan.step(self._rest, state._replace(z=values, rng_key=key), program)
         flips = [(new.z[name] != state.z[name]).ravel() for name in self._structure.matrices]
@@ -120,10 +120,10 @@ class SliceSampler(IBPGibbs):
 
 class _FeaturesOnly(Gaussian):
     def sweep(
-        self, seeds: Array, data: Any, state: Values, counts: Array, given: Conditions
+        self, seed: Array, data: Any, state: Values, counts: Array, given: Conditions
     ) -> tuple[Values, Array, Any]:
         plain, scales = data.data, scales_of(data.data, given)
-        new = gaussian.draw_features(seeds[0], plain, factors_of(plain, state), scales, given.shard)
+        new = gaussian.draw_features(seed, plain, factors_of(plain, state), scales, given.shard)
         state = state_of(plain, state, new)
         return state, counts, self.summarise(data, state, given.spread, given.shard)
 
@@ -139,13 +139,14 @@ class _GaussianPlan(TunedPlan):
         data: Any = None,
         spreader: Spreader = in_one_piece,
     ) -> IBPGibbsState:
-        key, seeds = rng.seeds(state.rng_key, 2)
+        key, seed = rng.split(state.rng_key)
+        seeds = rng.stream(seed)
         roles, trace = self.roles, program.trace(state.z)
         plain = (self.family.prepare(self._inputs(trace)) if data is None else data).data
         old = factors_of(plain, self._parts(state.z))
         counts, noise = old.Z.sum(0), self._spread(trace)
         A = jnp.where(
-            counts[:, None] > 0, old.A, law_of(trace[roles.A]).draw(seeds[0], old.A.shape)
+            counts[:, None] > 0, old.A, law_of(trace[roles.A]).draw(next(seeds), old.A.shape)
         )
         seen = jnp.ones((1, A.shape[1])) if plain.observed is None else plain.observed
 
@@ -158,7 +159,7 @@ class _GaussianPlan(TunedPlan):
             return (Z.at[:, k].set(new), R - seen * jnp.outer(new - z, A[k])), count[0]
 
         start, process = (old.Z, gaussian.residual(plain, old)), _process(trace[roles.Z]["fn"])
-        (Z, _), overflow = slice_sampler.step(seeds[1], process, counts, start, update)
+        (Z, _), overflow = slice_sampler.step(next(seeds), process, counts, start, update)
         values = state.z | {roles.Z: Z.astype(state.z[roles.Z].dtype), roles.A: A}
         new = super().step(state._replace(z=values, rng_key=key), program, data, spreader)
         return new._replace(tail_mass=jnp.maximum(new.tail_mass, overflow))

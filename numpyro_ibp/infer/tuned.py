@@ -121,24 +121,27 @@ class TunedPlan:
         data = self.family.prepare(self._inputs(trace))
         summary = self.family.summarise(data, parts, self._spread(trace), shard)
         sums = _Sums(summary, self._sums(parts, counts, self._priors(trace), shard))
-        key, seeds = rng.seeds(state.rng_key, _SETTLING_SWEEPS + 1)
+        key, seed = rng.split(state.rng_key)
+        seeds = rng.stream(seed)
         free, spread = tuple(k for k in self.sliced if k not in given), self.roles.spread
 
-        def sweep(carry: tuple[Values, Any], seed: Array) -> tuple[tuple[Values, Any], None]:
+        def sweep(carry: tuple[Values, Any], i: Array) -> tuple[tuple[Values, Any], None]:
             values, trace = dict(carry[0]), program.trace(carry[0])
             if spread and spread not in given:
                 values[spread] = shrinkage.positive(
-                    rng.branch(seed, 0),
+                    rng.fold(next(seeds), i),
                     self._priors(trace)["spread"],
                     lambda new: self.family.change(summary, carry[0][spread], new),
                     values[spread],
                 )
             prior = MatrixPrior(trace[self.roles.Z]["fn"], counts, carry[1])
-            trace, prior = self._slice(seed, program, program.trace(values), prior, sums, free)
+            trace, prior = self._slice(
+                rng.fold(next(seeds), i), program, program.trace(values), prior, sums, free
+            )
             return (latent_values(trace), prior.sticks), None
 
-        (z, sticks), _ = lax.scan(sweep, (state.z, state.auxiliary), seeds[1:])
-        z = z | self.fill(seeds[0], program.trace(z), counts)[0] | given
+        (z, sticks), _ = lax.scan(sweep, (state.z, state.auxiliary), jnp.arange(_SETTLING_SWEEPS))
+        z = z | self.fill(next(seeds), program.trace(z), counts)[0] | given
         return state._replace(z=z, auxiliary=sticks, rng_key=key)
 
     def step(
@@ -153,34 +156,35 @@ class TunedPlan:
         A caller that passes the prepared `data` owns the state. The entries that the data cannot
         see are then left stale, and out of the log density, and no flip rate is computed.
         """
-        key, seeds = rng.seeds(state.rng_key, self.family.num_seeds + 5)
+        key, seed = rng.split(state.rng_key)
+        seeds = rng.stream(seed)
         trace, Z, whole = program.trace(state.z), self.roles.Z, data is None
         data = self.family.prepare(self._inputs(trace)) if whole else data
         prior = MatrixPrior(trace[Z]["fn"], state.z[Z].sum(0).astype(int), state.auxiliary)
-        fixed = self._priors(trace), self._spread(trace), prior.odds(seeds[0])
+        fixed = self._priors(trace), self._spread(trace), prior.odds(next(seeds))
 
         def sweep(data: Any, parts: Values, shared: Any, shard: Shard) -> tuple[Values, Any]:
-            seeds, counts, priors, spread, odds = shared
+            seed, counts, priors, spread, odds = shared
             given = Conditions(priors, spread, odds, shard)
-            parts, counts, summary = self.family.sweep(seeds, data, parts, counts, given)
+            parts, counts, summary = self.family.sweep(seed, data, parts, counts, given)
             return parts, (counts, _Sums(summary, self._sums(parts, counts, priors, shard)))
 
-        shared = seeds[5:], prior.counts, *fixed
+        shared = next(seeds), prior.counts, *fixed
         parts, (counts, sums) = spreader(sweep, data, self._parts(state.z), shared)
         flip_rate = (parts["Z"] != state.z[Z]).mean(dtype=float) if whole else jnp.zeros(())
         prior = prior._replace(counts=counts.astype(int))
         if prior.sticks is not None:
-            prior, order = prior.redraw_last_stick(seeds[1]).reorder_sticks(seeds[2])
+            prior, order = prior.redraw_last_stick(next(seeds)).reorder_sticks(next(seeds))
             parts |= {k: parts[k].take(order, axis) for k, axis in SLOT_AXES.items() if k in parts}
 
         swept = self.roles.swept().items()
         values = state.z | {name: parts[role].astype(state.z[name].dtype) for role, name in swept}
         trace, prior = self._slice(
-            seeds[3], program, program.trace(values), prior, sums, self.sliced
+            next(seeds), program, program.trace(values), prior, sums, self.sliced
         )
         values, laws = latent_values(trace), sums.laws
         if whole:
-            filled, laws = self.fill(seeds[4], trace, prior.counts)
+            filled, laws = self.fill(next(seeds), trace, prior.counts)
             values |= filled
 
         priors = self._priors(trace)
@@ -214,7 +218,7 @@ class TunedPlan:
         parts, priors = self._parts(latent_values(trace)), self._priors(trace)
         values, sums = {}, {}
         for i, (role, active) in enumerate(_active(parts, counts).items()):
-            draw = priors[role].draw(rng.branch(seed, i), parts[role].shape)
+            draw = priors[role].draw(rng.fold(seed, i), parts[role].shape)
             values[getattr(self.roles, role)] = filled = jnp.where(active, parts[role], draw)
             sums[role] = priors[role].sums(filled, True)
         return values, sums

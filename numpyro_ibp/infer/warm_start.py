@@ -130,12 +130,12 @@ def warm_start(
 ) -> Values:
     """A value for every latent site. Those in `given` are kept; `search` fits the others."""
     given = dict(given or {})
-    key, seeds = rng.seeds(key, len(program.shapes()))
-    streams = iter(seeds)
+    key, seed = rng.split(key)
+    seeds = rng.stream(seed)
 
     def guess(site: Site) -> Array:
         # Zeros would be a saddle of any product of two sites, and would switch off Z ⊗ V.
-        free = rng.uniform(next(streams), free_shape(site)) - 0.5
+        free = rng.uniform(next(seeds), free_shape(site)) - 0.5
         if not site["fn"].support.is_discrete:
             return neutral_value(site, free)
         return jnp.where(entry_support(site)(1), 1, neutral_value(site, 0 * free))

@@ -61,7 +61,7 @@ def start_values(plan: TunedPlan, program: Program, state: Values) -> Values:
 def completed(key: Array, plan: TunedPlan, program: Program, values: Values) -> Values:
     """Every site, with the entries that the data cannot see drawn from their priors."""
     values = plan.state(key, program, values).z
-    seed, counts = rng.seeds(key, 1)[1][0], values[plan.roles.Z].sum(0)
+    seed, counts = rng.split(key)[1], values[plan.roles.Z].sum(0)
     return values | plan.fill(seed, program.trace(values), counts)[0]
 
 

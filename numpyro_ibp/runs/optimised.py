@@ -98,10 +98,11 @@ class _Template:
         self, nonnegative: bool, seed: Array, X: Array, beliefs: Beliefs, sites: Values
     ) -> Any:
         (probs, mean, variance, noise, feature), program = beliefs, self._program(X)
-        Z = (rng.uniform(seed, probs.shape) < probs)[:, :-1].astype(int)
-        A = mean + jnp.sqrt(variance) * rng.normal(rng.branch(seed, 0), mean.shape)
+        seeds = rng.stream(seed)
+        Z = (rng.uniform(next(seeds), probs.shape) < probs)[:, :-1].astype(int)
+        A = mean + jnp.sqrt(variance) * rng.normal(next(seeds), mean.shape)
         if nonnegative:  # a gamma law has the same two moments, and keeps the sign
-            logs = rng.log_gamma(rng.branch(seed, 1), mean[:-1] ** 2 / variance[:-1])
+            logs = rng.log_gamma(next(seeds), mean[:-1] ** 2 / variance[:-1])
             A = A.at[:-1].set(jnp.exp(logs) * variance[:-1] / mean[:-1])
         scales = {
             "noise_scale": jnp.clip(noise, 1.01 * NOISE_FLOOR, 2.99),

@@ -47,7 +47,7 @@ def step(
         part, old = _some_rows(data, Z, lambda x: blocks.take(x, first, size))
         outside, held = counts - _holders(old, counts, shard), factors._replace(Z=old)
         # Each block has noise of its own, so it is exact to visit a row in two of them.
-        new = _block(rng.branch(seed, i), part, held, counts, outside, noise_scale, logits, shard)
+        new = _block(rng.fold(seed, i), part, held, counts, outside, noise_scale, logits, shard)
         return blocks.put((Z, errors), first, new), outside + _holders(new[0], counts, shard)
 
     return blocks.each_block(length, visit, ((factors.Z, jnp.zeros(length)), counts))[0]

@@ -26,12 +26,12 @@ def step(
     odds: SlotOdds,
 ) -> Factors:
     """One sweep, and then a draw of A and a free offset. The old ones only fill missing cells."""
-    Z, A, offset = factors
+    (Z, A, offset), seeds = factors, rng.stream(seed)
     (rows, slots), columns = Z.shape, X.shape[1]
     assert odds.shapes is not None
     (a, b), prior = odds.shapes, Prior.of(scales, slots, columns)
     if observed is not None:
-        noise = scales.noise * rng.normal(rng.branch(seed, 0), X.shape)
+        noise = scales.noise * rng.normal(next(seeds), X.shape)
         X = jnp.where(observed > 0, X, dot(Z, A) + offset + noise)
     if scales.offset is None:
         X = X - offset
@@ -41,12 +41,12 @@ def step(
 
     def visit(belief: Belief, row: tuple[Any, ...]) -> tuple[Belief, Array]:
         n, z, x, seen = row
-        own = rng.branch(seed, 2 + n)
+        own = rng.stream(rng.fold(next(seeds), n))
         belief = collapsed.leave_out(belief, prior, z, x, n)
         counts, seen = belief.counts, jnp.ones(columns) if seen is None else seen
         shared, free = is_slot & (counts > 0), is_slot & (counts == 0)
         logits = jnp.log(counts + a) - jnp.log(rows - 1 - counts + b)
-        thresholds = -logits - rng.logistic(own, z.shape)
+        thresholds = -logits - rng.logistic(next(own), z.shape)
         unseen = jnp.where(counts == 0, 1 / prior.ridge, 0)
         z, error = _redraw_shared(belief, unseen, z, x, seen, shared, thresholds, scales.noise)
 
@@ -54,17 +54,17 @@ def step(
         variance = dot(z, dot(belief.covariance, z) + unseen)
         variances = variance + jnp.arange(slots + 1) / prior.ridge[0]
         fits = collapsed.row_log_density(error, variances, seen.sum(), scales.noise)
-        count = rng.categorical(rng.fold(own, 1), fits + _log_count_prior(odds, free.sum()))
-        z = _place(rng.fold(own, 2), z, free, count)
+        count = rng.categorical(next(own), fits + _log_count_prior(odds, free.sum()))
+        z = _place(next(own), z, free, count)
         if observed is not None:
             spread = scales.noise * jnp.sqrt(1 + jnp.maximum(variances[count], 0))
-            fresh = dot(z, belief.mean) + spread * rng.normal(rng.fold(own, 3), x.shape)
+            fresh = dot(z, belief.mean) + spread * rng.normal(next(own), x.shape)
             x = jnp.where(seen > 0, x, fresh)
         return collapsed.include(belief, z, x), z
 
     belief, Z = lax.scan(visit, Belief.of(Z, X), (jnp.arange(rows), Z, X, observed))
     mean, root = collapsed.solve(belief, prior)
-    A = mean + scales.noise * dot(root.T, rng.normal(rng.branch(seed, 1), mean.shape))
+    A = mean + scales.noise * dot(root.T, rng.normal(next(seeds), mean.shape))
     return Factors(Z[:, :slots], A[:slots], offset if scales.offset is None else A[slots])
 
 

@@ -47,12 +47,12 @@ def by_rows(seed: rng.Seed, Z: Array, offers: Array, terms: Terms, odds: SlotOdd
     If each row touches only its own term, one evaluation scores every row's offer. The result is
     then tested by Metropolis against the whole density, so it is exact even if they do not.
     """
-    rows = jnp.arange(len(Z))
+    rows, seeds = jnp.arange(len(Z)), rng.stream(seed)
 
     def visit(k: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         Z, counts, current = carry
         old, (birth, logit) = Z[:, k], _slot_odds(odds, counts, k)
-        narrow, pick, bar = rng.uniform(rng.fold(seed, 2 * k), (3,))
+        narrow, pick, bar = rng.uniform(rng.fold(next(seeds), k), (3,))
         # Single rows keep the chain irreducible where a hidden coupling defeats whole slots.
         active = (narrow > _ONE_ROW) | (rows == (pick * len(Z)).astype(int))
         offer = jnp.where(active, offers[:, k], old)
@@ -63,7 +63,7 @@ def by_rows(seed: rng.Seed, Z: Array, offers: Array, terms: Terms, odds: SlotOdd
             return jnp.where(held == other, -jnp.inf, jnp.clip(gain, -_SUREST, _SUREST))
 
         forward = gains(old, offer, current, terms(Z.at[:, k].set(offer)))
-        moved = forward + rng.logistic(rng.fold(seed, 2 * k + 1), rows.shape) > 0
+        moved = forward + rng.logistic(rng.fold(next(seeds), k), rows.shape) > 0
 
         def test() -> tuple[Array, Array]:
             new, back = pair = jnp.stack(

@@ -5,17 +5,16 @@ from functools import partial
 import jax.numpy as jnp
 from jax import Array
 
+from numpyro_ibp import rng
 from numpyro_ibp.likelihoods import gaussian
 from numpyro_ibp.likelihoods.gaussian import Data, Factors, Scales
 from numpyro_ibp.samplers import assignments, singletons
 from numpyro_ibp.samplers.slots import SlotOdds
 from numpyro_ibp.shard import Shard
 
-NUM_SEEDS = 4
-
 
 def step(
-    seeds: Array,
+    seed: rng.Seed,
     data: Data,
     factors: Factors,
     counts: Array,
@@ -28,13 +27,16 @@ def step(
     Returns the factors, the slots' counts and the total squared residual. The features of empty
     slots are stale: they count as integrated out, and the caller redraws them from their prior.
     """
-    factors = gaussian.draw_features(seeds[0], data, factors, scales, shard)
-    Z, errors = assignments.step(seeds[1], data, factors, counts, scales.noise, odds.logits, shard)
-    return births_and_deaths(seeds[2:], data, factors._replace(Z=Z), errors, scales, odds, shard)
+    seeds = rng.stream(seed)
+    factors = gaussian.draw_features(next(seeds), data, factors, scales, shard)
+    Z, errors = assignments.step(
+        next(seeds), data, factors, counts, scales.noise, odds.logits, shard
+    )
+    return births_and_deaths(next(seeds), data, factors._replace(Z=Z), errors, scales, odds, shard)
 
 
 def births_and_deaths(
-    seeds: Array,
+    seed: rng.Seed,
     data: Data,
     factors: Factors,
     errors: Array,
@@ -42,8 +44,8 @@ def births_and_deaths(
     odds: SlotOdds,
     shard: Shard,
 ) -> tuple[Factors, Array, Array]:
-    """The last part of `step`, from two seeds. `errors` are the rows' squared residuals."""
-    Z, A, offset = factors
+    """The last part of `step`. `errors` are the rows' squared residuals."""
+    (Z, A, offset), seeds = factors, rng.stream(seed)
     length, (counts, old) = len(Z), singletons.census(Z, shard)
     shared = factors._replace(A=jnp.where(counts[:, None] > 1, A, 0))
 
@@ -55,11 +57,13 @@ def births_and_deaths(
 
     errors = put(errors, old, residuals(old)[0])
     log_ratio = partial(gaussian.singleton_log_ratio, scales=scales)
-    new = singletons.step(seeds[0], old, counts, odds, (errors, data.row_cells), log_ratio, shard)
+    new = singletons.step(
+        next(seeds), old, counts, odds, (errors, data.row_cells), log_ratio, shard
+    )
 
     held, slots = new != singletons.NO_ROW, jnp.arange(len(A))
     together = (held & (new == new[:, None])).astype(A.dtype)
-    features, R = gaussian.draw_singletons(seeds[1], *residuals(new), together, scales)
+    features, R = gaussian.draw_singletons(next(seeds), *residuals(new), together, scales)
     for rows, value in ((old, 0), (new, 1)):
         Z = Z.at[singletons.places(rows, length, shard), slots].set(value, mode="drop")
     A, counts = jnp.where(held[:, None], features, A), jnp.where(counts > 1, counts, held)

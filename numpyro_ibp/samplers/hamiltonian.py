@@ -13,9 +13,10 @@ _LEAPFROGS = 8
 
 def step(seed: rng.Seed, log_density: Callable[[Array], Array], x: Array, scale: Array) -> Array:
     """`scale` is each entry's rough spread. The step size is random, to suit a poor guess too."""
-    size, bar = rng.uniform(seed, (2,))
+    seeds = rng.stream(seed)
+    size, bar = rng.uniform(next(seeds), (2,))
     size = 1.5 * len(x) ** -0.25 * 0.1**size * scale
-    momentum = rng.normal(rng.fold(seed, 1), x.shape)
+    momentum = rng.normal(next(seeds), x.shape)
 
     def leap(carry: tuple[Array, Array], i: Array) -> tuple[tuple[Array, Array], Array]:
         y, p = carry

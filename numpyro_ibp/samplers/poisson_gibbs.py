@@ -20,7 +20,6 @@ from numpyro_ibp.likelihoods.poisson import Data
 from numpyro_ibp.samplers import rescale, slots
 from numpyro_ibp.shard import Shard
 
-NUM_SEEDS = 5
 State = dict[str, Array]
 
 
@@ -59,7 +58,7 @@ def _move(seed: rng.Seed, slot: _Slot, rate: Array, old: Array, prior: Gamma) ->
     The counts that a split would give it are about Poisson. The proposal mixes the conjugate law
     for none with that for their mean given some, which matters when the prior's shape is small.
     """
-    total_rate = prior.rate + slot.cost
+    total_rate, seeds = prior.rate + slot.cost, rng.stream(seed)
 
     def mixture(share: Array) -> tuple[Array, Array]:
         share = jnp.maximum(share, 1e-20)
@@ -71,9 +70,9 @@ def _move(seed: rng.Seed, slot: _Slot, rate: Array, old: Array, prior: Gamma) ->
         return jnp.logaddexp(none, some)
 
     share, shape = mixture(old * slot.share(rate))
-    coin, bar = jnp.log(rng.uniform(seed, (2, *old.shape)))
+    coin, bar = jnp.log(rng.uniform(next(seeds), (2, *old.shape)))
     proposal = Gamma(jnp.where(coin < -share, prior.shape, shape), total_rate)
-    new = proposal.draw(rng.branch(seed, -1), old.shape)
+    new = proposal.draw(next(seeds), old.shape)
     gain, unit_share = slot.evaluate(rate, new - old)
     log_ratio = (
         gain
@@ -91,7 +90,7 @@ def factors(data: Data, state: State) -> tuple[Array, Array]:
 
 
 def step(
-    seeds: Array,
+    seed: rng.Seed,
     data: Data,
     state: State,
     counts: Array,
@@ -101,7 +100,7 @@ def step(
     shard: Shard,
 ) -> tuple[State, Array]:
     """Returns the state and the slots' counts. The background is fixed unless it has a prior."""
-    held, features = factors(data, state)
+    (held, features), seeds = factors(data, state), rng.stream(seed)
     held, num_slots = shard.real(held.T).T, len(counts)
     per_rate, missing = poisson.zero_slope(overdispersion), data.missing
 
@@ -113,7 +112,7 @@ def step(
         prior = Gamma(*(jnp.where(k < num_slots, *each) for each in zip(*pair, strict=True)))
         slot = _Slot(side, side.other(held[k]), costs[k], overdispersion, shard.sum)
         # An empty slot's old value is stale. No count falls to it, so its move is a prior draw.
-        new = _move(rng.fold(seeds[0], k), slot, rate, positive(features[k]), prior)
+        new = _move(rng.fold(next(seeds), k), slot, rate, positive(features[k]), prior)
         return rate + slot.step(rate, new - features[k]), new
 
     visited = jnp.arange(num_slots + ("offset" in priors))
@@ -125,17 +124,17 @@ def step(
     old, weights = state["Z"].T > 0, jnp.broadcast_to(data.exposure, held[:-1].shape)
     if "V" in priors:
         prior = Gamma(priors["V"].shape, priors["V"].rate / data.exposure)
-        weights = jnp.where(old, held[:-1], prior.draw(shard.own(seeds[1]), weights.shape))
+        weights = jnp.where(old, held[:-1], prior.draw(shard.own(next(seeds)), weights.shape))
 
     def visit_rows(carry: Any, k: Any) -> tuple[Any, Any]:
         (rate, counts), weight = carry, weights[k]
         slot = _Slot(side, side.other(features[k]), costs[k], overdispersion, lambda parts: parts)
         sign = jnp.where(old[k], -1, 1)
         gain = sign * slot.evaluate(rate, sign * weight)[0]
-        on, counts = slots.redraw(rng.fold(seeds[2], k), odds, counts, k, old[k], gain, shard)
+        on, counts = slots.redraw(rng.fold(next(seeds), k), odds, counts, k, old[k], gain, shard)
         rate += slot.step(rate, jnp.where(on == old[k], 0, sign * weight))
         if "V" in priors:
-            new = _move(shard.own(rng.fold(seeds[3], k)), slot, rate, weight, prior)
+            new = _move(shard.own(rng.fold(next(seeds), k)), slot, rate, weight, prior)
             rate, weight = rate + slot.step(rate, on * (new - weight)), jnp.where(on, new, weight)
         return (rate, counts), (on, weight)
 
@@ -147,7 +146,7 @@ def step(
     if "V" in priors:
         V, A = weights / data.exposure, state["A"]
         factor = rescale.step(
-            seeds[4],
+            next(seeds),
             counts * priors["V"].shape - jnp.broadcast_to(priors["A"].shape, A.shape).sum(1),
             {1: shard.sum((Z * V).sum(1)) * priors["V"].rate, -1: (A * priors["A"].rate).sum(1)},
         )[:, None]

@@ -19,5 +19,6 @@ def step(seed: rng.Seed, surplus: Array, costs: dict[int, Array]) -> Array:
     def log_density(t: Array) -> Array:
         return surplus * t - sum(cost * jnp.expm1(power * t) for power, cost in costs.items())
 
-    low = -2 * rng.uniform(rng.fold(seed, 1), surplus.shape)
-    return jnp.exp(shrinkage.step(seed, log_density, jnp.zeros_like(low), low, low + 2))
+    seeds = rng.stream(seed)
+    low = -2 * rng.uniform(next(seeds), surplus.shape)
+    return jnp.exp(shrinkage.step(next(seeds), log_density, jnp.zeros_like(low), low, low + 2))

@@ -63,8 +63,9 @@ def positive(
             inside, prior.log_prob(jnp.where(inside, new, x)) + gain(new) + t, -jnp.inf
         )
 
-    low = -2 * rng.uniform(rng.fold(seed, 1), jnp.shape(x))
-    return x * jnp.exp(step(seed, log_density, jnp.zeros_like(low), low, low + 2, batched))
+    seeds = rng.stream(seed)
+    low = -2 * rng.uniform(next(seeds), jnp.shape(x))
+    return x * jnp.exp(step(next(seeds), log_density, jnp.zeros_like(low), low, low + 2, batched))
 
 
 def sweep(
@@ -77,6 +78,6 @@ def sweep(
         def along(y: Array) -> Array:
             return log_density(jnp.where(jnp.arange(len(x)) == i, y, x))
 
-        return x.at[i].set(step(rng.fold(seed, 1 + i), along, x[i], lows[i], lows[i] + width))
+        return x.at[i].set(step(rng.fold(seed, i), along, x[i], lows[i], lows[i] + width))
 
     return lax.fori_loop(0, len(x), visit, x)

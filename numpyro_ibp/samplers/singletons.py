@@ -49,16 +49,16 @@ def _propose_rows(seed: rng.Seed, logits: Array, count: int, shard: Shard) -> tu
     Picking a shard, a block of √N rows and then a row takes one pass over the rows for all draws,
     and has none of the rounding of a long cumulative sum.
     """
-    size = math.isqrt(len(logits) - 1) + 1
+    size, seeds = math.isqrt(len(logits) - 1) + 1, rng.stream(seed)
     blocks = jnp.pad(logits, (0, -len(logits) % size), constant_values=-jnp.inf).reshape(-1, size)
     totals = logsumexp(blocks, axis=1)
-    block = rng.categorical(seed, jnp.broadcast_to(totals, (count, len(totals))))
-    rows = block * size + rng.categorical(rng.fold(seed, 1), blocks[block])
+    block = rng.categorical(next(seeds), jnp.broadcast_to(totals, (count, len(totals))))
+    rows = block * size + rng.categorical(next(seeds), blocks[block])
     rows, total = jnp.minimum(rows, len(logits) - 1), logsumexp(totals)
     if shard.axis is None:
         return rows, total
     totals = shard.gather(total)
-    chosen = rng.categorical(rng.fold(seed, 4), jnp.broadcast_to(totals, (count, len(totals))))
+    chosen = rng.categorical(next(seeds), jnp.broadcast_to(totals, (count, len(totals))))
     rows = jnp.where(chosen == shard.index, chosen * len(logits) + rows, 0)
     return shard.sum(rows), logsumexp(totals)
 
@@ -78,11 +78,11 @@ def step(
     own when it has j. The proposal is the conditional law at j = 0, with the gain capped: otherwise
     a row far from the rest would draw every proposal even after it has the feature that it needs.
     """
-    slots, length = len(rows), len(statistics[0])
+    slots, length, seeds = len(rows), len(statistics[0]), rng.stream(seed)
     logits = jnp.minimum(log_ratio(*statistics, jnp.array(0)), math.log(shard.num_rows))
-    proposals, total = _propose_rows(seed, shard.real(logits, -jnp.inf), slots, shard)
-    coins = rng.logistic(rng.fold(seed, 2), (slots,))
-    bars = jnp.log(rng.uniform(rng.fold(seed, 3), (slots,)))
+    proposals, total = _propose_rows(next(seeds), shard.real(logits, -jnp.inf), slots, shard)
+    coins = rng.logistic(next(seeds), (slots,))
+    bars = jnp.log(rng.uniform(next(seeds), (slots,)))
     open_slots, both = counts <= 1, jnp.stack([rows, proposals], 1).ravel()
     table = fetch(lambda at: [x[at] for x in (logits, *statistics)], both, length, shard)
 

@@ -67,16 +67,16 @@ def step(
     `update(seed, carry, k, odds)` redraws slot k given the odds of a matrix of that one slot, and
     returns the carry and the slot's count. An empty slot's parameters must follow their prior.
     """
-    size, used = len(counts), counts > 0
-    logits = slots.ibp(rng.branch(seed, 0), counts, *process).logits
+    size, used, seeds = len(counts), counts > 0, rng.stream(seed)
+    logits = slots.ibp(next(seeds), counts, *process).logits
     weights = log_sigmoid(logits)
-    level = jnp.where(used, weights, 0).min() + jnp.log(rng.uniform(seed))
+    level = jnp.where(used, weights, 0).min() + jnp.log(rng.uniform(next(seeds)))
     room = size - used.sum()
-    found, number = _unused(rng.branch(seed, 1), process, level, room, size)
+    found, number = _unused(next(seeds), process, level, room, size)
     overflow = number > room
 
     # The free slots, in random order, take the new weights.
-    rank = jnp.argsort(jnp.argsort(used + rng.uniform(rng.fold(seed, 1), (size,)) / 2))
+    rank = jnp.argsort(jnp.argsort(used + rng.uniform(next(seeds), (size,)) / 2))
     weights = jnp.where(used, weights, found[rank])
     logits = jnp.where(used, logits, logit_from_log(weights))
     above = used | (rank < number)
@@ -88,7 +88,7 @@ def step(
         least = jnp.where(used.at[k].set(False), weights, 0).min()
         birth = logits[k] + jnp.maximum(least - weights[k], 0)
         odds = SlotOdds(logits[k, None], birth[None], pooled=False)
-        carry, count = update(rng.branch(seed, 2 + k), carry, k, odds)
+        carry, count = update(rng.fold(next(seeds), k), carry, k, odds)
         return carry, used.at[k].set(count > 0)
 
     carry, _ = lax.fori_loop(0, jnp.where(overflow, 0, above.sum()), visit, (carry, used))

@@ -61,10 +61,11 @@ def redraw(
     Independent draws have the right law but for the odds of the empty slot, which a Metropolis
     test mends. So this step gives births and deaths too. Returns the slot and the new counts.
     """
+    seeds = rng.stream(seed)
     logit, birth = odds.logits[k], odds.log_birth(k, (counts == 0).sum() - (counts[k] == 0))
-    new = shard.real(gains + logit + rng.logistic(shard.own(seed), old.shape) > 0, False)
+    new = shard.real(gains + logit + rng.logistic(shard.own(next(seeds)), old.shape) > 0, False)
     count = shard.sum(new.sum(dtype=counts.dtype))
     born = jnp.sign(count) - jnp.sign(counts[k])
     log_ratio = jnp.where((born == 0) | (birth == logit), 0, born * (birth - logit))
-    accept = jnp.log(rng.uniform(rng.branch(seed, -1))) < log_ratio
+    accept = jnp.log(rng.uniform(next(seeds))) < log_ratio
     return jnp.where(accept, new, old), counts.at[k].set(jnp.where(accept, count, counts[k]))

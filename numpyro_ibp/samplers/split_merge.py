@@ -50,7 +50,7 @@ def step(
         return state
 
     def visit(i: Array, state: State) -> State:
-        return _move(rng.branch(seed, i), data, state, scales, odds, shard)
+        return _move(rng.fold(seed, i), data, state, scales, odds, shard)
 
     # Unlike a branch that is not taken, a loop of no turns does not copy Z.
     return lax.fori_loop(0, (rate + rng.uniform(seed)).astype(int), visit, state)
@@ -80,15 +80,15 @@ def _log_prior(counts: Array, pair: Array, odds: SlotOdds, num_rows: int) -> Arr
 def _move(
     seed: rng.Seed, data: Data, state: State, scales: Scales, odds: SlotOdds, shard: Shard
 ) -> State:
-    (Z, A, offset), counts, error = state
+    ((Z, A, offset), counts, error), seeds = state, rng.stream(seed)
     (rows, slots), size = Z.shape, 2 if scales.offset is None else 3
     design, observed = jnp.asarray(_DESIGN[:, :size], A.dtype), data.observed
-    which, flip, bar = rng.uniform(seed, (3,))
+    which, flip, bar = rng.uniform(next(seeds), (3,))
     kind = (which * (size + 1)).astype(int)
     dealing = kind <= MERGE
 
     chances = _pair_weights(kind, counts, A)
-    race = chances / -jnp.log(rng.uniform(rng.fold(seed, 1), chances.shape))
+    race = chances / -jnp.log(rng.uniform(next(seeds), chances.shape))
     pair = jnp.stack(jnp.divmod(race.argmax(), slots))
     old = dot(Z[:, pair], jnp.array([1.0, 2.0])).astype(int)
     union = old > 0
@@ -122,7 +122,7 @@ def _move(
         return members.at[1:].set(union * shares / shares.sum(0))
 
     # The launch sees only the union, so a split and its merge have the same one.
-    noise = rng.uniform(shard.own(rng.fold(seed, 2)), (3, rows))
+    noise = rng.uniform(shard.own(next(seeds)), (3, rows))
     scores = noise[:2] * union
     anchors = union & (scores == shard.gather(scores.max(1)).max(0)[:, None])
     members = jnp.vstack([shard.real(~union, False), anchors, jnp.zeros(rows)])
@@ -142,7 +142,7 @@ def _move(
 
     # Testing a draw, and not the marginal likelihood, spares float32 a difference of huge terms.
     means, roots, sizes = jax.vmap(conditional)(members)
-    draw = rng.normal(rng.fold(seed, 3), (A.shape[1], size, 1))
+    draw = rng.normal(next(seeds), (A.shape[1], size, 1))
     present = jnp.vstack([jnp.where(counts[pair, None] > 0, A[pair], 0), offset])[:size]
     values = jnp.stack([present, means[1] + scales.noise * (roots[1] * draw).sum(1).T])
     fitted = dot(design, values)

@@ -18,7 +18,6 @@ from numpyro_ibp.likelihoods.conjugate import Normal
 from numpyro_ibp.samplers import rescale, slots
 from numpyro_ibp.shard import Shard
 
-NUM_SEEDS = 7
 State = dict[str, Array]
 
 
@@ -70,7 +69,7 @@ def _offset(
 
 
 def step(
-    seeds: Array,
+    seed: rng.Seed,
     cells: Cells,
     state: State,
     counts: Array,
@@ -80,16 +79,16 @@ def step(
     shard: Shard,
 ) -> tuple[State, Array, tuple[Array, Array]]:
     """Returns the state, the slots' counts and `errors`. V is stale where Z is 0."""
-    state, (held, features) = dict(state), _factors(state)
+    state, (held, features), seeds = dict(state), _factors(state), rng.stream(seed)
     precision, one = jnp.ravel(noise_scale**-2), jnp.ones(())
     by_row, by_column = (precision, one) if noise_scale.shape[1:] == (1,) else (one, precision)
 
     def draw_feature(_: None, k: Array, slope: Array, curvature: Array) -> tuple[None, Any]:
-        noise = rng.normal(rng.fold(seeds[0], k), slope.shape)
+        noise = rng.normal(rng.fold(next(seeds), k), slope.shape)
         gain, value = weighted.slab(slope, curvature, priors["A"], noise)
         if "Y" not in state:
             return None, (value, None)
-        on = gain + priors["Y"][k] + rng.logistic(rng.fold(seeds[1], k), slope.shape) > 0
+        on = gain + priors["Y"][k] + rng.logistic(rng.fold(next(seeds), k), slope.shape) > 0
         return None, (on * value, on)
 
     side, precisions = cells.columns, (by_column, by_row)
@@ -105,15 +104,15 @@ def step(
     if "offset" in state:
         ones = shard.real(jnp.ones(held.shape[1]))
         R, state["offset"] = _offset(
-            seeds[2], side, R, state["offset"], priors["offset"], ones, precisions, shard.sum
+            next(seeds), side, R, state["offset"], priors["offset"], ones, precisions, shard.sum
         )
 
     old = state["Z"].T > 0
 
     def draw_weights(counts: Array, k: Array, slope: Array, curvature: Array) -> tuple[Array, Any]:
-        noise = rng.normal(shard.own(rng.fold(seeds[3], k)), slope.shape)
+        noise = rng.normal(shard.own(rng.fold(next(seeds), k)), slope.shape)
         gain, value = weighted.slab(slope, curvature, priors["V"], noise)
-        on, counts = slots.redraw(rng.fold(seeds[4], k), odds, counts, k, old[k], gain, shard)
+        on, counts = slots.redraw(rng.fold(next(seeds), k), odds, counts, k, old[k], gain, shard)
         return counts, (on * value, on)
 
     side, precisions = cells.rows, (by_row, by_column)
@@ -123,13 +122,13 @@ def step(
     if "row_offset" in state:
         ones, prior = jnp.ones(features.shape[1]), priors["row_offset"]
         R, state["row_offset"] = _offset(
-            seeds[5], side, R, state["row_offset"], prior, ones, precisions, lambda parts: parts
+            next(seeds), side, R, state["row_offset"], prior, ones, precisions, lambda parts: parts
         )
 
     loc, scale = priors["V"]
     squares, sums = shard.sum(((held**2).sum(1), held.sum(1)))
     factor = rescale.step(
-        seeds[6],
+        next(seeds),
         (counts - (features.shape[1] if Y is None else Y.sum(1))).astype(held.dtype),
         {
             2: squares / (2 * scale**2),

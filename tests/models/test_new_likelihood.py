@@ -7,6 +7,7 @@ import numpyro.distributions as dist
 import pytest
 from jax.scipy.special import log_ndtr
 
+from numpyro_ibp import rng
 from numpyro_ibp.distributions.factors import Factors
 from numpyro_ibp.infer.families.base import factor_roles
 from numpyro_ibp.infer.families.probit import Probit
@@ -38,11 +39,18 @@ class Censored(Probit):
     def search(self, rng, inputs, slots):
         return super().search(rng, inputs | {"X": np.sign(inputs["X"])}, slots)
 
-    def sweep(self, seeds, data, state, counts, given):
-        below = probit.draw_latent(seeds[0], 0, likelihood_at(state).predictor())
+    def sweep(self, seed, data, state, counts, given):
+        below = probit.draw_latent(rng.fold(seed, 0), 0, likelihood_at(state).predictor())
         filled = data._replace(values=jnp.where(data.values > 0, data.values, below))
         state, counts, _ = weighted_gibbs.step(
-            seeds[1:], filled, state, counts, given.priors, jnp.ones(()), given.odds, given.shard
+            rng.fold(seed, 1),
+            filled,
+            state,
+            counts,
+            given.priors,
+            jnp.ones(()),
+            given.odds,
+            given.shard,
         )
         return state, counts, self.summarise(data, state, None, given.shard)
 

@@ -21,28 +21,30 @@ slow = pytest.mark.slow
 
 
 class MovesAlone(Gaussian):
-    def sweep(self, seeds, data, state, counts, given):
+    def sweep(self, seed, data, state, counts, given):
         plain, (odds, shard) = data.data, (given.odds, given.shard)
         factors, scales = factors_of(plain, state), scales_of(plain, given)
         errors = shard.real((gaussian.residual(plain, factors) ** 2).sum(1))
         born = gaussian_gibbs.births_and_deaths(
-            seeds[:2], plain, factors, errors, scales, odds, shard
+            rng.fold(seed, 0), plain, factors, errors, scales, odds, shard
         )
-        factors, counts, error = split_merge.step(seeds[2], plain, born, scales, odds, shard, 3)
+        factors, counts, error = split_merge.step(
+            rng.fold(seed, 1), plain, born, scales, odds, shard, 3
+        )
         return state_of(plain, state, factors), counts, (error, shard.sum(plain.row_cells.sum()))
 
 
 class OnTwoShards(MovesAlone):
     """Three rows as two and one, with `vmap` standing in for the devices."""
 
-    def sweep(self, seeds, data, state, counts, given):
+    def sweep(self, seed, data, state, counts, given):
         seen, alone = data.data.observed, super().sweep
         X = jnp.where(True if seen is None else seen > 0, data.data.X + data.data.center, jnp.nan)
 
         def own(X, Z, size):
             plain = gaussian.prepare(X, complete=seen is None, centered=False)
             part = given._replace(shard=Shard(3, "rows", size))
-            return alone(seeds, data._replace(data=plain), state | {"Z": Z}, counts, part)
+            return alone(seed, data._replace(data=plain), state | {"Z": Z}, counts, part)
 
         X, Z = (
             jnp.pad(x, ((0, 1), (0, 0)), constant_values=padding).reshape(2, 2, -1)
@@ -110,14 +112,14 @@ def _run(key, Z, rate):
     data, shard = gaussian.prepare(jnp.asarray(DATA), complete=True, centered=False), Shard(300)
     scales = Scales(jnp.array(cases.NOISE), jnp.array(1.0), None, jnp.zeros(30))
 
-    def sweep(state, seeds):
-        odds = slots.ibp(seeds[0], state[1], 300, 0.01, 1.0, 0.0)
-        state = gaussian_gibbs.step(seeds[2:], data, *state[:2], scales, odds, shard)
-        return split_merge.step(seeds[1], data, state, scales, odds, shard, rate), None
+    def sweep(state, i):
+        seeds = rng.stream(rng.fold(rng.split(key)[1], i))
+        odds = slots.ibp(next(seeds), state[1], 300, 0.01, 1.0, 0.0)
+        state = gaussian_gibbs.step(next(seeds), data, *state[:2], scales, odds, shard)
+        return split_merge.step(next(seeds), data, state, scales, odds, shard, rate), None
 
-    seeds = rng.seeds(key, 300 * (2 + gaussian_gibbs.NUM_SEEDS))[1].reshape(300, -1, 2)
     start = Factors(Z, jnp.zeros((4, 30)), jnp.zeros(30)), Z.sum(0), jnp.zeros(())
-    return jax.lax.scan(sweep, start, seeds)[0][0].Z
+    return jax.lax.scan(sweep, start, jnp.arange(300))[0][0].Z
 
 
 def escapes(trap, rate):

@@ -58,7 +58,6 @@ class Family:
     """
 
     likelihoods: ClassVar[tuple[type, ...]]
-    num_seeds: ClassVar[int]
 
     def __init_subclass__(cls) -> None:
         if "likelihoods" in vars(cls):
@@ -91,7 +90,7 @@ class Family:
         raise NotImplementedError
 
     def sweep(
-        self, seeds: Array, data: Any, state: Values, counts: Array, given: Conditions
+        self, seed: Array, data: Any, state: Values, counts: Array, given: Conditions
     ) -> tuple[Values, Array, Any]:
         """The new state, counts and summary. What the data cannot see may be left stale."""
         raise NotImplementedError

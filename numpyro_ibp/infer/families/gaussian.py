@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from scipy import sparse
 
-from numpyro_ibp import search
+from numpyro_ibp import rng, search
 from numpyro_ibp.checks import is_traced
 from numpyro_ibp.distributions import GaussianFactors
 from numpyro_ibp.infer.families import base
@@ -73,7 +73,6 @@ def scales_of(data: Data, given: Conditions) -> Scales:
 
 class Gaussian(GaussianNoise):
     likelihoods = (GaussianFactors,)
-    num_seeds = 1 + gaussian_gibbs.NUM_SEEDS
 
     def covers(self, fn: Any) -> bool:
         return super().covers(fn) and fn.weights is None
@@ -112,13 +111,15 @@ class Gaussian(GaussianNoise):
         return {"Z": search.linear.extend(observations(inputs), search.linear.Start(**start))[0]}
 
     def sweep(
-        self, seeds: Array, data: _Prepared, state: Values, counts: Array, given: Conditions
+        self, seed: Array, data: _Prepared, state: Values, counts: Array, given: Conditions
     ) -> tuple[Values, Array, Any]:
+        seeds = rng.stream(seed)
         plain, shard = data.data, given.shard
         factors, scales = factors_of(plain, state), scales_of(plain, given)
+        own = next(seeds)
 
         def run(data: Data) -> tuple[Factors, Array, Array]:
-            return gaussian_gibbs.step(seeds[1:], data, factors, counts, scales, given.odds, shard)
+            return gaussian_gibbs.step(own, data, factors, counts, scales, given.odds, shard)
 
         if data.complete is None:
             swept = run(plain)
@@ -128,7 +129,7 @@ class Gaussian(GaussianNoise):
         # These moves integrate out the slots' weights, so they must come after all that uses them.
         rate = split_merge.default_rate(shard.num_rows * plain.X.shape[1])
         new, counts, error = split_merge.step(
-            seeds[0], plain, swept, scales, given.odds, shard, rate
+            next(seeds), plain, swept, scales, given.odds, shard, rate
         )
         return state_of(plain, state, new), counts, (error, shard.sum(plain.row_cells.sum()))
 

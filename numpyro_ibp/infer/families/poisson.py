@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from numpyro_ibp import search
+from numpyro_ibp import rng, search
 from numpyro_ibp.checks import is_traced
 from numpyro_ibp.data import check_counts
 from numpyro_ibp.distributions import PoissonFactors
@@ -33,7 +33,6 @@ def _rows(data: _Data, state: Values, shard: Shard) -> Callable[[Any], Array]:
 
 class Poisson(Family):
     likelihoods = (PoissonFactors,)
-    num_seeds = 1 + poisson_gibbs.NUM_SEEDS
 
     def roles(self, trace: Trace, X: str) -> Roles:
         check_counts(X, trace[X]["value"])
@@ -65,18 +64,19 @@ class Poisson(Family):
         return search.counts.extend(*poisson.split(inputs["X"]), inputs["exposure"], start)
 
     def sweep(
-        self, seeds: Array, data: _Data, state: Values, counts: Array, given: Conditions
+        self, seed: Array, data: _Data, state: Values, counts: Array, given: Conditions
     ) -> tuple[Values, Array, Array]:
+        seeds = rng.stream(seed)
         priors, spread, odds, shard = given
         new, counts = poisson_gibbs.step(
-            seeds[1:], data[0], _filled(data, state), counts, priors, spread, odds, shard
+            next(seeds), data[0], _filled(data, state), counts, priors, spread, odds, shard
         )
         state = {role: new[role] for role in state}
         rows = _rows(data, state, shard)
         if "spread" in state:
             before = rows(spread)
             spread = state["spread"] = shrinkage.positive(
-                seeds[0],
+                next(seeds),
                 priors["spread"],
                 lambda new: shard.sum((rows(new) - before).sum()),
                 spread,

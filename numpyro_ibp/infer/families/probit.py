@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_ibp import search
+from numpyro_ibp import rng, search
 from numpyro_ibp.data import check_binary
 from numpyro_ibp.distributions.probit import ProbitFactors
 from numpyro_ibp.infer.families.base import Conditions, Family, Roles, factor_roles, require
@@ -25,7 +25,6 @@ def _predictor(state: Values) -> Array:
 
 class Probit(Family):
     likelihoods = (ProbitFactors,)
-    num_seeds = 1 + weighted_gibbs.NUM_SEEDS
 
     def roles(self, trace: Trace, X: str) -> Roles:
         check_binary(X, trace[X]["value"])
@@ -43,12 +42,13 @@ class Probit(Family):
         return search.binary.extend(observations(inputs), start)
 
     def sweep(
-        self, seeds: Array, data: DenseCells, state: Values, counts: Array, given: Conditions
+        self, seed: Array, data: DenseCells, state: Values, counts: Array, given: Conditions
     ) -> tuple[Values, Array, Any]:
+        seeds = rng.stream(seed)
         priors, _, odds, shard = given
-        latent = probit.draw_latent(shard.own(seeds[0]), data.values, _predictor(state))
+        latent = probit.draw_latent(shard.own(next(seeds)), data.values, _predictor(state))
         state, counts, _ = weighted_gibbs.step(
-            seeds[1:],
+            next(seeds),
             data._replace(values=latent),
             state,
             counts,

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 from scipy import sparse
 
-from numpyro_ibp import search
+from numpyro_ibp import rng, search
 from numpyro_ibp.checks import is_traced
 from numpyro_ibp.distributions import GaussianFactors
 from numpyro_ibp.distributions.ratings import RatingFactors
@@ -33,7 +33,6 @@ def normal_roles(trace: Trace, roles: Roles) -> Roles:
 
 class Weighted(GaussianNoise):
     likelihoods = (GaussianFactors, RatingFactors)
-    num_seeds = 1 + weighted_gibbs.NUM_SEEDS
 
     def covers(self, fn: Any) -> bool:
         return super().covers(fn) and fn.weights is not None
@@ -85,15 +84,16 @@ class Weighted(GaussianNoise):
         return search.dictionary.extend(self._table(inputs), start)
 
     def sweep(
-        self, seeds: Array, data: cells.Cells, state: Values, counts: Array, given: Conditions
+        self, seed: Array, data: cells.Cells, state: Values, counts: Array, given: Conditions
     ) -> tuple[Values, Array, Any]:
+        seeds = rng.stream(seed)
         priors, noise, odds, shard = given
         state, counts, summary = weighted_gibbs.step(
-            seeds[1:], data, state, counts, priors, noise, odds, shard
+            next(seeds), data, state, counts, priors, noise, odds, shard
         )
         if "spread" in state:
             state["spread"] = shrinkage.positive(
-                seeds[0], priors["spread"], lambda new: self.change(summary, noise, new), noise
+                next(seeds), priors["spread"], lambda new: self.change(summary, noise, new), noise
             )
         return state, counts, summary
 
