@@ -4,18 +4,21 @@ They use NumPy on concrete values, whatever `validate_args` says, and pass over 
 """
 
 import operator
-from typing import Any
+from typing import SupportsIndex, cast
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
+
+from numpyro_ibp.axes import Shape
 
 
-def is_traced(*values: Any) -> bool:
+def is_traced(*values: object) -> bool:
     """Whether any of the values is hidden by `jit`, `vmap` or `grad`."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
 
 
-def _numbers(name: str, value: Any) -> np.ndarray:
+def _numbers(name: str, value: object) -> np.ndarray:
     array = np.asarray(value)
     if not np.can_cast(array.dtype, np.float64, casting="same_kind"):
         raise TypeError(f"{name} must be a real number or an array of them, but got {value!r}.")
@@ -28,21 +31,21 @@ def _require(name: str, requirement: str, values: np.ndarray, holds: np.ndarray)
         raise ValueError(f"{name} must be {requirement}, but got {offender:g}.")
 
 
-def check_positive(name: str, value: Any) -> None:
+def check_positive(name: str, value: object) -> None:
     """Require every entry to be positive and finite."""
     if not is_traced(value):
         values = _numbers(name, value)
         _require(name, "positive and finite", values, (values > 0) & np.isfinite(values))
 
 
-def check_between(name: str, value: Any, low: float, high: float) -> None:
+def check_between(name: str, value: object, low: float, high: float) -> None:
     """Require every entry to lie in the closed interval, which NaN never does."""
     if not is_traced(value):
         values = _numbers(name, value)
         _require(name, f"in [{low:g}, {high:g}]", values, (values >= low) & (values <= high))
 
 
-def check_count(name: str, value: Any, minimum: int = 1) -> int:
+def check_count(name: str, value: object, minimum: int = 1) -> int:
     """Require an integer that can set an array's shape, and return it as an `int`."""
     if is_traced(value):
         raise TypeError(
@@ -50,28 +53,25 @@ def check_count(name: str, value: Any, minimum: int = 1) -> int:
             "Pass a Python int, or mark the argument as static in jax.jit."
         )
     try:
-        count = None if isinstance(value, bool) else operator.index(value)
+        count = operator.index(cast(SupportsIndex, None if isinstance(value, bool) else value))
     except TypeError:
-        count = None
-    if count is None:
-        raise TypeError(f"{name} must be an integer, but got {value!r}.")
+        raise TypeError(f"{name} must be an integer, but got {value!r}.") from None
     if count < minimum:
         raise ValueError(f"{name} must be at least {minimum}, but got {count}.")
     return count
 
 
-def check_broadcast(**parameters: Any) -> tuple[int, ...]:
+def check_broadcast(**parameters: ArrayLike) -> Shape:
     """Require the parameters to broadcast together, and return their common shape."""
     shapes = {name: np.shape(value) for name, value in parameters.items()}
     try:
         return np.broadcast_shapes(*shapes.values())
     except ValueError:
-        raise ValueError(
-            f"The parameters must broadcast together, but their shapes are {shapes}."
-        ) from None
+        message = f"The parameters must broadcast together, but their shapes are {shapes}."
+        raise ValueError(message) from None
 
 
-def check_process(alpha: Any, beta: Any, discount: Any) -> None:
+def check_process(alpha: ArrayLike, beta: ArrayLike, discount: ArrayLike) -> None:
     """Require α > 0, 0 ≤ discount < 1 and β > −discount, in shapes that broadcast."""
     check_broadcast(alpha=alpha, beta=beta, discount=discount)
     check_positive("alpha", alpha)
@@ -88,7 +88,7 @@ def check_process(alpha: Any, beta: Any, discount: Any) -> None:
         _require("beta", requirement, betas, (betas > lowest) & np.isfinite(betas))
 
 
-def check_binary_matrix(name: str, value: Any) -> None:
+def check_binary_matrix(name: str, value: ArrayLike) -> None:
     """Require zeros and ones, in a shape (..., rows, slots) with at least one row."""
     shape = np.shape(value)
     if len(shape) < 2 or shape[-2] == 0:

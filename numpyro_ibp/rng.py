@@ -15,8 +15,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-Seed = Array  # two uint32 words
-Shape = tuple[int, ...]
+from numpyro_ibp.axes import Arrays, Seed, Shape
 
 
 def split(key: Array) -> tuple[Array, Seed]:
@@ -60,6 +59,7 @@ def uniform(seed: Seed, shape: Shape = ()) -> Array:
 
 
 def normal(seed: Seed, shape: Shape = ()) -> Array:
+    # With 23 bits, float32 holds each midpoint exactly, and so none rounds to ±1.
     return math.sqrt(2) * lax.erf_inv((_integers(seed, _places(shape), 23) + 0.5) * 2.0**-22 - 1)
 
 
@@ -75,7 +75,7 @@ def log_gamma(seed: Seed, shape_parameter: Array) -> Array:
     # Gamma(a) is Gamma(a + 1) · U^(1/a), which holds below a = 1 and cannot underflow in logs.
     d = shape_parameter + 2 / 3
 
-    def attempt(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def attempt(carry: Arrays) -> Arrays:
         i, log_cube, done = carry
         x = normal(fold(seed, i), shape)
         y = x * lax.rsqrt(9 * d)
@@ -84,7 +84,7 @@ def log_gamma(seed: Seed, shape_parameter: Array) -> Array:
         accept = (y > -1) & (jnp.log(uniform(fold(seed, i + 1), shape)) < bound)
         return i + 2, jnp.where(done, log_cube, proposal), done | accept
 
-    start = (jnp.array(1), jnp.zeros_like(d), ~jnp.isfinite(d))
+    start: Arrays = jnp.array(1), jnp.zeros_like(d), ~jnp.isfinite(d)
     _, log_cube, _ = lax.while_loop(lambda carry: ~carry[2].all(), attempt, start)
     return jnp.log(d) + log_cube + jnp.log(uniform(seed, shape)) / shape_parameter
 

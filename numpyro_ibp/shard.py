@@ -5,21 +5,22 @@ the rows and those sums are left as they are, so the same code runs on one devic
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jaxtyping import PyTree
 
 from numpyro_ibp import rng
+from numpyro_ibp.axes import Seed, Size
 
 
 @dataclass(frozen=True)
 class Shard:
     num_rows: int  # of all shards together
     axis: str | None = None  # the mesh axis over which the rows are split
-    size: Array | None = None  # how many of this shard's rows are real; the rest are padding
+    size: Size | None = None  # how many of this shard's rows are real; the rest are padding
 
-    def sum(self, parts: Any) -> Any:
+    def sum(self, parts: PyTree[Array]) -> PyTree[Array]:
         """Each shard's part, added over the shards."""
         return parts if self.axis is None else lax.psum(parts, self.axis)
 
@@ -28,14 +29,14 @@ class Shard:
         return part[None] if self.axis is None else lax.all_gather(part, self.axis)
 
     @property
-    def index(self) -> Array | int:
+    def index(self) -> Size:
         return 0 if self.axis is None else lax.axis_index(self.axis)
 
-    def own(self, seed: rng.Seed) -> rng.Seed:
+    def own(self, seed: Seed) -> Seed:
         """A seed for this shard's rows alone. Any other seed is the same on every shard."""
         return seed if self.axis is None else rng.fold(seed, self.index)
 
-    def real(self, values: Array, padding: Any = 0) -> Array:
+    def real(self, values: Array, padding: float = 0) -> Array:
         """The values, with `padding` in the rows that only make up the shard's length."""
         if self.size is None:
             return values

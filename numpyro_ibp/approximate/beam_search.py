@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from numpyro_ibp.axes import Arrays, ByCell, ByEntry, Pair
 from numpyro_ibp.likelihoods import collapsed
 from numpyro_ibp.likelihoods.cells import dot
 from numpyro_ibp.likelihoods.collapsed import Belief, Prior
@@ -21,8 +22,8 @@ from numpyro_ibp.samplers.slots import SlotOdds
 
 @partial(jax.jit, static_argnames="width")
 def step(
-    X: Array, observed: Array, Z: Array, scales: Scales, odds: SlotOdds, width: int
-) -> tuple[Array, Array]:
+    X: ByCell, observed: ByCell, Z: ByEntry, scales: Scales, odds: SlotOdds, width: int
+) -> tuple[ByEntry, Array]:
     """One pass. Returns the best matrix, and by how much its log posterior exceeds that of Z.
 
     A missing cell of X must hold a guess. The other rows see it, and its own row does not.
@@ -34,7 +35,7 @@ def step(
         Z = jnp.column_stack([Z, jnp.ones(rows)])
     index = jnp.arange(Z.shape[1])
 
-    def visit(carry: tuple[Belief, Array], row: tuple[Array, ...]) -> tuple[tuple, tuple]:
+    def visit(carry: tuple[Belief, Array], row: Arrays) -> tuple[tuple[Belief, Array], Pair]:
         (belief, scores), (n, z, x, seen) = carry, row
         z = jnp.broadcast_to(z, (width, len(z)))
         belief = collapsed.leave_out(belief, prior, z, x, n)
@@ -42,12 +43,10 @@ def step(
         logits = jnp.log(counts + a) - jnp.log(rows - 1 - counts + b)
 
         def fit(z: Array, residual: Array, variance: Array, parent: Array) -> Array:
-            variance = variance + (z * unseen[parent]).sum(1)
-            return collapsed.row_log_density(
-                (residual**2).sum(1), variance, seen.sum(), scales.noise
-            )
+            error, variance = (residual**2).sum(1), variance + (z * unseen[parent]).sum(1)
+            return collapsed.row_log_density(error, variance, seen.sum(), scales.noise)
 
-        def decide(k: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        def decide(k: Array, carry: Arrays) -> Arrays:
             scores, parent, z, residual, variance = carry
             others, sign = counts[parent], 1 - 2 * z[:, k]
             overlap = belief.covariance[parent, k]

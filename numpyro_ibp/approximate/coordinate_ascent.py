@@ -13,34 +13,36 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.special import digamma, entr
+from jaxtyping import Float
 
 from numpyro_ibp.approximate.problem import Beliefs, Problem, rescaled
+from numpyro_ibp.axes import Arrays, ByCell, Pair, Scalar
 from numpyro_ibp.likelihoods.cells import dot
 from numpyro_ibp.process.special import log_beta
+
+Shapes = Float[Array, "2 weights"]  # of each weight's or stick's Beta; the offset's slot has none
 
 
 class State(NamedTuple):
     beliefs: Beliefs
-    shapes: Array  # (2, slots): of each weight's or stick's Beta
+    shapes: Shapes
 
 
 @jax.jit
 def init(problem: Problem, beliefs: Beliefs) -> State:
     counts, rows = problem.slots_of(beliefs.probs).sum(0), len(problem.X)
-
-    def settle(_: Array, shapes: Array) -> Array:
-        return _best_shapes(problem, shapes, counts, rows)
-
-    return State(beliefs, lax.fori_loop(0, 20, settle, jnp.ones((2, len(counts)))))
+    shapes = jnp.ones((2, len(counts)))  # the sticks' depend on each other, so they are iterated
+    shapes = lax.fori_loop(0, 20, lambda _, x: _best_shapes(problem, x, counts, rows), shapes)
+    return State(beliefs, shapes)
 
 
-def _stick_terms(shapes: Array) -> Array:
+def _stick_terms(shapes: Shapes) -> Array:
     """E log of the chance that stick i is the first to fail. A weight is a product of sticks."""
     kept, broken = digamma(shapes) - digamma(shapes.sum(0))
     return broken + kept.cumsum() - kept
 
 
-def _expected_logs(problem: Problem, shapes: Array) -> tuple[Array, Array]:
+def _expected_logs(problem: Problem, shapes: Shapes) -> Pair:
     """E log π and E log(1 − π); for sticks, the paper's multinomial bound on the second."""
     on, off = digamma(shapes) - digamma(shapes.sum(0))
     return (on.cumsum(), lax.cumlogsumexp(_stick_terms(shapes))) if problem.sticks else (on, off)
@@ -51,7 +53,7 @@ def _prior_shapes(problem: Problem, slots: int) -> Array:
     return jnp.array([alpha, 1.0] if problem.sticks else [alpha * beta / slots, beta])[:, None]
 
 
-def _best_shapes(problem: Problem, shapes: Array, counts: Array, rows: int) -> Array:
+def _best_shapes(problem: Problem, shapes: Shapes, counts: Array, rows: int) -> Shapes:
     ones, zeros = counts, jnp.maximum(rows - counts, 0)
     if problem.sticks:
         terms = _stick_terms(shapes)
@@ -62,15 +64,15 @@ def _best_shapes(problem: Problem, shapes: Array, counts: Array, rows: int) -> A
     return _prior_shapes(problem, len(counts)) + jnp.stack([ones, zeros])
 
 
-def _residual(problem: Problem, beliefs: Beliefs) -> Array:
+def _residual(problem: Problem, beliefs: Beliefs) -> ByCell:
     return problem.observed * (problem.X - dot(beliefs.probs, beliefs.mean))
 
 
 def _expected_error(problem: Problem, beliefs: Beliefs) -> Array:
     probs, mean, variance = beliefs[:3]
-    spread = dot(probs.T, problem.observed) * variance
-    spread += dot((probs * (1 - probs)).T, problem.observed) * mean**2
-    return (_residual(problem, beliefs) ** 2).sum(1).sum() + spread.sum()
+    variances = dot(probs.T, problem.observed) * variance
+    variances += dot((probs * (1 - probs)).T, problem.observed) * mean**2
+    return (_residual(problem, beliefs) ** 2).sum(1).sum() + variances.sum()
 
 
 @jax.jit
@@ -80,20 +82,21 @@ def update_assignments(problem: Problem, state: State) -> State:
     mean, observed = beliefs.mean, problem.observed
     squares, seconds = dot(mean**2, observed.T), dot(mean**2 + beliefs.variance, observed.T)
 
-    def visit(R: Array, slot: tuple[Array, ...]) -> tuple[Array, Array]:
+    def visit(R: Array, slot: Arrays) -> Pair:
         old, feature, square, second, logit = slot
         gain = dot(R, feature) + old * square - second / 2
         new = jax.nn.sigmoid(logit + gain / beliefs.noise**2)
         return R - observed * jnp.outer(new - old, feature), new
 
-    slots = beliefs.probs.T, mean, squares, seconds, problem.with_offset(on - off, jnp.inf)
+    logits = on - off if problem.offset_scale is None else jnp.append(on - off, jnp.inf)
+    slots = beliefs.probs.T, mean, squares, seconds, logits
     probs = lax.scan(visit, _residual(problem, beliefs), slots)[1].T
     return state._replace(beliefs=beliefs._replace(probs=probs))
 
 
 @partial(jax.jit, static_argnames="learn")
 def update_features(
-    problem: Problem, beliefs: Beliefs, learn: bool, copies: float = 1.0, rate: float = 1.0
+    problem: Problem, beliefs: Beliefs, learn: bool, copies: Scalar = 1.0, rate: Scalar = 1.0
 ) -> Beliefs:
     """Each feature in turn, and then the two scales if they are learned.
 
@@ -106,18 +109,16 @@ def update_features(
     # What the residual's own product adds, at the old mean, to the slope of the bound.
     pull = (weight * dot((beliefs.probs**2).T, observed) - best) * beliefs.mean
 
-    def visit(carry: tuple[Array, ...], slot: tuple[Array, ...]) -> tuple[tuple[Array, ...], Array]:
+    def visit(carry: Arrays, slot: Arrays) -> tuple[Arrays, Array]:
         R = carry[0] - observed * jnp.outer(carry[1], carry[2])  # the last slot's change
         probs, pull, precision = slot
         step = rate * (weight * dot(probs, R) + pull) / precision
         return (R, probs, step), step
 
-    start: tuple[Array, ...] = _residual(problem, beliefs), beliefs.probs[:, 0], 0 * pull[0]
+    start: Arrays = _residual(problem, beliefs), beliefs.probs[:, 0], 0 * pull[0]
     steps = lax.scan(visit, start, (beliefs.probs.T, pull, precision))[1]
     new = beliefs._replace(mean=beliefs.mean + steps, variance=1 / precision)
-    if not learn:
-        return new
-    return rescaled(problem, new, _expected_error(problem, new), rate)
+    return rescaled(problem, new, _expected_error(problem, new), rate) if learn else new
 
 
 @partial(jax.jit, static_argnames="learn")
@@ -131,7 +132,7 @@ def step(problem: Problem, state: State, learn: bool = False) -> State:
 
 @partial(jax.jit, static_argnames="learn", donate_argnames="state")
 def minibatch_step(
-    problem: Problem, state: State, rows: Array, rate: float, learn: bool = False
+    problem: Problem, state: State, rows: Array, rate: Scalar, learn: bool = False
 ) -> State:
     """A step on some distinct rows, whose cost does not depend on how many others there are."""
     batch = problem._replace(X=problem.X[rows], observed=problem.observed[rows])

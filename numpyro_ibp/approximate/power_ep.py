@@ -15,19 +15,21 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.special import ndtr
 from jax.scipy.stats import norm
+from jaxtyping import Float
 
 from numpyro_ibp.approximate.problem import Beliefs, Problem, rescaled
+from numpyro_ibp.axes import Arrays, ByColumn, ByRow, Numbers, Pair, Scalar
 from numpyro_ibp.likelihoods.cells import dot
 
-_DAMPING = 0.5
+_DAMPING = 0.5  # a slot's sites all move at once, and whole steps could overshoot
 
 
 class Sites(NamedTuple):
-    """Natural parameters, each of shape (slots, rows, columns)."""
+    """Natural parameters, of one slot or of all along a first axis."""
 
-    logit: Array
-    precision: Array
-    shift: Array
+    logit: Float[Array, "... rows columns"]
+    precision: Float[Array, "... rows columns"]
+    shift: Float[Array, "... rows columns"]
 
 
 class State(NamedTuple):
@@ -45,12 +47,12 @@ def init(problem: Problem, beliefs: Beliefs) -> State:
     return State(beliefs, Sites(logit, weight * probs, weight * probs * target))
 
 
-def positive_moments(mean: Array, variance: Array) -> tuple[Array, Array]:
+def positive_moments(mean: Numbers, variance: Numbers) -> Pair:
     """The mean and variance of a Gaussian given that it is positive."""
-    t = mean * lax.rsqrt(variance)
+    t = lax.rsqrt(variance) * mean
     near, far = jnp.maximum(t, -2), jnp.maximum(-t, 2)
     hazard = norm.pdf(near) / ndtr(near)
-    # In the tail both formulas cancel, and Laplace's continued fraction does not.
+    # Below −2 both formulas cancel. Laplace's continued fraction does not, and 40 terms settle it.
     rest = lax.fori_loop(0, 40, lambda i, rest: (41 - i) / (far + rest), jnp.zeros_like(t))
     gap = 1 / (far + rest)
     first = jnp.where(t > -2, near + hazard, gap)
@@ -60,7 +62,7 @@ def positive_moments(mean: Array, variance: Array) -> tuple[Array, Array]:
 
 @partial(jax.jit, static_argnames=("nonnegative", "learn"), donate_argnames="state")
 def step(
-    problem: Problem, state: State, power: float, nonnegative: bool = False, learn: bool = False
+    problem: Problem, state: State, power: Scalar, nonnegative: bool = False, learn: bool = False
 ) -> State:
     """Each slot in turn, all its sites at once."""
     (beliefs, sites), (X, observed) = state, (problem.X, problem.observed)
@@ -68,7 +70,7 @@ def step(
     a, b = problem.alpha * problem.beta / slots, problem.beta
     prior_precision, noise = 1 / problem.prior_variance(beliefs), beliefs.noise**2 / power
 
-    def marginals(k: Array, own: Sites) -> tuple[Array, Array, Array]:
+    def marginals(k: Array, own: Sites) -> tuple[ByRow, ByColumn, ByColumn]:
         # The weight's sites are the other rows' expected counts.
         probs = beliefs.probs[:, k]
         others = jnp.clip(probs.sum() - probs, 0, len(X) - 1)
@@ -79,7 +81,7 @@ def step(
             moments = lax.cond(k < slots, positive_moments, lambda *same: same, *moments)
         return jnp.where(k < slots, logit, jnp.inf), *moments
 
-    def cavity(k: Array, sites: Sites) -> tuple[Sites, tuple[Array, ...], tuple[Array, Array]]:
+    def cavity(k: Array, sites: Sites) -> tuple[Sites, Arrays, Pair]:
         """Slot k's sites, its cavity, and the mean and variance that it adds to each cell."""
         own = Sites(*(x[k] for x in sites))
         logit, mean, variance = marginals(k, own)
@@ -89,11 +91,10 @@ def step(
         on = jax.nn.sigmoid(logit)
         return own, (logit, mean, variance), (on * mean, on * (variance + (1 - on) * mean**2))
 
-    def add(k: Array, totals: tuple[Array, Array], sites: Sites) -> tuple[Array, Array]:
-        part = cavity(k, sites)[2]
-        return totals[0] + part[0], totals[1] + part[1]
+    def add(k: Array, totals: Pair, sites: Sites) -> Pair:
+        return jax.tree.map(jnp.add, totals, cavity(k, sites)[2])
 
-    def visit(k: Array, carry: tuple[Sites, tuple[Array, Array]]) -> tuple[Sites, tuple]:
+    def visit(k: Array, carry: tuple[Sites, Pair]) -> tuple[Sites, Pair]:
         sites, totals = carry
         own, (logit, mean, variance), part = cavity(k, sites)
         rest = totals[0] - part[0], jnp.maximum(totals[1] - part[1], 0)
@@ -105,21 +106,17 @@ def step(
         curvature = held * jnp.maximum(1 / on - (1 - held) * slope**2, 0)
         left = jnp.maximum(1 - variance * curvature, off / on)
         new = gain, curvature / left, (held * slope + mean * curvature) / left
-        sites = Sites(
-            *(
-                every.at[k].set(old + _DAMPING * (observed * x / power - old))
-                for every, old, x in zip(sites, own, new, strict=True)
-            )
-        )
+        moved = (x + _DAMPING * (observed * y / power - x) for x, y in zip(own, new, strict=True))
+        sites = jax.tree.map(lambda every, x: every.at[k].set(x), sites, Sites(*moved))
         return sites, add(k, rest, sites)
 
     size, zero = len(beliefs.mean), jnp.zeros_like(X)
     totals = lax.fori_loop(0, size, partial(add, sites=sites), (zero, zero))
-    sites, (fitted, spread) = lax.fori_loop(0, size, visit, (sites, totals))
+    sites, (fitted, fitted_variance) = lax.fori_loop(0, size, visit, (sites, totals))
     logits, mean, variance = lax.map(lambda x: marginals(*x), (jnp.arange(size), sites))
     beliefs = beliefs._replace(probs=jax.nn.sigmoid(logits.T), mean=mean, variance=variance)
     if learn:
-        share = noise / (noise + spread)
-        error = observed * ((share * (X - fitted)) ** 2 + share * spread)
+        share = noise / (noise + fitted_variance)
+        error = observed * ((share * (X - fitted)) ** 2 + share * fitted_variance)
         beliefs = rescaled(problem, beliefs, error.sum(1).sum())
     return State(beliefs, sites)

@@ -1,6 +1,6 @@
 """Argument handling that the distributions share."""
 
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -8,17 +8,18 @@ import numpy as np
 from numpyro.distributions import Distribution
 from numpyro.distributions.util import promote_shapes
 
+from numpyro_ibp.axes import Numbers, Operand, Shape
 from numpyro_ibp.checks import check_broadcast, check_positive, is_traced
 
 
-def as_array(value: Any) -> Any:
+def as_array(value: object) -> Operand:
     """Turn a list, or a pandas object, into an array. Concrete values stay concrete under `jit`."""
-    if isinstance(value, jax.Array | np.ndarray | float | int):
-        return value
-    return jnp.asarray(value) if is_traced(value) else np.asarray(value)
+    if not isinstance(value, jax.Array | np.ndarray | float | int):
+        value = jnp.asarray(value) if is_traced(value) else np.asarray(value)
+    return cast(Operand, value)
 
 
-def positive_parameters(**parameters: Any) -> tuple[list[Any], tuple[int, ...]]:
+def positive_parameters(**parameters: object) -> tuple[list[Operand], Shape]:
     """Check the parameters, and return them with equally many axes, and their batch shape."""
     arrays = {name: as_array(value) for name, value in parameters.items()}
     for name, value in arrays.items():
@@ -27,7 +28,7 @@ def positive_parameters(**parameters: Any) -> tuple[list[Any], tuple[int, ...]]:
     return list(promote_shapes(*arrays.values())), batch_shape
 
 
-def check_event_shape(distribution: Distribution, value: Any, axes: str) -> None:
+def check_event_shape(distribution: Distribution, value: Numbers, axes: str) -> None:
     """Require the value to end in the event shape. NumPyro would broadcast it silently."""
     shape, expected = np.shape(value), distribution.event_shape
     if shape[-len(expected) :] != expected:

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.util import validate_sample
 
+from numpyro_ibp.axes import Shape
 from numpyro_ibp.checks import check_count, check_positive
 from numpyro_ibp.distributions.arguments import as_array, check_key
 from numpyro_ibp.distributions.factors import Factors
@@ -29,6 +30,10 @@ class CollapsedGaussian(Distribution):
     :param feature_scale: the standard deviation of an entry of A.
     :param num_columns: of X. Only drawing needs it; without it the event shape is (rows, 1), and
         the density takes any number of columns.
+
+    >>> from numpyro_ibp import CollapsedGaussian
+    >>> CollapsedGaussian([[1, 1], [0, 1]], noise_scale=1.0, feature_scale=2.0).variance.tolist()
+    [[9.0], [5.0]]
     """
 
     arg_constraints = {"noise_scale": constraints.positive, "feature_scale": constraints.positive}
@@ -45,13 +50,12 @@ class CollapsedGaussian(Distribution):
         num_columns: int | None = None,
         validate_args: bool | None = None,
     ) -> None:
-        self.Z, self.noise_scale, self.feature_scale = map(
-            as_array, (Z, noise_scale, feature_scale)
-        )
+        self.Z, *scales = map(as_array, (Z, noise_scale, feature_scale))
+        self.noise_scale, self.feature_scale = scales
         if len(shape := np.shape(self.Z)) < 2:
             raise ValueError(f"Z must have shape (..., rows, slots), but got {shape}.")
-        for name in self.arg_constraints:
-            check_positive(name, scale := getattr(self, name))
+        for name, scale in zip(self.arg_constraints, scales, strict=True):
+            check_positive(name, scale)
             # A vector would pass for one scale a column, and silently make a batch instead.
             if np.ndim(scale) > len(shape) - 2:
                 raise ValueError(
@@ -59,9 +63,7 @@ class CollapsedGaussian(Distribution):
                     f"{np.shape(scale)}. For a scale that varies over X, use GaussianFactors."
                 )
         self.num_columns = None if num_columns is None else check_count("num_columns", num_columns)
-        batch_shape = np.broadcast_shapes(
-            shape[:-2], np.shape(self.noise_scale), np.shape(self.feature_scale)
-        )
+        batch_shape = np.broadcast_shapes(shape[:-2], *map(np.shape, scales))
         super().__init__(batch_shape, (shape[-2], num_columns or 1), validate_args=validate_args)
 
     def _scales(self) -> list[Array]:
@@ -77,7 +79,7 @@ class CollapsedGaussian(Distribution):
         held = jnp.square(jnp.asarray(self.Z, float)).sum(-1, keepdims=True)
         return jnp.broadcast_to(noise**2 + feature**2 * held, self.shape())
 
-    def sample(self, key: Array | None, sample_shape: tuple[int, ...] = ()) -> Array:
+    def sample(self, key: Array | None, sample_shape: Shape = ()) -> Array:
         if self.num_columns is None:
             raise ValueError(
                 "Z does not say how many columns X has. To draw X, pass num_columns to "

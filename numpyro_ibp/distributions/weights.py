@@ -15,7 +15,8 @@ from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.util import validate_sample
 from scipy.special import betainc, gammaincc
 
-from numpyro_ibp.checks import check_count, check_positive, is_traced
+from numpyro_ibp.axes import Pair, Shape
+from numpyro_ibp.checks import check_count, is_traced
 from numpyro_ibp.distributions.arguments import (
     as_array,
     check_event_shape,
@@ -27,7 +28,7 @@ from numpyro_ibp.process.draws import draw_beta_logits, draw_stick_logits
 from numpyro_ibp.process.moments import stick_logit_moments, stick_moments
 from numpyro_ibp.process.special import log_beta, never_rising
 
-# Warn when more of a weight's law than this lies where a float cannot tell it from 0 or 1.
+# Warn when more of a weight's law than this rounds to 0 or 1: a run of 1000 draws would meet it.
 _MOST_LOST_MASS = 1e-3
 
 
@@ -41,11 +42,7 @@ class _Weights(Distribution):
     pytree_aux_fields = ("as_logits",)
 
     def __init__(
-        self,
-        batch_shape: tuple[int, ...],
-        truncation: int,
-        as_logits: bool,
-        validate_args: bool | None,
+        self, batch_shape: Shape, truncation: int, as_logits: bool, validate_args: bool | None
     ) -> None:
         self.as_logits = bool(as_logits)
         event_shape = (check_count("truncation", truncation),)
@@ -68,15 +65,14 @@ class _Weights(Distribution):
         """K, the number of slots."""
         return self.event_shape[0]
 
-    def sample(self, key: Array | None, sample_shape: tuple[int, ...] = ()) -> Array:
+    def sample(self, key: Array | None, sample_shape: Shape = ()) -> Array:
         logits = self._draw_logits(check_key(key), (*sample_shape, *self.batch_shape))
         return logits if self.as_logits else self._to_weights(logits)
 
     @validate_sample
     def log_prob(self, value: ArrayLike) -> Array:
-        value = as_array(value)
-        check_event_shape(self, value, "(truncation,)")
-        return _log_prob(self, value)
+        check_event_shape(self, array := as_array(value), "(truncation,)")
+        return _log_prob(self, array)
 
     @property
     def mean(self) -> Array:
@@ -90,13 +86,13 @@ class _Weights(Distribution):
         # Clamped so that every draw has a finite density.
         return jnp.clip(jax.nn.sigmoid(logits), _precision().tiny, 1 - _precision().epsneg)
 
-    def _draw_logits(self, key: Array, shape: tuple[int, ...]) -> Array:
+    def _draw_logits(self, key: Array, shape: Shape) -> Array:
         raise NotImplementedError
 
     def _log_density(self, value: Array) -> Array:
         raise NotImplementedError
 
-    def _moments(self) -> tuple[Array, Array]:
+    def _moments(self) -> Pair:
         raise NotImplementedError
 
     def _lost_mass(self) -> np.ndarray:
@@ -118,6 +114,10 @@ class StickBreaking(_Weights):
     :param alpha: the mean of the sum of all the weights, kept or not; positive.
     :param truncation: K, the number of slots.
     :param as_logits: make the value logit(π). In float32, π itself underflows near slot 87α.
+
+    >>> from numpyro_ibp import StickBreaking
+    >>> StickBreaking(1.0, truncation=3).mean.tolist()
+    [0.5, 0.25, 0.125]
     """
 
     arg_constraints = {"alpha": constraints.positive}
@@ -131,15 +131,14 @@ class StickBreaking(_Weights):
         as_logits: bool = False,
         validate_args: bool | None = None,
     ) -> None:
-        self.alpha = as_array(alpha)
-        check_positive("alpha", self.alpha)
-        super().__init__(jnp.shape(self.alpha), truncation, as_logits, validate_args)
+        (self.alpha,), batch_shape = positive_parameters(alpha=alpha)
+        super().__init__(batch_shape, truncation, as_logits, validate_args)
 
     @constraints.dependent_property(is_discrete=False, event_dim=1)
     def support(self) -> constraints.Constraint:
         return DecreasingLogits() if self.as_logits else DecreasingWeights()
 
-    def _draw_logits(self, key: Array, shape: tuple[int, ...]) -> Array:
+    def _draw_logits(self, key: Array, shape: Shape) -> Array:
         return draw_stick_logits(key, self.alpha, self.truncation, shape)
 
     def _to_weights(self, logits: Array) -> Array:
@@ -153,7 +152,7 @@ class StickBreaking(_Weights):
             log_last, per_slot = jnp.log(value[..., -1]), -jnp.log(value)
         return self.truncation * jnp.log(self.alpha) + self.alpha * log_last + per_slot.sum(-1)
 
-    def _moments(self) -> tuple[Array, Array]:
+    def _moments(self) -> Pair:
         moments = stick_logit_moments if self.as_logits else stick_moments
         return moments(self.alpha, self.truncation)
 
@@ -172,6 +171,10 @@ class BetaProcess(_Weights):
     :param truncation: K, the number of slots.
     :param as_logits: make the value logit(π). In float32, π itself underflows once αβ / K is
         below about 0.08.
+
+    >>> from numpyro_ibp import BetaProcess
+    >>> BetaProcess(4.0, truncation=4).mean.tolist()  # αβ / K = β, so each is uniform
+    [0.5, 0.5, 0.5, 0.5]
     """
 
     arg_constraints = {"alpha": constraints.positive, "beta": constraints.positive}
@@ -195,12 +198,12 @@ class BetaProcess(_Weights):
             return WideLogits()
         return constraints.independent(constraints.unit_interval, 1)
 
-    def _beta_parameters(self) -> tuple[Array, Array]:
+    def _beta_parameters(self) -> Pair:
         """The two parameters of each weight's Beta law, with a last axis for the slots."""
         b = jnp.asarray(self.beta, dtype=float)[..., None]
         return jnp.expand_dims(self.alpha, -1) * b / self.truncation, b
 
-    def _draw_logits(self, key: Array, shape: tuple[int, ...]) -> Array:
+    def _draw_logits(self, key: Array, shape: Shape) -> Array:
         return draw_beta_logits(key, *self._beta_parameters(), (*shape, self.truncation))
 
     def _log_density(self, value: Array) -> Array:
@@ -214,7 +217,7 @@ class BetaProcess(_Weights):
             per_slot = (a - 1) * log_weights + (b - 1) * log_rests
         return (per_slot - log_beta(a, b)).sum(-1)
 
-    def _moments(self) -> tuple[Array, Array]:
+    def _moments(self) -> Pair:
         a, b = self._beta_parameters()
         if self.as_logits:
             return digamma(a) - digamma(b), polygamma(1, a) + polygamma(1, b)

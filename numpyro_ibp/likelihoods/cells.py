@@ -7,46 +7,55 @@ Its `own` axis is the one being updated. Factors have the slots on their first a
 
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jaxtyping import Float, Shaped
+from numpy.typing import DTypeLike
 from scipy import sparse
+
+from numpyro_ibp.axes import Operand
 
 # The default precision on recent GPUs keeps ten bits, which is too few for differences of products.
 dot = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
-_WIDTH = 8  # cells in a chunk of a sparse line
+Dense = Shaped[Operand, "#rows #columns"]
+Factor = Shaped[Operand, "slots _"]  # by rows or by columns
+Chunks = Shaped[Operand, "width _"]
+
+_WIDTH = 8  # cells in a chunk of a sparse line: wider ones scatter less and pad more
 _DENSE_ABOVE = 0.3  # a fuller matrix takes less time and memory as a grid
 
 
 class Grid(NamedTuple):
     """A side of a dense matrix."""
 
-    values: Array
-    stored: Array | None  # 0.0 and 1.0; None if every cell counts
+    values: Dense
+    stored: Dense | None  # 0.0 and 1.0; None if every cell counts
     axis: int
 
     @property
     def block(self) -> int:
-        """How many slots it pays to handle in one product."""
+        """How many slots share one product. With a mask, each pair of them costs a product too."""
         return 8 if self.stored is None else 4
 
-    def own(self, x: Array) -> Array:
+    def own(self, x: Operand) -> Array:
         return jnp.expand_dims(x, 1 - self.axis)
 
-    def other(self, x: Array) -> Array:
+    def other(self, x: Operand) -> Array:
         return jnp.expand_dims(x, self.axis)
 
     def total(self, cells: Array) -> Array:
         return cells.sum(1 - self.axis)
 
-    def product(self, own: Array, other: Array) -> Array:
+    def product(self, own: Factor, other: Factor) -> Array:
         return dot(other.T, own) if self.axis else dot(own.T, other)
 
-    def project(self, cells: Array, other: Array) -> Array:
+    def project(self, cells: Operand, other: Factor) -> Float[Array, "slots _"]:
         return dot(other, cells if self.axis else cells.T)
 
     def adopt(self, cells: Array) -> Array:
@@ -62,33 +71,33 @@ class Lines:
     A scatter is slow on CPU. Summing each chunk first leaves an eighth as much to scatter.
     """
 
-    values: Array  # (width, chunks), as are the next three
-    stored: Array
-    index: Array  # along the other axis
-    source: Array  # where the other side keeps the same cell: chunk · width + place
-    owner: Array  # (chunks,), ascending
+    values: Chunks
+    stored: Chunks
+    index: Chunks  # along the other axis
+    source: Chunks  # where the other side keeps the same cell: chunk · width + place
+    owner: Shaped[Operand, " _"]  # each chunk's line, ascending
     size: int = field(metadata={"static": True})
     block = 1
 
-    def own(self, x: Array) -> Array:
+    def own(self, x: Operand) -> Array:
         return _take(x, self.owner)
 
-    def other(self, x: Array) -> Array:
+    def other(self, x: Operand) -> Array:
         return _take(x, self.index)
 
     def total(self, cells: Array) -> Array:
         return jax.ops.segment_sum(cells.sum(0), self.owner, self.size, indices_are_sorted=True)
 
-    def product(self, own: Array, other: Array) -> Array:
+    def product(self, own: Factor, other: Factor) -> Array:
         # Slot by slot, so that memory does not grow as cells times slots.
-        def add(total: Array, slot: tuple[Array, Array]) -> tuple[Array, None]:
+        def add(total: Array, slot: tuple[Operand, Operand]) -> tuple[Array, None]:
             return total + self.own(slot[0]) * self.other(slot[1]), None
 
         first = self.own(own[0]) * self.other(other[0])
         return first if len(own) == 1 else lax.scan(add, first, (own[1:], other[1:]))[0]
 
-    def project(self, cells: Array, other: Array) -> Array:
-        def one(x: Array) -> Array:
+    def project(self, cells: Operand, other: Factor) -> Float[Array, "slots _"]:
+        def one(x: Operand) -> Array:
             return self.total(cells * self.other(x))
 
         return one(other[0])[None] if len(other) == 1 else lax.map(one, other)
@@ -98,7 +107,7 @@ class Lines:
         return _take(cells.ravel(), place) * self.stored
 
 
-def _take(x: Array, index: Array) -> Array:
+def _take(x: Operand, index: Operand) -> Array:
     return jnp.asarray(x).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
@@ -106,8 +115,8 @@ Side = Grid | Lines
 
 
 class DenseCells(NamedTuple):
-    values: Any  # zero where not stored
-    stored: Any
+    values: Dense  # zero where not stored
+    stored: Dense | None
 
     @property
     def rows(self) -> Grid:
@@ -130,19 +139,17 @@ def masked(side: Side, cells: Array) -> Array:
     return cells if side.stored is None else cells * side.stored
 
 
-def from_dense(X: Any, complete: bool | None = None) -> DenseCells:
+def from_dense(X: Operand, complete: bool | None = None) -> DenseCells:
     """The cells that are not NaN. In a shard said to be complete, NaN is only padding."""
-    xp: Any = jnp if isinstance(X, jax.core.Tracer) else np
+    xp: ModuleType = jnp if isinstance(X, jax.core.Tracer) else np
     X = xp.asarray(X, jnp.result_type(float))
     missing = xp.isnan(X)
     if xp is np and not missing.any() and complete is not False:
         return DenseCells(X, None)
-    if complete:
-        return DenseCells(xp.where(missing, 0, X), None)
-    return DenseCells(xp.where(missing, 0, X), (~missing).astype(X.dtype))
+    return DenseCells(xp.where(missing, 0, X), None if complete else (~missing).astype(X.dtype))
 
 
-def from_sparse(X: sparse.sparray, allow_dense: bool = True) -> Cells:
+def from_sparse(X: sparse.sparray | sparse.spmatrix, allow_dense: bool = True) -> Cells:
     """The stored cells of a matrix that has no duplicates."""
     entries, real = X.tocoo(), jnp.result_type(float)
     if allow_dense and X.nnz > _DENSE_ABOVE * X.shape[0] * X.shape[1]:
@@ -161,13 +168,13 @@ def from_sparse(X: sparse.sparray, allow_dense: bool = True) -> Cells:
         places.append((chunks.cumsum() - chunks)[line] * _WIDTH + rank)
 
     def side(axis: int) -> Lines:
-        def lay(values: Any, dtype: Any) -> Any:
+        def lay(values: np.ndarray | int, dtype: DTypeLike) -> Operand:
             cells = np.zeros((_WIDTH, len(owners[axis])), dtype)
             cells[places[axis] % _WIDTH, places[axis] // _WIDTH] = values
-            return cells
+            return cast(Operand, cells)
 
         index, source = lay(entries.coords[1 - axis], np.int32), lay(places[1 - axis], np.int32)
-        owner: Any = owners[axis]
+        owner = cast(Operand, owners[axis])
         return Lines(lay(entries.data, real), lay(1, real), index, source, owner, X.shape[axis])
 
     return SparseCells(side(0), side(1))

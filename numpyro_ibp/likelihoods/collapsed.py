@@ -7,51 +7,55 @@ Covariances are in units of the noise variance. A `Belief` may have leading batc
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
+from jaxtyping import Float
 
 from numpyro_ibp import rng
+from numpyro_ibp.axes import ByCell, ByColumn, ByEntry, BySlot, Features, Numbers, Pair, Seed
 from numpyro_ibp.checks import is_traced
 from numpyro_ibp.likelihoods.cells import dot
-from numpyro_ibp.likelihoods.gaussian import Scales, inverse_root
+from numpyro_ibp.likelihoods.gaussian import Grams, Scales, inverse_root
 
-_REFRESH_EVERY = 128  # rows
-_MAX_GAIN = 10.0  # a rank-one update may magnify rounding errors this much
+_Row = Float[Array, "*#batch slots"]
+_REFRESH_EVERY = 128  # rows, so that the rounding of rank-one updates cannot build up
+_MAX_GAIN = 10.0  # a rank-one update may magnify rounding errors this much: one digit
 
 
 class Prior(NamedTuple):
     """Of the features. A free offset is a last one, which every row holds."""
 
-    ridge: Array  # (slots,) noise variance over prior variance
-    mean: Array  # (slots, columns)
+    ridge: BySlot  # noise variance over prior variance
+    mean: Features
 
     @classmethod
     def of(cls, scales: Scales, slots: int, columns: int) -> "Prior":
-        spread, mean = jnp.full(slots, scales.feature), jnp.zeros((slots, columns))
+        scale, mean = jnp.full(slots, scales.feature), jnp.zeros((slots, columns))
         if scales.offset is not None:
-            spread = jnp.append(spread, scales.offset)
+            scale = jnp.append(scale, scales.offset)
             mean = jnp.vstack([mean, scales.offset_loc + jnp.zeros(columns)])
-        return cls((scales.noise / spread) ** 2, mean)
+        return cls((scales.noise / scale) ** 2, mean)
 
 
 class Belief(NamedTuple):
-    gram: Array  # ZᵀZ, which is exact
-    cross: Array  # ZᵀX
-    covariance: Array  # zero for empty slots, whose huge variance would swamp the updates
-    mean: Array
+    gram: Grams  # ZᵀZ, which is exact
+    cross: Float[Array, "*#batch slots columns"]  # ZᵀX
+    covariance: Grams  # zero for empty slots, whose huge variance would swamp the updates
+    mean: Float[Array, "*#batch slots columns"]
     stale: Array  # whether the last two must be recomputed from the first two
 
     @classmethod
-    def of(cls, Z: Array, X: Array) -> "Belief":
+    def of(cls, Z: ByEntry, X: ByCell) -> "Belief":
         gram, cross = dot(Z.T, Z), dot(Z.T, X)
         return cls(gram, cross, jnp.zeros_like(gram), jnp.zeros_like(cross), jnp.array(True))
 
     @property
-    def counts(self) -> Array:
+    def counts(self) -> _Row:
         return jnp.diagonal(self.gram, axis1=-2, axis2=-1)
 
 
@@ -59,14 +63,14 @@ def _outer(a: Array, b: Array) -> Array:
     return a[..., :, None] * b[..., None, :]
 
 
-def solve(belief: Belief, prior: Prior) -> tuple[Array, Array]:
+def solve(belief: Belief, prior: Prior) -> tuple[Array, Grams]:
     """The features' mean, and a matrix whose Gram matrix is their covariance."""
     root = inverse_root(belief.gram, prior.ridge)
     slope = jnp.where(belief.counts[..., None] > 0, belief.cross - dot(belief.gram, prior.mean), 0)
     return prior.mean + dot(root.mT, dot(root, slope)), root
 
 
-def leave_out(belief: Belief, prior: Prior, z: Array, x: Array, row: Array) -> Belief:
+def leave_out(belief: Belief, prior: Prior, z: _Row, x: ByColumn, row: Array) -> Belief:
     """Forget a row by a rank-one update, or from scratch where that would lose digits."""
     gain = (belief.covariance * z[..., None, :]).sum(-1)
     rest = 1 - (gain * z).sum(-1)
@@ -74,12 +78,12 @@ def leave_out(belief: Belief, prior: Prior, z: Array, x: Array, row: Array) -> B
     risky = belief.stale | alone | (rest < 1 / _MAX_GAIN) | (row % _REFRESH_EVERY == 0)
     belief = belief._replace(gram=belief.gram - _outer(z, z), cross=belief.cross - _outer(z, x))
 
-    def afresh() -> tuple[Array, Array]:
+    def afresh() -> Pair:
         mean, root = solve(belief, prior)
         root = root * (belief.counts > 0)[..., None, :]
         return dot(root.mT, root), mean
 
-    def update() -> tuple[Array, Array]:
+    def update() -> Pair:
         residual, step = x - (z[..., None] * belief.mean).sum(-2), gain / rest[..., None]
         return belief.covariance + _outer(step, gain), belief.mean - _outer(step, residual)
 
@@ -87,7 +91,7 @@ def leave_out(belief: Belief, prior: Prior, z: Array, x: Array, row: Array) -> B
     return belief._replace(covariance=covariance, mean=mean)
 
 
-def include(belief: Belief, z: Array, x: Array) -> Belief:
+def include(belief: Belief, z: _Row, x: ByColumn) -> Belief:
     """Learn from a row."""
     gain = (belief.covariance * z[..., None, :]).sum(-1)
     variance = 1 + (gain * z).sum(-1)
@@ -101,7 +105,7 @@ def include(belief: Belief, z: Array, x: Array) -> Belief:
     )
 
 
-def row_log_density(error: Array, variance: Array, cells: Array, noise: Array) -> Array:
+def row_log_density(error: Array, variance: Array, cells: Array, noise: Numbers) -> Array:
     """A row's predictive log density, but for a constant. `variance` is what the features add."""
     variance = jnp.maximum(variance, 0)
     return -(cells * jnp.log1p(variance) + error / (noise**2 * (1 + variance))) / 2
@@ -110,7 +114,7 @@ def row_log_density(error: Array, variance: Array, cells: Array, noise: Array) -
 # The whole matrix at once, with missing cells
 
 
-def _regress(Z: Array, X: Array, ratio: Array) -> tuple[Array, Array, Array]:
+def _regress(Z: ByEntry, X: ByCell, ratio: Numbers) -> tuple[Grams, Features, ByColumn]:
     """Ridge regression by QR, which unlike ZᵀZ copes with equal slots and faint noise."""
     Q, R = jnp.linalg.qr(jnp.vstack([Z, ratio * jnp.eye(Z.shape[1], dtype=Z.dtype)]))
     projection = dot(Q[: len(Z)].T, X)
@@ -118,29 +122,29 @@ def _regress(Z: Array, X: Array, ratio: Array) -> tuple[Array, Array, Array]:
     return R, projection, (left**2).sum(0)
 
 
-def _by_columns(function: Callable[..., Array], Z: Array, X: Array, extra: Array) -> Array:
+def _by_columns(
+    function: Callable[[Array, Array, Array], Array], Z: ByEntry, X: ByCell, extra: Array
+) -> Array:
     """`function(Z, X, extra)`, each column with the rows that it has. Columns are last axes."""
 
-    def column(parts: tuple[Array, Array]) -> Array:
+    def column(parts: Pair) -> Array:
         x, own = (part[..., None] for part in parts)
         return function(Z * ~jnp.isnan(x), jnp.nan_to_num(x), own)[..., 0]
 
     def apart() -> Array:
         return lax.map(column, (jnp.asarray(X).T, extra.T)).T
 
-    def together() -> Array:
-        return function(Z, jnp.nan_to_num(X), extra)
-
+    together = partial(function, Z, jnp.nan_to_num(X), extra)
     if is_traced(X):
         return lax.cond(jnp.isnan(X).any(), apart, together)
     return apart() if np.isnan(X).any() else together()
 
 
-def log_marginal(Z: Array, X: Array, noise_scale: Array, feature_scale: Array) -> Array:
+def log_marginal(Z: ByEntry, X: ByCell, noise_scale: Numbers, feature_scale: Numbers) -> Array:
     """log p(X | Z), where NaN is a missing cell."""
     ratio = noise_scale / feature_scale
 
-    def columns(Z: Array, X: Array, cells: Array) -> Array:
+    def columns(Z: ByEntry, X: Array, cells: Array) -> ByColumn:
         R, _, squares = _regress(Z, X, ratio)
         volume = jnp.log(abs(jnp.diag(R)) / ratio).sum()
         constant = cells * jnp.log(math.sqrt(2 * math.pi) * noise_scale)
@@ -150,11 +154,11 @@ def log_marginal(Z: Array, X: Array, noise_scale: Array, feature_scale: Array) -
 
 
 def draw_features(
-    seed: rng.Seed, Z: Array, X: Array, noise_scale: Array, feature_scale: Array
-) -> Array:
+    seed: Seed, Z: ByEntry, X: ByCell, noise_scale: Numbers, feature_scale: Numbers
+) -> Features:
     """A given Z and the observed cells."""
 
-    def columns(Z: Array, X: Array, noise: Array) -> Array:
+    def columns(Z: ByEntry, X: Array, noise: Features) -> Features:
         R, projection, _ = _regress(Z, X, noise_scale / feature_scale)
         return solve_triangular(R, projection + noise_scale * noise)
 

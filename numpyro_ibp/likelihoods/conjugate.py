@@ -7,23 +7,21 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from numpyro_ibp import rng
-
-
-def _sum_like(cells: Array, shape: tuple[int, ...]) -> Array:
-    return cells.sum(0) if shape else cells.sum()
+from numpyro_ibp.axes import AnyArray, Arrays, Seed, Shape
 
 
 class Normal(NamedTuple):
     loc: Array
     scale: Array
 
-    def draw(self, seed: rng.Seed, shape: tuple[int, ...]) -> Array:
+    def draw(self, seed: Seed, shape: Shape) -> Array:
         return self.loc + self.scale * rng.normal(seed, shape)
 
-    def sums(self, x: Array, active: Array) -> tuple[Array, ...]:
+    def sums(self, x: AnyArray, active: AnyArray | bool) -> Arrays:
         """Over the active entries of a matrix whose `loc` is fixed; by column if the scale is."""
-        active, shape = jnp.broadcast_to(active, x.shape).astype(x.dtype), self.scale.shape
-        return _sum_like(active, shape), _sum_like(active * (x - self.loc) ** 2, shape)
+        active = jnp.broadcast_to(active, x.shape).astype(x.dtype)
+        axis = 0 if self.scale.ndim else None
+        return active.sum(axis), (active * (x - self.loc) ** 2).sum(axis)
 
     def log_density(self, count: Array, squares: Array) -> Array:
         terms = count * jnp.log(math.sqrt(2 * math.pi) * self.scale) + squares / (2 * self.scale**2)
@@ -39,15 +37,15 @@ class Gamma(NamedTuple):
     shape: Array
     rate: Array
 
-    def draw(self, seed: rng.Seed, shape: tuple[int, ...]) -> Array:
+    def draw(self, seed: Seed, shape: Shape) -> Array:
         logs = rng.log_gamma(seed, jnp.broadcast_to(self.shape, shape))
         return positive(jnp.exp(logs - jnp.log(self.rate)))
 
-    def sums(self, x: Array, active: Array) -> tuple[Array, ...]:
+    def sums(self, x: AnyArray, active: AnyArray | bool) -> Arrays:
         active = jnp.broadcast_to(active, x.shape).astype(x.dtype)
-        shape = jnp.broadcast_shapes(self.shape.shape, self.rate.shape)
+        axis = 0 if self.shape.ndim or self.rate.ndim else None
         logs = jnp.log(jnp.where(active > 0, x, 1))
-        return tuple(_sum_like(cells, shape) for cells in (active, active * x, logs))
+        return active.sum(axis), (active * x).sum(axis), logs.sum(axis)
 
     def _constant(self) -> Array:
         return self.shape * jnp.log(self.rate) - lax.lgamma(self.shape)
@@ -62,7 +60,7 @@ class Gamma(NamedTuple):
 
 def positive(x: Array) -> Array:
     """Values too small for a float stand at a floor, far below any effect on a rate."""
-    return jnp.maximum(x, 1e12 * jnp.finfo(x.dtype).tiny)
+    return jnp.maximum(x, 1e12 * jnp.finfo(x.dtype).tiny)  # a count over it must not overflow
 
 
 Law = Normal | Gamma

@@ -10,37 +10,40 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jaxtyping import Float
 
 from numpyro_ibp import rng
+from numpyro_ibp.axes import ByCell, ByColumn, ByEntry, ByRow, BySlot, Features, Num, Scalar, Seed
 from numpyro_ibp.likelihoods.cells import dot
 from numpyro_ibp.shard import Shard
 
-_GRAM_ENTRIES = 2**22  # held at once, when each column has its own
+Grams = Float[Array, "*#batch slots slots"]
+_GRAM_ENTRIES = 2**22  # held at once when each column has its own: 16 MB in float32
 
 
 class Data(NamedTuple):
-    X: Array  # (rows, columns), less `center`, and zero in missing cells
-    observed: Array | None  # (rows, columns) of 0.0 and 1.0; None if no cell is missing
-    center: Array  # (columns,)
-    row_squares: Array  # (rows,)
-    row_cells: Array  # (rows,) observed cells
-    column_sums: Array  # (columns,)
+    X: ByCell  # less `center`, and zero in missing cells
+    observed: ByCell | None  # 0.0 and 1.0; None if no cell is missing
+    center: ByColumn
+    row_squares: ByRow
+    row_cells: ByRow  # how many are observed
+    column_sums: ByColumn
 
 
 class Factors(NamedTuple):
-    Z: Array  # (rows, slots) of 0.0 and 1.0
-    A: Array  # (slots, columns)
-    offset: Array  # (columns,), less the data's `center`
+    Z: ByEntry  # 0.0 and 1.0
+    A: Features
+    offset: ByColumn  # less the data's `center`
 
 
 class Scales(NamedTuple):
-    noise: Array
-    feature: Array
-    offset: Array | None  # the offset's prior scale; None if the offset is fixed
-    offset_loc: Array  # the offset's prior mean, less the data's `center`
+    noise: Scalar
+    feature: Scalar
+    offset: Scalar | None  # the offset's prior scale; None if the offset is fixed
+    offset_loc: ByColumn | Scalar  # the offset's prior mean, less the data's `center`
 
 
-def prepare(X: Array, *, complete: bool, centered: bool) -> Data:
+def prepare(X: ByCell, *, complete: bool, centered: bool) -> Data:
     """Statistics of X, in which NaN is missing. Centring keeps sums of squares from cancelling."""
     observed = ~jnp.isnan(X)
     center = jnp.zeros(X.shape[1], X.dtype)
@@ -51,7 +54,7 @@ def prepare(X: Array, *, complete: bool, centered: bool) -> Data:
     return Data(X, None if complete else mask, center, (X**2).sum(1), mask.sum(1), X.sum(0))
 
 
-def log_density(error: Array, cells: Array, noise_scale: Array) -> Array:
+def log_density(error: Array, cells: Array, noise_scale: Num) -> Array:
     """The log density of `cells` values whose squared residuals sum to `error`."""
     return -cells * jnp.log(math.sqrt(2 * math.pi) * noise_scale) - error / (2 * noise_scale**2)
 
@@ -62,7 +65,7 @@ def log_density_change(error: Array, cells: Array, old: Array, new: Array) -> Ar
     return -cells * step - error / (2 * old**2) * jnp.expm1(-2 * step)
 
 
-def residual(data: Data, factors: Factors) -> Array:
+def residual(data: Data, factors: Factors) -> ByCell:
     R = data.X - dot(factors.Z, factors.A) - factors.offset
     return R if data.observed is None else R * data.observed
 
@@ -70,16 +73,7 @@ def residual(data: Data, factors: Factors) -> Array:
 # A and the offset given Z
 
 
-def draw_features(
-    seed: rng.Seed, data: Data, factors: Factors, scales: Scales, shard: Shard
-) -> Factors:
-    """Redraw A, and the offset unless it is fixed."""
-    if data.observed is None:
-        return _features_complete(seed, data, factors, scales, shard)
-    return _features_missing(seed, data, data.observed, factors, scales, shard)
-
-
-def inverse_root(gram: Array, ridge: Array) -> Array:
+def inverse_root(gram: Grams, ridge: BySlot) -> Grams:
     """The inverse of the Cholesky factor of gram + diag(ridge), by elimination.
 
     A pivot is never less than its ridge, nor is it trusted below its own rounding error.
@@ -99,10 +93,12 @@ def inverse_root(gram: Array, ridge: Array) -> Array:
     return lax.fori_loop(0, size, eliminate, rows)[..., size:]
 
 
-def _features_complete(
-    seed: rng.Seed, data: Data, factors: Factors, scales: Scales, shard: Shard
+def draw_features(
+    seed: Seed, data: Data, factors: Factors, scales: Scales, shard: Shard
 ) -> Factors:
-    """One joint draw, with the offset as a last feature that every row holds."""
+    """Redraw A. For complete data it is one joint draw, with a free offset as a last feature."""
+    if data.observed is not None:
+        return _in_turn(seed, data, factors, scales, shard)
     Z, A, offset = factors
     gram, cross, sums = shard.sum((dot(Z.T, Z), dot(Z.T, data.X), data.column_sums))
     prior = jnp.full(len(A), (scales.noise / scales.feature) ** 2)
@@ -115,7 +111,7 @@ def _features_complete(
         pull = jnp.vstack([pull, prior[-1] * (scales.offset_loc - offset)])
     # Equal slots can make the precision singular in floating point. A ridge mends that, and the
     # step stays exact: the ridge is the precision of an auxiliary noisy copy of A, drawn here too.
-    ridge = 100 * jnp.finfo(A.dtype).eps * jnp.diag(gram)
+    ridge = 100 * jnp.finfo(A.dtype).eps * jnp.diag(gram)  # well above a pivot's rounding
     inverse = inverse_root(gram, prior + ridge)
     noise = scales.noise * rng.normal(seed, (2, *A.shape))
     slope = cross - dot(gram, A) + pull + jnp.sqrt(ridge)[:, None] * noise[0]
@@ -124,21 +120,19 @@ def _features_complete(
 
 
 def _bits(matrix: Array) -> Array:
-    """Each column of zeros and ones, packed into words."""
+    """Each column of zeros and ones, packed into words. A half word is exact in float32."""
     padded = jnp.pad(matrix, ((0, -len(matrix) % 32), (0, 0)))
     halves = dot(2.0 ** np.arange(16, dtype=matrix.dtype), padded.reshape(16, -1))
     low, high = halves.astype(jnp.uint32).reshape(2, -1, matrix.shape[1])
     return (low | high << 16).T
 
 
-def _features_missing(
-    seed: rng.Seed, data: Data, observed: Array, factors: Factors, scales: Scales, shard: Shard
-) -> Factors:
+def _in_turn(seed: Seed, data: Data, factors: Factors, scales: Scales, shard: Shard) -> Factors:
     """Each feature in turn, jointly with the offset, which it would otherwise have to drag.
 
     Every column has a Gram matrix of its own. Z is binary, so its entries are counts of bits.
     """
-    Z, A, offset = factors
+    (Z, A, offset), observed = factors, jnp.asarray(data.observed)
     i, j = np.triu_indices(len(A))
     place = np.zeros((len(A), len(A)), int)
     place[i, j] = place[j, i] = np.arange(len(i))
@@ -188,7 +182,7 @@ def _features_missing(
 # Features that one row holds
 
 
-def row_residuals(data: Data, factors: Factors, rows: Array) -> tuple[Array, Array]:
+def row_residuals(data: Data, factors: Factors, rows: BySlot) -> tuple[Features, Features]:
     """The residuals of some rows, and which of their cells are observed."""
     R = data.X[rows] - dot(factors.Z[rows], factors.A) - factors.offset
     observed = jnp.ones_like(R) if data.observed is None else data.observed[rows]
@@ -202,14 +196,13 @@ def singleton_log_ratio(error: Array, cells: Array, others: Array, scales: Scale
     """
     variance = scales.noise**2 + others * scales.feature**2
     extra = scales.feature**2
-    return (
-        error * extra / (variance * (variance + extra)) - cells * jnp.log1p(extra / variance)
-    ) / 2
+    gain = error * extra / (variance * (variance + extra))
+    return (gain - cells * jnp.log1p(extra / variance)) / 2
 
 
 def draw_singletons(
-    seed: rng.Seed, R: Array, observed: Array, together: Array, scales: Scales
-) -> tuple[Array, Array]:
+    seed: Seed, R: Features, observed: Features, together: Grams, scales: Scales
+) -> tuple[Features, Features]:
     """Features for the slots that one row holds, and the residuals that they leave.
 
     `R` has each slot's row's residual without them; `together[j, k]` is 1 if one row holds both.

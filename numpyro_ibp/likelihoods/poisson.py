@@ -6,15 +6,18 @@ sums of rates, and the work follows the cells that are not zero.
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple, cast
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import Float
 from scipy import sparse
 
+from numpyro_ibp.axes import ByRow, Features, Matrix, Numbers, Operand, Pair
 from numpyro_ibp.checks import is_traced
-from numpyro_ibp.likelihoods.cells import Cells, DenseCells, Side, from_dense, from_sparse
+from numpyro_ibp.likelihoods.cells import Cells, DenseCells, Factor, Side, from_dense, from_sparse
 from numpyro_ibp.likelihoods.conjugate import positive
 from numpyro_ibp.process.special import deviance, stirling_error
 
@@ -22,37 +25,37 @@ from numpyro_ibp.process.special import deviance, stirling_error
 class Data(NamedTuple):
     counts: Cells  # holds every positive count
     missing: Cells | None  # stores the missing cells
-    exposure: Array  # (rows,)
+    exposure: Float[Operand, " rows"]
 
 
-def split(X: Any) -> tuple[sparse.csr_array, sparse.csr_array]:
+def split(X: Matrix) -> tuple[sparse.csr_array, sparse.csr_array]:
     """The positive counts, and ones in the missing cells."""
-    X = sparse.csr_array(X, dtype=float, copy=True)
-    X.sum_duplicates()
-    missing = X.copy()
-    missing.data, X.data = 1.0 * np.isnan(X.data), np.nan_to_num(X.data)
-    X.eliminate_zeros()
+    counts = sparse.csr_array(X, dtype=float, copy=True)
+    counts.sum_duplicates()
+    missing = counts.copy()
+    missing.data, counts.data = 1.0 * np.isnan(counts.data), np.nan_to_num(counts.data)
+    counts.eliminate_zeros()
     missing.eliminate_zeros()
-    return X, missing
+    return counts, missing
 
 
-def prepare(X: Any, exposure: Any, complete: bool | None = None) -> Data:
+def prepare(X: Matrix, exposure: Numbers, complete: bool | None = None) -> Data:
     """Giving `complete` fixes the layout, so that it is the same for every shard."""
-    xp: Any = jnp if is_traced(exposure) else np
-    exposure = xp.broadcast_to(xp.asarray(exposure, jnp.result_type(float)), X.shape[:1])
+    xp: ModuleType = jnp if is_traced(exposure) else np
+    by_row = xp.broadcast_to(xp.asarray(exposure, jnp.result_type(float)), X.shape[:1])
     if is_traced(X):
-        cells = from_dense(X)
-        return Data(cells, cells._replace(stored=1 - cells.stored), exposure)
+        cells = from_dense(jnp.asarray(X))
+        return Data(cells, cells._replace(stored=1 - jnp.asarray(cells.stored)), by_row)
     counts, missing = split(X)
     stored = from_sparse(counts, complete is None)
     if not missing.nnz if complete is None else complete:
-        return Data(stored, None, exposure)
+        return Data(stored, None, by_row)
     # A mask goes through matrix products, which are a hundred times faster for each cell.
     if complete is None and 50 * missing.nnz > X.shape[0] * X.shape[1]:
-        mask = np.zeros(X.shape, exposure.dtype)
+        zero, mask = np.zeros((1, 1), by_row.dtype), np.zeros(X.shape, by_row.dtype)
         mask[missing.nonzero()] = 1
-        return Data(stored, DenseCells(None, mask), exposure)
-    return Data(stored, from_sparse(missing, False), exposure)
+        return Data(stored, DenseCells(cast(Operand, zero), cast(Operand, mask)), by_row)
+    return Data(stored, from_sparse(missing, False), by_row)
 
 
 def _saddle(x: Array, mean: Array) -> Array:
@@ -60,12 +63,12 @@ def _saddle(x: Array, mean: Array) -> Array:
     return -deviance(x, mean) - stirling_error(x) - jnp.log(2 * math.pi * x) / 2
 
 
-def zero_slope(overdispersion: Array | None) -> Array | float:
+def zero_slope(overdispersion: Numbers | None) -> Array | float:
     """−log P(0) / rate."""
     return 1.0 if overdispersion is None else jnp.log1p(overdispersion) / overdispersion
 
 
-def log_pmf(x: Array, rate: Array, overdispersion: Array | None = None) -> Array:
+def log_pmf(x: Numbers, rate: Array, overdispersion: Numbers | None = None) -> Array:
     # Stand-ins keep the gradient finite at a count or a rate of zero.
     count, mean = jnp.where(x > 0, x, 1.0), jnp.where((x > 0) & (rate > 0), rate, 1.0)
     if overdispersion is None:
@@ -80,7 +83,7 @@ def log_pmf(x: Array, rate: Array, overdispersion: Array | None = None) -> Array
     return jnp.where(x > 0, terms, -zero_slope(overdispersion) * rate)
 
 
-def log_gain(x: Array, rate: Array, step: Array, overdispersion: Array | None) -> Array:
+def log_gain(x: Operand, rate: Array, step: Array, overdispersion: Numbers | None) -> Array:
     """What a cell gains when its rate takes a step, beyond what a zero would."""
     if overdispersion is None:
         return x * jnp.log1p(step / rate)
@@ -88,7 +91,7 @@ def log_gain(x: Array, rate: Array, step: Array, overdispersion: Array | None) -
     return jnp.where(x > 0, change + zero_slope(overdispersion) * step, 0)
 
 
-def slope(x: Array, rate: Array, overdispersion: Array | None) -> Array:
+def slope(x: Operand, rate: Array, overdispersion: Numbers | None) -> Array:
     """The derivative of `log_gain`. With overdispersion it is rough, and fit for proposals only."""
     if overdispersion is None:
         return x / rate
@@ -101,7 +104,7 @@ def gamma_log_pdf(shape: Array, scaled: Array) -> Array:
     return _saddle(shape, scaled) + jnp.log(shape)
 
 
-def observed_sums(missing: Side | None, other: Array) -> Array:
+def observed_sums(missing: Side | None, other: Float[Array, "slots _"]) -> Float[Array, "slots _"]:
     """For each slot and line, the sum of `other` over the cells that are not missing."""
     whole = other.sum(1, keepdims=True)
     if missing is None or missing.stored is None:
@@ -111,20 +114,20 @@ def observed_sums(missing: Side | None, other: Array) -> Array:
     return jnp.maximum(whole - missing.project(missing.stored, other), 0)
 
 
-def factors(held: Array, A: Array, background: Any, exposure: Array) -> tuple[Array, Array]:
+def factors(held: Operand, A: Operand, background: Numbers, exposure: Operand) -> Pair:
     """Both factors, with the exposure in the rows' one and the background as a last slot."""
-    return (
-        jnp.vstack([held.T, jnp.ones(len(held))]) * exposure,
-        jnp.vstack([A, jnp.broadcast_to(background, A.shape[1:])]),
-    )
+    by_row = jnp.vstack([held.T, jnp.ones(len(held))]) * exposure
+    return by_row, jnp.vstack([A, jnp.broadcast_to(background, A.shape[1:])])
 
 
-def rates(side: Side, own: Array, other: Array) -> Array:
+def rates(side: Side, own: Factor, other: Factor) -> Array:
     """The rate at each positive count, and 1 in the other cells."""
     return jnp.where(side.values > 0, positive(side.product(own, other)), 1)
 
 
-def row_log_likelihood(data: Data, held: Array, features: Array) -> Callable[[Any], Array]:
+def row_log_likelihood(
+    data: Data, held: Float[Array, "slots rows"], features: Features
+) -> Callable[[Numbers | None], ByRow]:
     """Each row's, as a function of the overdispersion."""
     side, missing = data.counts.rows, data.missing and data.missing.rows
     rate, counted = rates(side, held, features), side.values > 0
@@ -133,7 +136,7 @@ def row_log_likelihood(data: Data, held: Array, features: Array) -> Callable[[An
     # In a row with no zeros the difference would be all rounding.
     zeros = jnp.where(side.total(1.0 * counted) < cells, whole - side.total(rate * counted), 0)
 
-    def at(overdispersion: Array | None) -> Array:
+    def at(overdispersion: Numbers | None) -> ByRow:
         terms = jnp.where(counted, log_pmf(side.values, rate, overdispersion), 0)
         return side.total(terms) - zero_slope(overdispersion) * zeros
 

@@ -6,22 +6,24 @@ likelihood. `scan` supplies its slope and curvature, slot after slot.
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jaxtyping import Float
 
+from numpyro_ibp.axes import Arrays, Pair, T, U
 from numpyro_ibp.likelihoods.cells import Side, dot, masked
 from numpyro_ibp.likelihoods.conjugate import Normal
 
 # (carry, slot, slope at zero, curvature) -> (carry, (the slot's new values, anything else))
-Draw = Callable[[Any, Array, Array, Array], tuple[Any, tuple[Array, Any]]]
+Draw = Callable[[T, Array, Array, Array], tuple[T, tuple[Array, U]]]
 
 
-def _overlaps(side: Side, weighted: Array, other: Array) -> Array:
-    """Σ precision · otherᵢ · otherⱼ over each line's cells, as (slots, slots, lines or 1)."""
+def _overlaps(side: Side, weighted: Array, other: Array) -> Float[Array, "slots slots _"]:
+    """Σ precision · otherᵢ · otherⱼ over each line's cells. Unmasked, one stands for all."""
     if side.stored is None:
         return dot(weighted, other.T)[..., None]
     i, j = np.triu_indices(len(other))
@@ -33,13 +35,13 @@ def _overlaps(side: Side, weighted: Array, other: Array) -> Array:
 def scan(
     side: Side,
     R: Array,
-    own: Array,
-    other: Array,
-    precisions: tuple[Array, Array],
-    draw: Draw,
-    carry: Any = None,
-    total: Callable[[Any], Any] = lambda parts: parts,
-) -> tuple[Array, Any, tuple[Array, Any]]:
+    own: Float[Array, "slots own"],
+    other: Float[Array, "slots other"],
+    precisions: Pair,
+    draw: Draw[T, U],
+    carry: T | None = None,
+    total: Callable[[Pair], Pair] = lambda parts: parts,
+) -> tuple[Array, T, tuple[Array, U]]:
     """Redraw each slot of `own` in turn. Returns the residual, the carry and the draws.
 
     A cell's precision is the product of `precisions`, which run along the own and the other axis.
@@ -48,12 +50,12 @@ def scan(
     """
     size = math.gcd(len(own), side.block)
 
-    def visit_block(state: tuple[Array, Any], block: tuple[Array, ...]) -> tuple[Any, Any]:
+    def visit_block(state: tuple[Array, T], block: Arrays) -> tuple[tuple[Array, T], object]:
         (R, carry), (slots, old, other) = state, block
         weighted = other * precisions[1]
         slopes, overlaps = total((side.project(R, weighted), _overlaps(side, weighted, other)))
 
-        def visit(state: tuple[Array, Any], j: Array) -> tuple[Any, Any]:
+        def visit(state: tuple[Array, T], j: Array) -> tuple[tuple[Array, T], U]:
             (new, carry), curvature = state, overlaps[j, j]
             # The last slot of a block is never earlier than another.
             earlier = sum(overlaps[j, i] * (new[i] - old[i]) for i in range(size - 1))
@@ -65,11 +67,11 @@ def scan(
         return (R - masked(side, side.product(new - old, other)), carry), (new, rest)
 
     blocks = tuple(x.reshape(-1, size, *x.shape[1:]) for x in (jnp.arange(len(own)), own, other))
-    (R, carry), drawn = lax.scan(visit_block, (R, carry), blocks)
+    (R, carry), drawn = lax.scan(visit_block, (R, cast(T, carry)), blocks)
     return R, carry, jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), drawn)
 
 
-def slab(slope: Array, curvature: Array, prior: Normal, noise: Array) -> tuple[Array, Array]:
+def slab(slope: Array, curvature: Array, prior: Normal, noise: Array) -> Pair:
     """The log likelihood gained over zero, with the value integrated out, and a posterior draw."""
     loc, scale = prior
     precision, rest = curvature + scale**-2, slope - curvature * loc

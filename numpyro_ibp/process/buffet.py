@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from numpyro_ibp.axes import Counts, Matrices, Num, Pair, Shape, Size, Weights
 from numpyro_ibp.checks import check_binary_matrix, check_broadcast, check_count, check_process
 from numpyro_ibp.process.density import log_singleton_weight
 from numpyro_ibp.process.special import as_floats
@@ -17,23 +18,19 @@ from numpyro_ibp.process.truncation import choose_truncation
 class NextRow(NamedTuple):
     """The law of one more row. All its parts are independent."""
 
-    probs: Array
-    """(..., slots): the probability that it holds each slot's feature; 0 for an empty slot."""
-    new_feature_rate: Array
-    """(...): the Poisson mean of the number of features that it is the first to hold."""
+    probs: Weights  # the chance that it holds each slot's feature; 0 for an empty slot
+    new_feature_rate: Array  # the Poisson mean of how many features it is the first to hold
 
 
 class BuffetDraw(NamedTuple):
     """One run of the buffet process."""
 
-    Z: Array
-    """(..., rows, slots), with the features in their order of appearance."""
-    num_features: Array
-    """(...): how many features appeared. Any beyond the last slot are missing from `Z`."""
+    Z: Matrices  # with the features in their order of appearance
+    num_features: Array  # how many appeared; any beyond the last slot are missing from `Z`
 
 
 @jax.jit
-def _next_row(counts: Array, num_rows: int, alpha: Array, beta: Array, discount: Array) -> NextRow:
+def _next_row(counts: Counts, num_rows: Size, alpha: Num, beta: Array, discount: Array) -> NextRow:
     # With no rows yet β may be 0, and every count is.
     total = jnp.where(num_rows > 0, num_rows + beta, 1.0)
     probs = jnp.where(counts > 0, (counts - discount[..., None]) / total[..., None], 0.0)
@@ -77,19 +74,17 @@ def sample_buffet(
     if truncation is None:
         truncation = choose_truncation(alpha, beta, discount=discount, num_rows=num_rows)
     truncation = check_count("truncation", truncation)
-    return _run_buffet(key, num_rows, truncation, shape, *as_floats(alpha, beta, discount))
+    return _run(key, num_rows, truncation, shape, *as_floats(alpha, beta, discount))
 
 
 @partial(jax.jit, static_argnames=("num_rows", "truncation", "shape"))
-def _run_buffet(
-    key: Array, num_rows: int, truncation: int, shape: tuple[int, ...], *parameters: Array
-) -> BuffetDraw:
+def _run(key: Array, num_rows: int, truncation: int, shape: Shape, *process: Array) -> BuffetDraw:
     slots = jnp.arange(truncation)
 
-    def add_row(state: tuple[Array, Array], earlier_rows: Array) -> tuple[tuple, Array]:
+    def add_row(state: Pair, earlier_rows: Array) -> tuple[Pair, Counts]:
         counts, before = state
         old_key, new_key = jax.random.split(jax.random.fold_in(key, earlier_rows))
-        probs, rate = _next_row(counts, earlier_rows, *parameters)
+        probs, rate = _next_row(counts, earlier_rows, *process)
         after = before + jax.random.poisson(new_key, rate, shape, dtype=jnp.int32)
         new = (slots >= before[..., None]) & (slots < after[..., None])
         row = (jax.random.bernoulli(old_key, probs, mode="high") | new).astype(jnp.int32)

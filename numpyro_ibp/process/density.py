@@ -1,4 +1,4 @@
-"""Log densities of binary matrices, from their counts of ones per slot, of shape (..., K).
+"""Log densities of binary matrices, from their counts of ones per slot.
 
 The parameters broadcast against the leading axes of the counts, and are not checked.
 
@@ -11,42 +11,40 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
 from scipy.special import gammaln
 
+from numpyro_ibp.axes import Counts, Num, Size, Weights
 from numpyro_ibp.process.moments import feature_rate
 from numpyro_ibp.process.special import as_floats, log_rising_ratio
 
 
-def _per_slot(*parameters: ArrayLike) -> list[Array]:
+def _per_slot(*parameters: Num) -> list[Array]:
     return [parameter[..., None] for parameter in as_floats(*parameters)]
 
 
-def _later_ones_and_zeros(counts: Array, num_rows: int) -> list[Array]:
+def _later_ones_and_zeros(counts: Counts, num_rows: Size) -> list[Counts]:
     """m − 1 (0 in an empty slot) and N − m, subtracted while they are still exact integers."""
     return as_floats(jnp.maximum(counts - 1, 0), num_rows - counts)
 
 
-def _log_rising_ratios(*triples: tuple[ArrayLike, ArrayLike, ArrayLike]) -> Array:
+def _log_rising_ratios(*triples: tuple[Num, Num, Num]) -> Array:
     """`log_rising_ratio` of each triple, stacked into one call so that it compiles once."""
     flat = jnp.broadcast_arrays(*as_floats(*(value for triple in triples for value in triple)))
     return log_rising_ratio(*(jnp.stack(flat[i::3]) for i in range(3)))
 
 
-def _log_arrangements(counts: Array, num_rows: int) -> Array:
+def _log_arrangements(counts: Counts, num_rows: Size) -> Array:
     """log of N − 1 choose m − 1, summed over the features: what the kernels leave out."""
     later_ones, zeros = _later_ones_and_zeros(counts, num_rows)
     return log_rising_ratio(1.0, zeros, later_ones).sum(-1)
 
 
-def _log_weights_kernel(
-    counts: Array, num_rows: int, alpha: ArrayLike, beta: ArrayLike, discount: ArrayLike
-) -> Array:
+def _log_weights_kernel(counts: Counts, num_rows: Size, *process: Num) -> Array:
     """Σ log w(m) over the features, plus `_log_arrangements`.
 
     w(m) = α (1 − σ)ₘ₋₁ (β + σ)_{N−m} / (1 + β)_{N−1}.
     """
-    alpha, beta, discount = _per_slot(alpha, beta, discount)
+    alpha, beta, discount = _per_slot(*process)
     later_ones, zeros = _later_ones_and_zeros(counts, num_rows)
     ratios = _log_rising_ratios(
         (1 - discount, discount, later_ones),
@@ -57,9 +55,7 @@ def _log_weights_kernel(
 
 
 @jax.jit
-def log_singleton_weight(
-    num_rows: int, alpha: ArrayLike, beta: ArrayLike, discount: ArrayLike
-) -> Array:
+def log_singleton_weight(num_rows: Size, alpha: Num, beta: Num, discount: Num) -> Array:
     """log w(1): the log rate of the features that one given row holds alone."""
     alpha, beta, discount = as_floats(alpha, beta, discount)
     return jnp.log(alpha) - log_rising_ratio(beta + discount, 1 - discount, num_rows - 1)
@@ -67,7 +63,7 @@ def log_singleton_weight(
 
 @jax.jit
 def log_feature_weights(
-    counts: Array, num_rows: int, alpha: ArrayLike, beta: ArrayLike, discount: ArrayLike
+    counts: Counts, num_rows: Size, alpha: Num, beta: Num, discount: Num
 ) -> Array:
     """Σ log w(m) over the features, where w(m) is the Poisson rate of one pattern of m ones."""
     kernel = _log_weights_kernel(counts, num_rows, alpha, beta, discount)
@@ -75,9 +71,7 @@ def log_feature_weights(
 
 
 @jax.jit
-def ibp_log_kernel(
-    counts: Array, num_rows: int, alpha: ArrayLike, beta: ArrayLike, discount: ArrayLike
-) -> Array:
+def ibp_log_kernel(counts: Counts, num_rows: Size, alpha: Num, beta: Num, discount: Num) -> Array:
     """The kernel of `ibp_log_prob`."""
     k = np.arange(counts.shape[-1] + 1)
     log_rate = jnp.log(feature_rate(num_rows, alpha, beta, discount))
@@ -87,20 +81,17 @@ def ibp_log_kernel(
 
 
 @jax.jit
-def ibp_log_prob(
-    counts: Array, num_rows: int, alpha: ArrayLike, beta: ArrayLike, discount: ArrayLike
-) -> Array:
+def ibp_log_prob(counts: Counts, num_rows: Size, alpha: Num, beta: Num, discount: Num) -> Array:
     """log P(Z) under the IBP, given at most K features, placed in the K slots at random."""
-    truncation = counts.shape[-1]
     # log K! / (K − K₊)!, tabulated in float64.
-    table = np.concatenate([[0.0], np.log(np.arange(truncation, 0, -1)).cumsum()])
+    table = np.concatenate([[0.0], np.log(np.arange(counts.shape[-1], 0, -1)).cumsum()])
     log_placements = jnp.asarray(table)[(counts > 0).sum(-1)]
     kernel = ibp_log_kernel(counts, num_rows, alpha, beta, discount)
     return kernel - log_placements - _log_arrangements(counts, num_rows)
 
 
 @jax.jit
-def finite_log_kernel(counts: Array, num_rows: int, alpha: ArrayLike, beta: ArrayLike) -> Array:
+def finite_log_kernel(counts: Counts, num_rows: Size, alpha: Num, beta: Num) -> Array:
     """The kernel of `finite_log_prob`.
 
     With a = αβ / K, a slot's pattern has probability (a)ₘ (β)_{N−m} / (a + β)_N.
@@ -116,13 +107,13 @@ def finite_log_kernel(counts: Array, num_rows: int, alpha: ArrayLike, beta: Arra
 
 
 @jax.jit
-def finite_log_prob(counts: Array, num_rows: int, alpha: ArrayLike, beta: ArrayLike) -> Array:
+def finite_log_prob(counts: Counts, num_rows: Size, alpha: Num, beta: Num) -> Array:
     """log P(Z) with K independent Beta(αβ / K, β) weights integrated out."""
     return finite_log_kernel(counts, num_rows, alpha, beta) - _log_arrangements(counts, num_rows)
 
 
 @jax.jit
-def bernoulli_log_prob_from_logits(counts: Array, num_rows: int, logits: ArrayLike) -> Array:
+def bernoulli_log_prob_from_logits(counts: Counts, num_rows: Size, logits: Weights) -> Array:
     """log P(Z) given each slot's weight as a logit, which may be infinite."""
     ones, zeros, logits = as_floats(counts, num_rows - counts, logits)
     # An outcome that never occurs must add neither 0 · ∞ nor a NaN gradient.
@@ -132,7 +123,7 @@ def bernoulli_log_prob_from_logits(counts: Array, num_rows: int, logits: ArrayLi
 
 
 @jax.jit
-def bernoulli_log_prob_from_probs(counts: Array, num_rows: int, probs: ArrayLike) -> Array:
+def bernoulli_log_prob_from_probs(counts: Counts, num_rows: Size, probs: Weights) -> Array:
     """log P(Z) given each slot's weight, which may be 0 or 1."""
     ones, zeros, probs = as_floats(counts, num_rows - counts, probs)
     log_one = jnp.log(jnp.where(ones > 0, probs, 1.0))

@@ -5,20 +5,14 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
 
+from numpyro_ibp.axes import Matrices, Num, Pair, Shape, Size, Weights
 from numpyro_ibp.process.moments import feature_rate, num_features_log_probs
 from numpyro_ibp.process.special import as_floats, logit_from_log, never_rising
 
 
-def _positive_exponential(key: Array, shape: tuple[int, ...]) -> Array:
-    """Exponential draws that are never 0, which `jax.random.exponential` is once in 2²³."""
-    smallest = jnp.finfo(jnp.result_type(float)).eps / 2
-    return jnp.maximum(jax.random.exponential(key, shape), smallest)
-
-
 @partial(jax.jit, static_argnames="shape")
-def draw_beta_logits(key: Array, a: ArrayLike, b: ArrayLike, shape: tuple[int, ...]) -> Array:
+def draw_beta_logits(key: Array, a: Num, b: Num, shape: Shape) -> Array:
     """Logits of Beta(a, b) draws. They and their gradients hold for tiny a and b."""
     gamma_key, boost_key = jax.random.split(key)
     # One call for both, since each call of the gamma sampler takes seconds to compile.
@@ -31,16 +25,16 @@ def draw_beta_logits(key: Array, a: ArrayLike, b: ArrayLike, shape: tuple[int, .
 
 
 @partial(jax.jit, static_argnames=("truncation", "shape"))
-def draw_stick_logits(
-    key: Array, alpha: ArrayLike, truncation: int, shape: tuple[int, ...]
-) -> Array:
+def draw_stick_logits(key: Array, alpha: Num, truncation: int, shape: Shape) -> Weights:
     """Logits of the first `truncation` stick-breaking weights."""
-    gaps = _positive_exponential(key, (*shape, truncation)) / jnp.asarray(alpha)[..., None]
+    waits = jax.random.exponential(key, (*shape, truncation))
+    # A wait is 0 once in 2²³, which would make a logit infinite.
+    gaps = jnp.maximum(waits, jnp.finfo(waits.dtype).eps / 2) / jnp.asarray(alpha)[..., None]
     return never_rising(logit_from_log(-jnp.cumsum(gaps, axis=-1)))
 
 
 @partial(jax.jit, static_argnames=("num_rows", "shape"))
-def draw_rows(key: Array, logits: Array, num_rows: int, shape: tuple[int, ...]) -> Array:
+def draw_rows(key: Array, logits: Weights, num_rows: int, shape: Shape) -> Matrices:
     """Independent rows, given the logit of each slot's weight."""
     logits = jnp.asarray(logits, dtype=float)[..., None, :]
     # One float32 uniform would give every weight, however small, a chance of 2⁻²³, and so put
@@ -51,13 +45,11 @@ def draw_rows(key: Array, logits: Array, num_rows: int, shape: tuple[int, ...]) 
     return (rare ^ (logits > 0)).astype(jnp.int32)
 
 
-def _draw_first_rows(
-    key: Array, num_rows: int, beta: Array, discount: Array, shape: tuple[int, ...]
-) -> Array:
+def _draw_first_rows(key: Array, num_rows: int, beta: Num, discount: Num, shape: Shape) -> Array:
     """The first row to hold each feature, counted from 1, by bisection on its exact CDF."""
     target = jax.random.uniform(key, shape) * feature_rate(num_rows, 1.0, beta, discount)
 
-    def halve(_: int, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+    def halve(_: Size, bounds: Pair) -> Pair:
         low, high = bounds
         middle = low + (high - low) // 2
         reached = (feature_rate(middle, 1.0, beta, discount) > target) | (low == high)
@@ -69,14 +61,8 @@ def _draw_first_rows(
 
 @partial(jax.jit, static_argnames=("num_rows", "truncation", "shape"))
 def draw_ibp(
-    key: Array,
-    num_rows: int,
-    truncation: int,
-    alpha: ArrayLike,
-    beta: ArrayLike,
-    discount: ArrayLike,
-    shape: tuple[int, ...],
-) -> Array:
+    key: Array, num_rows: int, truncation: int, alpha: Num, beta: Num, discount: Num, shape: Shape
+) -> Matrices:
     """The IBP given at most `truncation` features, in random slots, with no loop over rows.
 
     Given their number the features are independent. Each has a first row n, and the later rows

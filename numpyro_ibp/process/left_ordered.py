@@ -5,13 +5,14 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from numpyro_ibp.axes import Matrices, Num
 from numpyro_ibp.checks import check_binary_matrix, check_process
 from numpyro_ibp.process.density import log_feature_weights
 from numpyro_ibp.process.moments import feature_rate
 from numpyro_ibp.process.special import as_floats
 
 
-def left_order(Z: ArrayLike) -> Array:
+def left_order(Z: ArrayLike) -> Matrices:
     """Sort the slots of `Z` (..., rows, slots) as binary numbers, largest first.
 
     The first row is the most significant digit. Empty slots are kept, and come last.
@@ -24,7 +25,7 @@ def left_order(Z: ArrayLike) -> Array:
 
 
 @jax.jit
-def _left_order(Z: Array) -> Array:
+def _left_order(Z: Matrices) -> Matrices:
     # A radix sort, eight rows to a digit. `lexsort` would compile a comparison for every row.
     digits = jnp.moveaxis(jnp.packbits(Z == 0, axis=-2), -2, 0)
 
@@ -53,7 +54,7 @@ def left_ordered_log_prob(
 
 
 @jax.jit
-def _class_log_prob(Z: Array, alpha: Array, beta: Array, discount: Array) -> Array:
+def _class_log_prob(Z: Matrices, alpha: Num, beta: Num, discount: Num) -> Array:
     # Each pattern occurs an independent Poisson(w(m)) number of times.
     num_rows, slots = Z.shape[-2], jnp.arange(Z.shape[-1])
     ordered = _left_order(Z)
@@ -62,9 +63,6 @@ def _class_log_prob(Z: Array, alpha: Array, beta: Array, discount: Array) -> Arr
     first_copy = (ordered != jnp.roll(ordered, 1, axis=-1)).any(-2)
     ranks = 1 + slots - jax.lax.cummax(jnp.where(first_copy, slots, 0), axis=counts.ndim - 1)
     log_factorials = jnp.where(counts > 0, jnp.log(*as_floats(ranks)), 0.0).sum(-1)
-    log_prob = (
-        log_feature_weights(counts, num_rows, alpha, beta, discount)
-        - log_factorials
-        - feature_rate(num_rows, alpha, beta, discount)
-    )
+    log_rates = log_feature_weights(counts, num_rows, alpha, beta, discount)
+    log_prob = log_rates - log_factorials - feature_rate(num_rows, alpha, beta, discount)
     return jnp.where(((Z == 0) | (Z == 1)).all((-2, -1)), log_prob, -jnp.inf)

@@ -10,15 +10,9 @@ from jax import Array
 from jax.typing import ArrayLike
 from scipy.special import bernoulli
 
+from numpyro_ibp.axes import Num, Size, Weights
 from numpyro_ibp.checks import check_count, check_process
-from numpyro_ibp.process.special import (
-    SHIFT,
-    as_floats,
-    exprel,
-    logit_from_log,
-    logrel,
-    polynomial,
-)
+from numpyro_ibp.process.special import SHIFT, as_floats, exprel, logit_from_log, logrel, polynomial
 
 
 def _ratio_series(num_terms: int) -> list[list[float]]:
@@ -39,19 +33,16 @@ def _ratio_series(num_terms: int) -> list[list[float]]:
     ]
 
 
-_RATIO_SERIES = _ratio_series(5)
+_RATIO_SERIES = _ratio_series(5)  # y exceeds SHIFT, so the first term left out is of order 8⁻¹²
 
 
 def _share(part: Array, rest: Array) -> Array:
     """part / (part + rest), in the form whose gradient does not cancel."""
-    large = part > rest
-    return jnp.where(large, 1 - rest / (part + rest), part / (part + rest))
+    return jnp.where(part > rest, 1 - rest / (part + rest), part / (part + rest))
 
 
 @jax.jit
-def feature_rate(
-    num_rows: ArrayLike, alpha: ArrayLike, beta: ArrayLike, discount: ArrayLike
-) -> Array:
+def feature_rate(num_rows: Num, alpha: Num, beta: Num, discount: Num) -> Array:
     """λ, the Poisson mean of the number of features. Unchecked; `num_rows` ≥ 1 may be traced.
 
     The sum over rows telescopes. With c = β + σ and G = Σ log(1 + σ / (β + j)) / σ over
@@ -102,15 +93,12 @@ def num_features_log_probs(rate: Array, truncation: int) -> Array:
     below = jax.lax.cumsum(jnp.where(rising, steps, 0.0), axis=rate.ndim, reverse=True)
     above = jnp.cumsum(jnp.where(rising, 0.0, steps), axis=-1)
     zero = jnp.zeros_like(steps[..., :1])
-    return jax.nn.log_softmax(
-        jnp.concatenate([zero, above], -1) - jnp.concatenate([below, zero], -1)
-    )
+    logs = jnp.concatenate([zero, above], -1) - jnp.concatenate([below, zero], -1)
+    return jax.nn.log_softmax(logs)
 
 
 @partial(jax.jit, static_argnames="truncation")
-def ibp_entry_mean(
-    num_rows: int, truncation: int, alpha: ArrayLike, beta: ArrayLike, discount: ArrayLike
-) -> Array:
+def ibp_entry_mean(num_rows: Size, truncation: int, alpha: Num, beta: Num, discount: Num) -> Array:
     """P(an entry is 1), given at most `truncation` features in random slots."""
     rate = feature_rate(num_rows, alpha, beta, discount)
     probs = jnp.exp(num_features_log_probs(rate, truncation))
@@ -120,7 +108,7 @@ def ibp_entry_mean(
 
 
 @partial(jax.jit, static_argnames="truncation")
-def stick_moments(alpha: ArrayLike, truncation: int) -> tuple[Array, Array]:
+def stick_moments(alpha: Num, truncation: int) -> tuple[Weights, Weights]:
     """The mean and variance of each stick-breaking weight."""
     alpha = jnp.asarray(alpha, dtype=float)[..., None]
     k = jnp.arange(1, truncation + 1)
@@ -130,14 +118,14 @@ def stick_moments(alpha: ArrayLike, truncation: int) -> tuple[Array, Array]:
 
 
 @partial(jax.jit, static_argnames="truncation")
-def stick_logit_moments(alpha: ArrayLike, truncation: int) -> tuple[Array, Array]:
+def stick_logit_moments(alpha: Num, truncation: int) -> tuple[Weights, Weights]:
     """The mean and variance of each stick-breaking weight's logit.
 
     They have no closed form. −α log πₖ is Gamma(k, 1), and the trapezoid rule in its logarithm
     converges geometrically.
     """
     k = np.arange(1, truncation + 1)[:, None]
-    nodes = np.arange(-40.0, 9.0, 0.25) / np.sqrt(k)
+    nodes = np.arange(-40.0, 9.0, 0.25) / np.sqrt(k)  # the mass beyond is of order e⁻⁴⁰
     mass = jax.nn.softmax(k * (nodes - np.expm1(nodes)))
     logits = logit_from_log(-k * np.exp(nodes) / jnp.asarray(alpha, dtype=float)[..., None, None])
     mean = (mass * logits).sum(-1)

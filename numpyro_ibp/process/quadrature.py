@@ -13,18 +13,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
 
+from numpyro_ibp.axes import BySlot, Counts, Num, Pair, Scalar
 from numpyro_ibp.process.special import as_floats, exprel
 
-# Nodes per standard deviation of a weight that N rows have informed.
+# Per standard deviation of a weight that N rows have informed, so that a parabola fits each cell.
 _NODES_PER_SD = 6
 
 
 def _logit_grid(num_rows: int, truncation: int) -> np.ndarray:
     """Nodes that are densest near π = ½, where N rows fix a logit most tightly."""
-    # Below the grid every integrand is a pure power of π. Above it lies a share of about
-    # (α + NK)(1 − π) of the last integral.
+    # Below the grid every integrand is a pure power of π, to within e⁻¹⁸. Above it lies a share of
+    # about (α + NK)(1 − π) of the last integral, so that margin is wider, for a large α.
     reach = np.log(num_rows * truncation)
     logits = np.linspace(-reach - 18, reach + 32, 20_001)
     # The order of K weights confines each to about 1/√K, even where the rows say little.
@@ -50,20 +50,16 @@ def _log_cell_integrals(log_values: Array, widths: Array) -> Array:
     high = jnp.where(rise > 0, log_values[1:], log_values[:-1])
     drop = jnp.where(rise > 0, rise, -rise)
 
-    at_nodes = 2 * jnp.diff(rise / widths) / (widths[1:] + widths[:-1])
-    at_nodes = jnp.pad(at_nodes, 1)
+    at_nodes = jnp.pad(2 * jnp.diff(rise / widths) / (widths[1:] + widths[:-1]), 1)
     curvature = (at_nodes[1:] + at_nodes[:-1]) / 2
     # The mean of u (1 − u) under the density ∝ exp(−drop · u) on [0, 1].
-    steep = jnp.maximum(drop, 0.5)
-    bulge = jnp.where(
-        drop < 0.5,
-        1 / 6 - drop**2 / 360 + drop**4 / 15120,
-        (1 / jnp.tanh(steep / 2) - 2 / steep) / steep,
-    )
+    steep = jnp.maximum(drop, 0.5)  # below this the closed form cancels, and a series takes over
+    closed = (1 / jnp.tanh(steep / 2) - 2 / steep) / steep
+    bulge = jnp.where(drop < 0.5, 1 / 6 - drop**2 / 360 + drop**4 / 15120, closed)
     return high + jnp.log(widths * exprel(-drop)) - curvature * widths**2 * bulge / 2
 
 
-def _log_likelihood(count: Array, num_rows: int, logits: Array) -> tuple[Array, Array]:
+def _log_likelihood(count: Scalar, num_rows: int, logits: Array) -> Pair:
     """log π^m (1 − π)^{N − m}, split into its value near the peak and the change from there.
 
     The first is of order N. Kept apart, it does not cost the second its float32 digits.
@@ -77,14 +73,14 @@ def _log_likelihood(count: Array, num_rows: int, logits: Array) -> tuple[Array, 
 
 
 @partial(jax.jit, static_argnames="num_rows")
-def stick_breaking_log_prob(counts: Array, num_rows: int, alpha: ArrayLike) -> Array:
-    """log P(Z) from counts of shape (..., K), at a cost of order K (√N + √K)."""
+def stick_breaking_log_prob(counts: Counts, num_rows: int, alpha: Num) -> Array:
+    """log P(Z), at a cost of order K (√N + √K)."""
     (alpha,) = as_floats(alpha)
     grid = _logit_grid(num_rows, counts.shape[-1]).astype(alpha.dtype)
     logits, widths = as_floats(grid, np.diff(grid))
 
-    def one_matrix(counts: Array, alpha: Array) -> Array:
-        def integrate(carry: tuple[Array, Array], count: Array) -> tuple[tuple, Array]:
+    def one_matrix(counts: BySlot, alpha: Array) -> Array:
+        def integrate(carry: Pair, count: Array) -> tuple[Pair, Array]:
             log_inner, power = carry
             at_centre, change = _log_likelihood(count, num_rows, logits)
             # dπ / π = (1 − π) d logit.

@@ -6,11 +6,14 @@ differences of log-gammas are never formed here by subtraction.
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
+
+from numpyro_ibp.axes import Num, Numbers, Weights
 
 # Arguments are moved this far up, where the asymptotic series are good to about 1e-14.
 SHIFT = 8
@@ -19,22 +22,19 @@ SHIFT = 8
 _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360)
 
 
-def as_floats(*values: ArrayLike) -> list[Array]:
+def as_floats(*values: object) -> list[Array]:
     """The values as arrays of JAX's default floating-point type."""
     return [jnp.asarray(value, dtype=float) for value in values]
 
 
 def polynomial(coefficients: Sequence[ArrayLike], x: Array) -> Array:
     """Σ coefficients[i] · xⁱ."""
-    total = jnp.zeros_like(x)
-    for coefficient in reversed(coefficients):
-        total = total * x + coefficient
-    return total
+    return reduce(lambda total, c: total * x + c, reversed(coefficients), jnp.zeros_like(x))
 
 
 def exprel(x: Array) -> Array:
     """(eˣ − 1) / x, smooth through 0."""
-    small = jnp.abs(x) < 0.25
+    small = jnp.abs(x) < 0.25  # where the gradient cancels; 12 terms reach float64's rounding
     near, far = jnp.where(small, x, 0.0), jnp.where(small, 1.0, x)
     series = polynomial([1 / math.factorial(i + 1) for i in range(12)], near)
     return jnp.where(small, series, jnp.expm1(far) / far)
@@ -42,7 +42,7 @@ def exprel(x: Array) -> Array:
 
 def logrel(x: Array) -> Array:
     """log(1 + x) / x, smooth through 0."""
-    small = jnp.abs(x) < 0.25
+    small = jnp.abs(x) < 0.25  # where the gradient cancels; 9 terms reach float64's rounding
     near, far = jnp.where(small, x, 0.0), jnp.where(small, 1.0, x)
     # log(1 + x) = 2 atanh(x / (2 + x)), whose series converges much faster.
     series = polynomial([2 / (2 * i + 1) for i in range(9)], (near / (2 + near)) ** 2)
@@ -50,7 +50,7 @@ def logrel(x: Array) -> Array:
 
 
 @jax.jit
-def log_rising_ratio(start: ArrayLike, offset: ArrayLike, length: ArrayLike) -> Array:
+def log_rising_ratio(start: Num, offset: Num, length: Num) -> Array:
     """log[(start + offset)ₙ / (start)ₙ], where (x)ₙ = Γ(x + n) / Γ(x) and n is `length`.
 
     Needs start > 0, start + offset > 0 and length ≥ 0. The length need not be whole.
@@ -83,12 +83,12 @@ def stirling_error(x: Array) -> Array:
 def deviance(x: Array, mean: Array) -> Array:
     """x log(x / mean) + mean − x, for positive arguments, which may be huge and close."""
     gap = (mean - x) / x
-    near = abs(gap) < 0.5
+    near = abs(gap) < 0.5  # farther out, a difference of logs does not cancel
     log_ratio = jnp.where(near, jnp.log1p(jnp.where(near, gap, 0)), jnp.log(mean) - jnp.log(x))
     return mean - x - x * log_ratio
 
 
-def log_beta(a: Array, b: Array) -> Array:
+def log_beta(a: Numbers, b: Numbers) -> Array:
     """log B(a, b), for tiny and huge arguments alike."""
     return jnp.log(1 / a + 1 / b) - log_rising_ratio(1.0, a, b)
 
@@ -98,7 +98,7 @@ def logit_from_log(log_weights: Array) -> Array:
     return log_weights - jnp.log(-jnp.expm1(log_weights))
 
 
-def never_rising(values: Array) -> Array:
+def never_rising(values: Weights) -> Weights:
     """Undo the rounding that lets a decreasing sequence rise, leaving gradients as they are."""
     fixed = jax.lax.stop_gradient(values)
     lowest = jax.lax.cummin(fixed, axis=values.ndim - 1)

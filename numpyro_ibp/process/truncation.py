@@ -4,6 +4,7 @@ Every error here bounds the same thing: the total variation distance between a c
 the infinite process, as laws of the left-ordered matrix.
 """
 
+import bisect
 from collections.abc import Callable
 from typing import Literal
 
@@ -14,24 +15,23 @@ from jax import Array
 from jax.scipy.special import gammainc
 from jax.typing import ArrayLike
 
+from numpyro_ibp.axes import Num, Size
 from numpyro_ibp.checks import check_count, check_process, is_traced
 from numpyro_ibp.process.moments import feature_rate
 from numpyro_ibp.process.special import as_floats, log_rising_ratio
 
-_MOST_SLOTS = 2**30
+_MOST_SLOTS = 2**30  # the largest power of two in int32
 
 
 @jax.jit
-def ibp_tail_mass(
-    num_rows: int, truncation: int, alpha: ArrayLike, beta: ArrayLike, discount: ArrayLike
-) -> Array:
+def ibp_tail_mass(num_rows: Size, truncation: Size, alpha: Num, beta: Num, discount: Num) -> Array:
     """P(Poisson(λ) > K), the mass that `IBP` conditions away. This is the distance exactly."""
     rate = feature_rate(num_rows, alpha, beta, discount)
     return gammainc(jnp.asarray(truncation, dtype=float) + 1, rate)
 
 
 @jax.jit
-def stick_breaking_error(num_rows: int, truncation: int, alpha: ArrayLike) -> Array:
+def stick_breaking_error(num_rows: Size, truncation: Size, alpha: Num) -> Array:
     """A bound on the probability that some row holds a feature beyond the first K sticks.
 
     Given π_K, the number of such features is Poisson with mean at most N α π_K. Jensen's
@@ -42,7 +42,7 @@ def stick_breaking_error(num_rows: int, truncation: int, alpha: ArrayLike) -> Ar
 
 
 @jax.jit
-def finite_error(num_rows: int, truncation: int, alpha: ArrayLike, beta: ArrayLike) -> Array:
+def finite_error(num_rows: Size, truncation: Size, alpha: Num, beta: Num) -> Array:
     """A bound on the distance for K independent Beta(αβ / K, β) weights. It falls as 1/K.
 
     Each slot is occupied with some probability q. Making the Binomial(K, q) number of features
@@ -104,20 +104,17 @@ def choose_truncation(
     # In float64, so that a model's shapes do not depend on the precision that it runs in.
     with jax.enable_x64(True), jax.ensure_compile_time_eval():
         return _fewest_slots(
-            lambda k: bool(np.max(np.asarray(errors[construction](k))) <= tolerance)
+            lambda k: float(np.asarray(errors[construction](k)).max()) <= tolerance
         )
 
 
 def _fewest_slots(enough: Callable[[int], bool]) -> int:
-    too_few, slots = 0, 1
+    slots = 1
     while not enough(slots):
         if slots >= _MOST_SLOTS:
             raise ValueError(
                 f"No truncation up to {_MOST_SLOTS} meets the tolerance. Raise tolerance, or "
                 "lower alpha. construction='ibp' needs the fewest slots."
             )
-        too_few, slots = slots, 2 * slots
-    while slots - too_few > 1:
-        middle = (too_few + slots) // 2
-        too_few, slots = (too_few, middle) if enough(middle) else (middle, slots)
-    return slots
+        slots *= 2
+    return bisect.bisect_left(range(slots), True, lo=slots // 2 + 1, key=enough)

@@ -5,34 +5,36 @@ at each. The run that counts starts afresh and adapts nothing, so its weights ar
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from scipy.special import logsumexp
 
+from numpyro_ibp.axes import AnyArray, T, U
+
 # (chains, power, tuning) -> the chains after a step that keeps prior × likelihood^power, and their
 # log likelihoods
-Move = Callable[[Any, float, Any], tuple[Any, Any]]
+Move = Callable[[T, float, U], tuple[T, AnyArray]]
 
-_PILOT_STRIDE = 0.5  # standard deviations of the log weights
+_PILOT_STRIDE = 0.5  # standard deviations of the log weights, so that neighbouring targets overlap
 _LEAST_GROWTH = 1.03  # of the power in a step of the pilot, which bounds its length
 
 
-def _spread(values: np.ndarray) -> float:
-    """A standard deviation that a few hopeless chains do not decide."""
+def _deviation(values: np.ndarray) -> float:
+    """One that a few hopeless chains do not decide. A normal's deciles span 2.56 deviations."""
     finite = values[np.isfinite(values)]
     return float(np.ptp(np.quantile(finite, [0.1, 0.9]))) / 2.56 if len(finite) else 0.0
 
 
 def pilot(
-    move: Move, tune: Callable[[Any, float], Any], chains: Any, log_likelihoods: Any
-) -> tuple[np.ndarray, list[Any]]:
+    move: Move[T, U], tune: Callable[[T, float], U], chains: T, log_likelihoods: AnyArray
+) -> tuple[np.ndarray, list[U]]:
     """Powers from 0 to 1, and a tuning for each step between them."""
     powers, tunings = [0.0], []
     while (last := powers[-1]) < 1:
-        stride = _PILOT_STRIDE / max(_spread(np.asarray(log_likelihoods, float)), 1e-30)
+        stride = _PILOT_STRIDE / max(_deviation(np.asarray(log_likelihoods, float)), 1e-30)
+        # At least ten steps, however flat the likelihood; and a first one, however steep.
         powers.append(min(max(last + min(stride, 0.1), _LEAST_GROWTH * last, 1e-20), 1))
-        for _ in range(2):
+        for _ in range(2):  # so that the tuning kept has seen chains at this power
             tuning = tune(chains, powers[-1])
             chains, log_likelihoods = move(chains, powers[-1], tuning)
         tunings.append(tuning)
@@ -40,11 +42,11 @@ def pilot(
 
 
 def log_weights(
-    move: Move,
-    chains: Any,
-    log_likelihoods: Any,
+    move: Move[T, U],
+    chains: T,
+    log_likelihoods: AnyArray,
     powers: np.ndarray,
-    tunings: list[Any],
+    tunings: list[U],
     num_steps: int,
 ) -> np.ndarray:
     """Each chain's weight, from draws of the prior and their log likelihoods."""

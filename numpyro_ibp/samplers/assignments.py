@@ -2,35 +2,35 @@
 
 With its noise drawn in advance, an entry is on if being on lowers half the squared residual by
 more than a threshold. A row in which no entry would change first does not change at all. So one
-test of every entry finds the rows that stir, and where they are few, only they are scanned.
+test of every entry finds the rows that change, and where they are few, only they are scanned.
 """
-
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from numpyro_ibp import rng
+from numpyro_ibp.axes import Arrays, ByColumn, ByEntry, ByRow, BySlot, Features, Fn, Scalar
 from numpyro_ibp.likelihoods.cells import dot
 from numpyro_ibp.likelihoods.gaussian import Data, Factors, residual
 from numpyro_ibp.samplers import blocks
 from numpyro_ibp.shard import Shard
 
-_FEW = 16  # the rows that stir are few if they are at most one in so many
+_FEW = 16  # one row in so many is few: the short scan costs that share, however few change
 _LEAST_ROWS = 2048  # below this, finding them saves less than it costs to compile
+
+_Scan = tuple[ByEntry, ByRow]  # Z, and each row's squared residual
 
 
 def step(
     seed: rng.Seed,
     data: Data,
     factors: Factors,
-    counts: Array,
-    noise_scale: Array,
-    logits: Array,
+    counts: BySlot,
+    noise_scale: Scalar,
+    logits: BySlot,
     shard: Shard,
-) -> tuple[Array, Array]:
+) -> _Scan:
     """Returns Z and each row's squared residual, given each slot's weight as a logit.
 
     A slot that would become empty keeps its rows, and an empty one stays empty: births and deaths
@@ -42,7 +42,7 @@ def step(
     if length <= blocks.MOST_ROWS or shard.size is not None:
         return _block(seed, data, factors, counts, 0 * counts, noise_scale, logits, shard)
 
-    def visit(i: Array, first: Array, size: int, carry: Any) -> Any:
+    def visit(i: Array, first: Array, size: int, carry: tuple[_Scan, Array]) -> tuple[_Scan, Array]:
         (Z, errors), counts = carry
         part, old = _some_rows(data, Z, lambda x: blocks.take(x, first, size))
         outside, held = counts - _holders(old, counts, shard), factors._replace(Z=old)
@@ -53,12 +53,12 @@ def step(
     return blocks.each_block(length, visit, ((factors.Z, jnp.zeros(length)), counts))[0]
 
 
-def _some_rows(data: Data, Z: Array, take: Callable[[Array], Array]) -> tuple[Data, Array]:
-    X, observed, squares, Z = jax.tree.map(take, (data.X, data.observed, data.row_squares, Z))
-    return data._replace(X=X, observed=observed, row_squares=squares), Z
+def _some_rows(data: Data, Z: ByEntry, take: Fn) -> tuple[Data, Array]:
+    by_row = {k: getattr(data, k) for k in ("X", "observed", "row_squares", "row_cells")}
+    return data._replace(**jax.tree.map(take, by_row)), take(Z)
 
 
-def _holders(Z: Array, like: Array, shard: Shard) -> Array:
+def _holders(Z: ByEntry, like: BySlot, shard: Shard) -> BySlot:
     return shard.sum(Z.sum(0).astype(like.dtype))
 
 
@@ -66,30 +66,28 @@ def _block(
     seed: rng.Seed,
     data: Data,
     factors: Factors,
-    counts: Array,
-    outside: Array,
-    noise_scale: Array,
-    logits: Array,
+    counts: BySlot,
+    outside: BySlot,
+    noise_scale: Scalar,
+    logits: BySlot,
     shard: Shard,
-) -> tuple[Array, Array]:
+) -> _Scan:
     """`step` for some of the rows. `counts` includes the holders that are `outside` them."""
     Z, (length, slots) = factors.Z, factors.Z.shape
     places = jnp.arange(slots, dtype=jnp.uint32)
     scan = _scan_complete if data.observed is None else _scan_missing
 
-    def thresholds(rows: Array) -> Array:
+    def thresholds(rows: ByRow) -> ByEntry:
         noise = rng.logistic_at(seed, rows.astype(jnp.uint32)[:, None] * slots + places)
         real = rows[:, None] < (length if shard.size is None else shard.size)
         return jnp.where(real, -(noise_scale**2) * (logits + noise), jnp.inf)
 
-    def all_rows() -> tuple[Array, Array]:
+    def all_rows() -> _Scan:
         return scan(data, factors, thresholds(jnp.arange(length)), outside, shard)
 
-    def few_rows() -> tuple[Array, Array]:
-        (rows,) = jnp.nonzero(stirred, size=length // _FEW, fill_value=length)
-        part, old = _some_rows(
-            data, Z, lambda x: jnp.asarray(x).at[rows].get(mode="fill", fill_value=0)
-        )
+    def few_rows() -> _Scan:
+        (rows,) = jnp.nonzero(changing, size=length // _FEW, fill_value=length)
+        part, old = _some_rows(data, Z, lambda x: jnp.take(x, rows, axis=0, fill_value=0))
         others = counts - _holders(old, counts, shard)
         new, changed = scan(part, factors._replace(Z=old), thresholds(rows), others, shard)
         return Z.at[rows].set(new, mode="drop"), errors.at[rows].set(changed, mode="drop")
@@ -98,27 +96,25 @@ def _block(
         Z, errors = all_rows()
     else:
         errors = _errors_at_rest(data, factors, thresholds(jnp.arange(length)))
-        stirred = jnp.isinf(errors)
-        Z, errors = lax.cond(shard.sum(1 * (stirred.sum() > length // _FEW)), all_rows, few_rows)
+        changing = jnp.isinf(errors)
+        Z, errors = lax.cond(shard.sum(1 * (changing.sum() > length // _FEW)), all_rows, few_rows)
     if data.observed is None:
         # The errors came from differences of products, which cancel when the noise is faint.
         size = data.row_squares.mean() + (factors.offset**2).sum()
-        errors = lax.cond(
-            jnp.finfo(Z.dtype).eps * size < 4e-3 * noise_scale**2,
-            lambda: errors,
-            lambda: (residual(data, factors._replace(Z=Z)) ** 2).sum(1),
-        )
+        sound = jnp.finfo(Z.dtype).eps * size < 4e-3 * noise_scale**2  # 0.002 nats a row
+        new = factors._replace(Z=Z)
+        errors = lax.cond(sound, lambda: errors, lambda: (residual(data, new) ** 2).sum(1))
     return Z, shard.real(errors)
 
 
-def _project(data: Data, A: Array, offset: Array) -> tuple[Array, Array]:
+def _project(data: Data, A: Features, offset: ByColumn) -> tuple[ByEntry, ByRow]:
     """(X − offset) Aᵀ, and the squares of each row of X − offset, in one pass over X."""
     both = dot(data.X, jnp.vstack([A, offset]).T)
     squares = data.row_squares - 2 * both[:, -1] + dot(offset, offset)
     return both[:, :-1] - dot(A, offset), squares
 
 
-def _errors_at_rest(data: Data, factors: Factors, threshold: Array) -> Array:
+def _errors_at_rest(data: Data, factors: Factors, threshold: ByEntry) -> ByRow:
     """Each row's squared residual, or infinity if one of its entries would change."""
     Z, A, offset = factors
     if data.observed is None:
@@ -134,8 +130,8 @@ def _errors_at_rest(data: Data, factors: Factors, threshold: Array) -> Array:
 
 
 def _scan_complete(
-    data: Data, factors: Factors, threshold: Array, others: Array, shard: Shard
-) -> tuple[Array, Array]:
+    data: Data, factors: Factors, threshold: ByEntry, others: BySlot, shard: Shard
+) -> _Scan:
     """The scan as the solution of a triangular system. `others` counts holders in other rows.
 
     Slot k depends on the new slots before it and the old ones after it. Substituting all slots at
@@ -150,30 +146,26 @@ def _scan_complete(
     margin = alone - dot(old, jnp.tril(gram, -1)) - threshold
     earlier = jnp.triu(gram, 1)
 
-    def substitute(carry: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
+    def substitute(carry: Arrays) -> Arrays:
         rounds, Z, _, _ = carry
         overlap = dot(Z, earlier)
         new = (margin > overlap).astype(Z.dtype)
         new = jnp.where(others + shard.sum(new.max(0)) > 0, new, old)
         return rounds + 1, new, overlap, shard.sum(abs(new - Z).max()) > 0
 
-    _, Z, overlap, _ = lax.while_loop(
-        lambda carry: carry[3] & (carry[0] <= old.shape[1]),
-        substitute,
-        (jnp.array(0), old, old, jnp.array(True)),
-    )
+    start: Arrays = jnp.array(0), old, old, jnp.array(True)
+    _, Z, overlap, _ = lax.while_loop(lambda x: x[3] & (x[0] <= old.shape[1]), substitute, start)
     return Z, base - 2 * (Z * (alone - overlap)).sum(1)
 
 
 def _scan_missing(
-    data: Data, factors: Factors, threshold: Array, others: Array, shard: Shard
-) -> tuple[Array, Array]:
+    data: Data, factors: Factors, threshold: ByEntry, others: BySlot, shard: Shard
+) -> _Scan:
     """Every row has a Gram matrix of its own, so this walks the slots and keeps the residual."""
-    (Z, A, _), observed = factors, data.observed
-    assert observed is not None
+    (Z, A, _), observed = factors, jnp.asarray(data.observed)
     threshold = threshold - (Z - 0.5) * dot(observed, (A**2).T)
 
-    def visit(R: Array, slot: tuple[Array, ...]) -> tuple[Array, Array]:
+    def visit(R: Array, slot: Arrays) -> tuple[Array, ByRow]:
         old, feature, threshold, others = slot
         new = (dot(R, feature) > threshold).astype(R.dtype)
         new = jnp.where(others + shard.sum(new.max()) > 0, new, old)

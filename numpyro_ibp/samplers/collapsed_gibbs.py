@@ -4,26 +4,26 @@ Each row in turn is left out, and redraws the features that other rows hold, the
 it holds alone, and then its missing cells. Those cells play no part in the first two steps.
 """
 
-from typing import Any
+from collections.abc import Callable
+from functools import partial
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from numpyro_ibp import rng
+from numpyro_ibp.axes import Arrays, ByCell, ByColumn, BySlot, Seed
 from numpyro_ibp.likelihoods import collapsed
 from numpyro_ibp.likelihoods.cells import dot
 from numpyro_ibp.likelihoods.collapsed import Belief, Prior
 from numpyro_ibp.likelihoods.gaussian import Factors, Scales
 from numpyro_ibp.samplers.slots import SlotOdds
 
+_Fit = Callable[[Array, Array], Array]  # a row's log density, from its error and variance
+_Row = tuple[Array, BySlot, ByColumn, ByColumn | None]  # its number, and its Z, X and `observed`
+
 
 def step(
-    seed: rng.Seed,
-    X: Array,
-    observed: Array | None,
-    factors: Factors,
-    scales: Scales,
-    odds: SlotOdds,
+    seed: Seed, X: ByCell, observed: ByCell | None, factors: Factors, scales: Scales, odds: SlotOdds
 ) -> Factors:
     """One sweep, and then a draw of A and a free offset. The old ones only fill missing cells."""
     (Z, A, offset), seeds = factors, rng.stream(seed)
@@ -39,7 +39,7 @@ def step(
         Z = jnp.column_stack([Z, jnp.ones(rows)])
     is_slot = jnp.arange(Z.shape[1]) < slots
 
-    def visit(belief: Belief, row: tuple[Any, ...]) -> tuple[Belief, Array]:
+    def visit(belief: Belief, row: _Row) -> tuple[Belief, BySlot]:
         n, z, x, seen = row
         own = rng.stream(rng.fold(next(seeds), n))
         belief = collapsed.leave_out(belief, prior, z, x, n)
@@ -48,17 +48,18 @@ def step(
         logits = jnp.log(counts + a) - jnp.log(rows - 1 - counts + b)
         thresholds = -logits - rng.logistic(next(own), z.shape)
         unseen = jnp.where(counts == 0, 1 / prior.ridge, 0)
-        z, error = _redraw_shared(belief, unseen, z, x, seen, shared, thresholds, scales.noise)
+        fit = partial(collapsed.row_log_density, cells=seen.sum(), noise=scales.noise)
+        z, error = _redraw_shared(belief, unseen, (z, x, seen), shared, thresholds, fit)
 
         z = jnp.where(free, 0, z)
         variance = dot(z, dot(belief.covariance, z) + unseen)
         variances = variance + jnp.arange(slots + 1) / prior.ridge[0]
-        fits = collapsed.row_log_density(error, variances, seen.sum(), scales.noise)
-        count = rng.categorical(next(own), fits + _log_count_prior(odds, free.sum()))
+        log_prior = _log_count_prior(odds, free.sum())
+        count = rng.categorical(next(own), fit(error, variances) + log_prior)
         z = _place(next(own), z, free, count)
         if observed is not None:
-            spread = scales.noise * jnp.sqrt(1 + jnp.maximum(variances[count], 0))
-            fresh = dot(z, belief.mean) + spread * rng.normal(next(own), x.shape)
+            scale = scales.noise * jnp.sqrt(1 + jnp.maximum(variances[count], 0))
+            fresh = dot(z, belief.mean) + scale * rng.normal(next(own), x.shape)
             x = jnp.where(seen > 0, x, fresh)
         return collapsed.include(belief, z, x), z
 
@@ -69,32 +70,21 @@ def step(
 
 
 def _redraw_shared(
-    belief: Belief,
-    unseen: Array,
-    z: Array,
-    x: Array,
-    seen: Array,
-    shared: Array,
-    thresholds: Array,
-    noise: Array,
-) -> tuple[Array, Array]:
+    belief: Belief, unseen: BySlot, row: Arrays, shared: BySlot, thresholds: BySlot, fit: _Fit
+) -> tuple[BySlot, Array]:
     """Scan the shared slots in order. Returns the row and its squared residual.
 
     Few entries change, so each turn scores all the slots left and jumps to the first that does.
     """
-    index, cells = jnp.arange(len(z)), seen.sum()
-    norms, spreads = dot(belief.mean**2, seen), jnp.diag(belief.covariance)
+    (z, x, seen), index = row, jnp.arange(len(shared))
+    norms, diagonal = dot(belief.mean**2, seen), jnp.diag(belief.covariance)
 
-    def jump(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def jump(carry: tuple[Array, BySlot, Array]) -> tuple[Array, BySlot, Array]:
         first, z, _ = carry
         residual, overlap = seen * (x - dot(z, belief.mean)), dot(belief.covariance, z)
         error, variance, sign = dot(residual, residual), dot(z, overlap + unseen), 1 - 2 * z
-        gains = collapsed.row_log_density(
-            error - 2 * sign * dot(belief.mean, residual) + norms,
-            variance + 2 * sign * overlap + spreads,
-            cells,
-            noise,
-        ) - collapsed.row_log_density(error, variance, cells, noise)
+        flipped = error - 2 * sign * dot(belief.mean, residual) + norms
+        gains = fit(flipped, variance + 2 * sign * overlap + diagonal) - fit(error, variance)
         flips = shared & (index >= first) & (gains > sign * thresholds)
         k = jnp.where(flips, index, len(z)).min()
         return k + 1, jnp.where(index == k, 1 - z, z), error
@@ -110,7 +100,7 @@ def _log_count_prior(odds: SlotOdds, free: Array) -> Array:
     return jnp.where(count <= free, count * odds.birth[0] + ways, -jnp.inf)
 
 
-def _place(seed: rng.Seed, z: Array, free: Array, count: Array) -> Array:
+def _place(seed: Seed, z: BySlot, free: BySlot, count: Array) -> BySlot:
     """Switch on `count` of the free slots, at random."""
     scores = rng.uniform(seed, z.shape) * free
     return lax.fori_loop(0, count, lambda _, z: z.at[(scores * (1 - z)).argmax()].set(1), z)

@@ -4,32 +4,29 @@ Each entry is offered one other value, and picks between the two. The offer must
 a is as likely to be offered b as b is to be offered a. For a binary entry it is the flip.
 """
 
-from collections.abc import Callable
-
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.nn import softplus
 
 from numpyro_ibp import rng
+from numpyro_ibp.axes import ByEntry, ByRow, BySlot, Fn, Numbers, Pair, Seed
 from numpyro_ibp.samplers.slots import SlotOdds
 
-Terms = Callable[[Array], Array]
-
 _SUREST = 30.0  # log odds; keeps a proposal possible whatever the row analysis made of it
-_ONE_ROW = 0.05  # how often a slot's update is confined to one row
+_ONE_ROW = 0.05  # the share of updates confined to one row: they are a safeguard, and mix slowly
 
 
-def offer_integers(seed: rng.Seed, values: Array, low: Array, high: Array | None) -> Array:
+def offer_integers(seed: Seed, values: Array, low: Numbers, high: Numbers | None) -> Array:
     """A symmetric offer for integers from `low`: steps of many sizes, wrapping at `high`."""
     side, scale, step = rng.uniform(seed, (3, *values.shape))
-    span = 16 if high is None else high - low + 1
+    span = 16 if high is None else high - low + 1  # unbounded, most steps should stay small
     step = jnp.where(side < 0.5, -1, 1) * (1 + (step * span**scale).astype(values.dtype))
     if high is None:
         return jnp.where(values + step < low, values, values + step)
     return (low + (values - low + step) % span).astype(values.dtype)
 
 
-def _slot_odds(odds: SlotOdds | None, counts: Array, k: Array) -> tuple[Array, Array]:
+def _slot_odds(odds: SlotOdds | None, counts: BySlot, k: Array) -> Pair:
     """The log odds of slot k's first row, and of each later one. Zero if `terms` has the prior."""
     if odds is None:
         return jnp.zeros(()), jnp.zeros(())
@@ -41,7 +38,7 @@ def _times(count: Array, logit: Array) -> Array:
     return jnp.where(count == 0, 0, count * logit)
 
 
-def by_rows(seed: rng.Seed, Z: Array, offers: Array, terms: Terms, odds: SlotOdds | None) -> Array:
+def by_rows(seed: Seed, Z: ByEntry, offers: ByEntry, terms: Fn, odds: SlotOdds | None) -> Array:
     """Update one slot at a time, all rows at once. `terms(Z)` is the log density of each row.
 
     If each row touches only its own term, one evaluation scores every row's offer. The result is
@@ -49,7 +46,7 @@ def by_rows(seed: rng.Seed, Z: Array, offers: Array, terms: Terms, odds: SlotOdd
     """
     rows, seeds = jnp.arange(len(Z)), rng.stream(seed)
 
-    def visit(k: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def visit(k: Array, carry: tuple[ByEntry, BySlot, Array]) -> tuple[ByEntry, BySlot, Array]:
         Z, counts, current = carry
         old, (birth, logit) = Z[:, k], _slot_odds(odds, counts, k)
         narrow, pick, bar = rng.uniform(rng.fold(next(seeds), k), (3,))
@@ -57,7 +54,7 @@ def by_rows(seed: rng.Seed, Z: Array, offers: Array, terms: Terms, odds: SlotOdd
         active = (narrow > _ONE_ROW) | (rows == (pick * len(Z)).astype(int))
         offer = jnp.where(active, offers[:, k], old)
 
-        def gains(held: Array, other: Array, held_terms: Array, other_terms: Array) -> Array:
+        def gains(held: ByRow, other: ByRow, held_terms: ByRow, other_terms: ByRow) -> ByRow:
             prior = _times(other - held, jnp.where(held.sum() == 0, birth, logit))
             gain = jnp.nan_to_num(other_terms - held_terms + prior, nan=0.0)
             return jnp.where(held == other, -jnp.inf, jnp.clip(gain, -_SUREST, _SUREST))
@@ -65,15 +62,12 @@ def by_rows(seed: rng.Seed, Z: Array, offers: Array, terms: Terms, odds: SlotOdd
         forward = gains(old, offer, current, terms(Z.at[:, k].set(offer)))
         moved = forward + rng.logistic(rng.fold(next(seeds), k), rows.shape) > 0
 
-        def test() -> tuple[Array, Array]:
-            new, back = pair = jnp.stack(
-                [jnp.where(moved, offer, old), jnp.where(moved, old, offer)]
-            )
+        def test() -> Pair:
+            new, back = pair = jnp.where(moved, jnp.stack([offer, old]), jnp.stack([old, offer]))
             new_terms, back_terms = lax.map(lambda slot: terms(Z.at[:, k].set(slot)), pair)
             backward = gains(new, back, new_terms, back_terms)
-            proposal = (
-                jnp.where(moved, backward - forward, 0) - softplus(backward) + softplus(forward)
-            )
+            reverse = jnp.where(moved, backward - forward, 0)
+            proposal = reverse - softplus(backward) + softplus(forward)
             m, first = new.sum(), jnp.sign(new.sum()) - jnp.sign(counts[k])
             prior = _times(first, birth) + _times(m - counts[k] - first, logit)
             accept = jnp.log(bar) < (new_terms - current + proposal).sum() + prior
@@ -85,13 +79,11 @@ def by_rows(seed: rng.Seed, Z: Array, offers: Array, terms: Terms, odds: SlotOdd
     return lax.fori_loop(0, Z.shape[1], visit, (Z, Z.sum(0), terms(Z)))[0]
 
 
-def by_entries(
-    seed: rng.Seed, Z: Array, offers: Array, terms: Terms, odds: SlotOdds | None
-) -> Array:
+def by_entries(seed: Seed, Z: ByEntry, offers: ByEntry, terms: Fn, odds: SlotOdds | None) -> Array:
     """Update one entry at a time. `terms(Z)` is any vector that sums to the log density."""
     noise = rng.logistic(seed, Z.shape)
 
-    def visit(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def visit(i: Array, carry: tuple[ByEntry, BySlot, Array]) -> tuple[ByEntry, BySlot, Array]:
         Z, counts, current = carry
         k, n = jnp.divmod(i, len(Z))
         old, offer, (birth, logit) = Z[n, k], offers[n, k], _slot_odds(odds, counts, k)

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from numpyro_ibp import rng
+from numpyro_ibp.axes import ByRow, BySlot, Features, Seed
 from numpyro_ibp.likelihoods import gaussian
 from numpyro_ibp.likelihoods.gaussian import Data, Factors, Scales
 from numpyro_ibp.samplers import assignments, singletons
@@ -14,14 +15,14 @@ from numpyro_ibp.shard import Shard
 
 
 def step(
-    seed: rng.Seed,
+    seed: Seed,
     data: Data,
     factors: Factors,
-    counts: Array,
+    counts: BySlot,
     scales: Scales,
     odds: SlotOdds,
     shard: Shard,
-) -> tuple[Factors, Array, Array]:
+) -> tuple[Factors, BySlot, Array]:
     """Redraw A and the offset, then Z, then the one-row features.
 
     Returns the factors, the slots' counts and the total squared residual. The features of empty
@@ -29,37 +30,35 @@ def step(
     """
     seeds = rng.stream(seed)
     factors = gaussian.draw_features(next(seeds), data, factors, scales, shard)
-    Z, errors = assignments.step(
-        next(seeds), data, factors, counts, scales.noise, odds.logits, shard
-    )
+    noise = scales.noise
+    Z, errors = assignments.step(next(seeds), data, factors, counts, noise, odds.logits, shard)
     return births_and_deaths(next(seeds), data, factors._replace(Z=Z), errors, scales, odds, shard)
 
 
 def births_and_deaths(
-    seed: rng.Seed,
+    seed: Seed,
     data: Data,
     factors: Factors,
-    errors: Array,
+    errors: ByRow,
     scales: Scales,
     odds: SlotOdds,
     shard: Shard,
-) -> tuple[Factors, Array, Array]:
+) -> tuple[Factors, BySlot, Array]:
     """The last part of `step`. `errors` are the rows' squared residuals."""
     (Z, A, offset), seeds = factors, rng.stream(seed)
     length, (counts, old) = len(Z), singletons.census(Z, shard)
     shared = factors._replace(A=jnp.where(counts[:, None] > 1, A, 0))
 
-    def residuals(rows: Array) -> tuple[Array, Array]:
+    def residuals(rows: BySlot) -> tuple[Features, Features]:
         return singletons.fetch(partial(gaussian.row_residuals, data, shared), rows, length, shard)
 
-    def put(errors: Array, rows: Array, R: Array) -> Array:
+    def put(errors: ByRow, rows: BySlot, R: Features) -> ByRow:
         return errors.at[singletons.places(rows, length, shard)].set((R**2).sum(1), mode="drop")
 
     errors = put(errors, old, residuals(old)[0])
     log_ratio = partial(gaussian.singleton_log_ratio, scales=scales)
-    new = singletons.step(
-        next(seeds), old, counts, odds, (errors, data.row_cells), log_ratio, shard
-    )
+    statistics = errors, data.row_cells
+    new = singletons.step(next(seeds), old, counts, odds, statistics, log_ratio, shard)
 
     held, slots = new != singletons.NO_ROW, jnp.arange(len(A))
     together = (held & (new == new[:, None])).astype(A.dtype)

@@ -1,24 +1,24 @@
 """A Hamiltonian step that adapts nothing, for chains whose target changes at every step."""
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from numpyro_ibp import rng
+from numpyro_ibp.axes import Fn, Pair, Seed
 
-_LEAPFROGS = 8
+_LEAPFROGS = 8  # a short path, since the target moves before the next one
 
 
-def step(seed: rng.Seed, log_density: Callable[[Array], Array], x: Array, scale: Array) -> Array:
-    """`scale` is each entry's rough spread. The step size is random, to suit a poor guess too."""
+def step(seed: Seed, log_density: Fn, x: Array, scale: Array) -> Array:
+    """`scale` is each entry's rough deviation. The step size is random, to suit a poor guess."""
     seeds = rng.stream(seed)
     size, bar = rng.uniform(next(seeds), (2,))
+    # Leapfrog is stable below 2 deviations, and acceptance holds up if the step falls as d^(−1/4).
     size = 1.5 * len(x) ** -0.25 * 0.1**size * scale
     momentum = rng.normal(next(seeds), x.shape)
 
-    def leap(carry: tuple[Array, Array], i: Array) -> tuple[tuple[Array, Array], Array]:
+    def leap(carry: Pair, i: Array) -> tuple[Pair, Array]:
         y, p = carry
         value, slope = jax.value_and_grad(log_density)(y)
         p = p + jnp.where((i == 0) | (i == _LEAPFROGS), 0.5, 1) * size * slope

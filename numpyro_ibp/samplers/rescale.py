@@ -6,11 +6,11 @@ Updates of one given the other cross this ridge in steps as small as the noise.
 import jax.numpy as jnp
 from jax import Array
 
-from numpyro_ibp import rng
+from numpyro_ibp.axes import BySlot, Seed
 from numpyro_ibp.samplers import shrinkage
 
 
-def step(seed: rng.Seed, surplus: Array, costs: dict[int, Array]) -> Array:
+def step(seed: Seed, surplus: BySlot, costs: dict[int, BySlot]) -> BySlot:
     """For each slot, a factor c for its weights, by which its feature is to be divided.
 
     The density of log c is c^surplus · exp(−Σ costs[p] · cᵖ).
@@ -19,6 +19,4 @@ def step(seed: rng.Seed, surplus: Array, costs: dict[int, Array]) -> Array:
     def log_density(t: Array) -> Array:
         return surplus * t - sum(cost * jnp.expm1(power * t) for power, cost in costs.items())
 
-    seeds = rng.stream(seed)
-    low = -2 * rng.uniform(next(seeds), surplus.shape)
-    return jnp.exp(shrinkage.step(next(seeds), log_density, jnp.zeros_like(low), low, low + 2))
+    return shrinkage.factors(seed, log_density, surplus.shape)

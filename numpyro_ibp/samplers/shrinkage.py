@@ -4,26 +4,20 @@ The points that the method would try depend only on the earlier ones having fail
 listed in advance and scored in one batch, which costs far less than a loop of tiny operations.
 """
 
-from collections.abc import Callable
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from numpyro.distributions import Distribution
 
 from numpyro_ibp import rng
+from numpyro_ibp.axes import Fn, Pair, Seed, Shape
 
 # Each try about halves the interval. Staying put if all fail keeps the step reversible.
-_TRIES = 23
+_TRIES = 23  # the bits of a float32
 
 
 def step(
-    seed: rng.Seed,
-    log_density: Callable[[Array], Array],
-    x: Array,
-    low: Array,
-    high: Array,
-    batched: bool = True,
+    seed: Seed, log_density: Fn, x: Array, low: Array, high: Array, batched: bool = True
 ) -> Array:
     """Redraw each entry of `x` within (low, high). `log_density` works entry by entry.
 
@@ -32,7 +26,7 @@ def step(
     """
     uniforms = rng.uniform(seed, (1 + _TRIES, *x.shape))
 
-    def shrink(interval: tuple[Array, Array], u: Array) -> tuple[tuple[Array, Array], Array]:
+    def shrink(interval: Pair, u: Array) -> tuple[Pair, Array]:
         low, high = interval
         y = low + (high - low) * u
         return (jnp.where(y < x, y, low), jnp.where(y < x, high, y)), y
@@ -51,28 +45,28 @@ def step(
     return jnp.take_along_axis(points, first[None], axis=0)[0]
 
 
-def positive(
-    seed: rng.Seed, prior: Any, gain: Callable[[Array], Array], x: Array, batched: bool = True
-) -> Array:
+def factors(seed: Seed, log_density: Fn, shape: Shape, batched: bool = True) -> Array:
+    """A factor for each entry, given the density of its log. The window spans a ratio of e²."""
+    seeds = rng.stream(seed)
+    low = -2 * rng.uniform(next(seeds), shape)
+    return jnp.exp(step(next(seeds), log_density, jnp.zeros_like(low), low, low + 2, batched))
+
+
+def positive(seed: Seed, prior: Distribution, gain: Fn, x: Array, batched: bool = True) -> Array:
     """Redraw independent positive entries on the log scale, given their prior and likelihood."""
 
     def log_density(t: Array) -> Array:
         new = x * jnp.exp(t)
         inside = prior.support(new)
-        return jnp.where(
-            inside, prior.log_prob(jnp.where(inside, new, x)) + gain(new) + t, -jnp.inf
-        )
+        log_prior = prior.log_prob(jnp.where(inside, new, x))
+        return jnp.where(inside, log_prior + gain(new) + t, -jnp.inf)
 
-    seeds = rng.stream(seed)
-    low = -2 * rng.uniform(next(seeds), jnp.shape(x))
-    return x * jnp.exp(step(next(seeds), log_density, jnp.zeros_like(low), low, low + 2, batched))
+    return x * factors(seed, log_density, jnp.shape(x), batched)
 
 
-def sweep(
-    seed: rng.Seed, log_density: Callable[[Array], Array], x: Array, width: float = 4.0
-) -> Array:
+def sweep(seed: Seed, log_density: Fn, x: Array, width: float = 4.0) -> Array:
     """Redraw the entries of a vector in turn, each within a window placed at random around it."""
-    lows = x - width * rng.uniform(seed, x.shape)
+    lows = x - width * rng.uniform(seed, x.shape)  # generous, since a window can only shrink
 
     def visit(i: Array, x: Array) -> Array:
         def along(y: Array) -> Array:

@@ -6,7 +6,6 @@ makes the same decisions, from the few rows that are holders or are proposed.
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,7 @@ from jax import Array, lax
 from jax.nn import logsumexp
 
 from numpyro_ibp import rng
+from numpyro_ibp.axes import ByEntry, ByRow, BySlot, Pair, Seed, T
 from numpyro_ibp.likelihoods.cells import dot
 from numpyro_ibp.samplers.slots import SlotOdds
 from numpyro_ibp.shard import Shard
@@ -21,9 +21,9 @@ from numpyro_ibp.shard import Shard
 NO_ROW = -1
 
 
-def census(Z: Array, shard: Shard) -> tuple[Array, Array]:
+def census(Z: ByEntry, shard: Shard) -> tuple[BySlot, BySlot]:
     """For each slot: how many rows hold it, and the one that does, or `NO_ROW`."""
-    # A product is the fastest way to both. In two digits, a number is exact in float32.
+    # A product is the fastest way to both. In two digits of 12 bits, a number is exact in float32.
     rows = shard.index * len(Z) + jnp.arange(len(Z))
     digits = jnp.stack([jnp.ones_like(rows), *jnp.divmod(rows, 4096)]).astype(Z.dtype)
     counts, high, low = shard.sum(dot(digits, Z).astype(int))
@@ -36,14 +36,14 @@ def places(rows: Array, length: int, shard: Shard) -> Array:
     return jnp.where((local >= 0) & (local < length), local, length)
 
 
-def fetch(read: Callable[[Array], Any], rows: Array, length: int, shard: Shard) -> Any:
+def fetch(read: Callable[[Array], T], rows: Array, length: int, shard: Shard) -> T:
     """What `read` gives for these rows, from whichever shards have them; zero for `NO_ROW`."""
     local = places(rows, length, shard)
     found = read(jnp.minimum(local, length - 1))
     return shard.sum(jax.tree.map(lambda x: jnp.where(local < length, x.T, 0).T, found))
 
 
-def _propose_rows(seed: rng.Seed, logits: Array, count: int, shard: Shard) -> tuple[Array, Array]:
+def _propose_rows(seed: Seed, logits: ByRow, count: int, shard: Shard) -> Pair:
     """`count` rows drawn in proportion to exp(logits), and the log of the total.
 
     Picking a shard, a block of √N rows and then a row takes one pass over the rows for all draws,
@@ -64,14 +64,14 @@ def _propose_rows(seed: rng.Seed, logits: Array, count: int, shard: Shard) -> tu
 
 
 def step(
-    seed: rng.Seed,
-    rows: Array,
-    counts: Array,
+    seed: Seed,
+    rows: BySlot,
+    counts: BySlot,
     odds: SlotOdds,
-    statistics: tuple[Array, ...],
-    log_ratio: Callable[..., Array],
+    statistics: tuple[ByRow, ByRow],
+    log_ratio: Callable[[Array, Array, Array], Array],
     shard: Shard,
-) -> Array:
+) -> BySlot:
     """Redraw `rows`, as `census` gives them, by one Metropolis step for each slot in turn.
 
     `log_ratio(*statistics, j)` is the log likelihood that a row gains from one more feature of its
@@ -86,13 +86,13 @@ def step(
     open_slots, both = counts <= 1, jnp.stack([rows, proposals], 1).ravel()
     table = fetch(lambda at: [x[at] for x in (logits, *statistics)], both, length, shard)
 
-    def visit(k: Array, rows: Array) -> Array:
+    def visit(k: Array, rows: BySlot) -> BySlot:
         others = jnp.arange(slots) != k
         birth = odds.log_birth(k, (others & open_slots & (rows == NO_ROW)).sum())
         pair = jnp.stack([rows[k], jnp.where(birth + total + coins[k] > 0, proposals[k], NO_ROW)])
         sharing = (others & (rows == pair[:, None])).sum(1)
-        offered, *statistics = (x.reshape(slots, 2, *x.shape[1:])[k] for x in table)
-        weight = jnp.where(pair == NO_ROW, 0, log_ratio(*statistics, sharing) - offered)
+        offered, error, cells = (x.reshape(slots, 2, *x.shape[1:])[k] for x in table)
+        weight = jnp.where(pair == NO_ROW, 0, log_ratio(error, cells, sharing) - offered)
         accept = open_slots[k] & (bars[k] < weight[1] - weight[0])
         return rows.at[k].set(jnp.where(accept, pair[1], pair[0]))
 

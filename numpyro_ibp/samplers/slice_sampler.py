@@ -6,42 +6,39 @@ they do not fit, Z stays as it is. That is exact: no update of Z changes how man
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.nn import log_sigmoid
 
 from numpyro_ibp import rng
+from numpyro_ibp.axes import Arrays, BySlot, Numbers, Pair, Seed, T
 from numpyro_ibp.process.special import as_floats, logit_from_log, logrel
 from numpyro_ibp.samplers import slots
 from numpyro_ibp.samplers.slots import SlotOdds
 
-Carry = TypeVar("Carry")
+Update = Callable[[Seed, T, Array, SlotOdds], tuple[T, Array]]
 
 
 class Process(NamedTuple):
     num_rows: int
-    alpha: Any
-    beta: Any
-    discount: Any
+    alpha: Numbers
+    beta: Numbers
+    discount: Numbers
 
 
-def _unused(
-    seed: rng.Seed, process: Process, level: Array, room: Array, size: int
-) -> tuple[Array, Array]:
+def _unused(seed: Seed, process: Process, level: Array, room: Array, size: int) -> Pair:
     """The log weights of the unused features above the level, and how many: at most room + 1.
 
     They are a Poisson process of intensity c μ^(−1−σ) (1 − μ)^(N+β+σ−1). Breaking sticks gives the
     process without its last factor, in decreasing order, and that factor thins it.
     """
     alpha, beta, discount = as_floats(*process[1:])
-    c = alpha * jnp.exp(
-        lax.lgamma(1 + beta) - lax.lgamma(1 - discount) - lax.lgamma(beta + discount)
-    )
-    power = process.num_rows - 1 + beta + discount
+    log_ratio = lax.lgamma(1 + beta) - lax.lgamma(1 - discount) - lax.lgamma(beta + discount)
+    c, power = alpha * jnp.exp(log_ratio), process.num_rows - 1 + beta + discount
 
-    def extend(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+    def extend(carry: Arrays) -> Arrays:
         i, time, _, found, count = carry
         gap, coin = jnp.log(rng.uniform(rng.fold(seed, i), (2,)))
         time = time - gap / c
@@ -50,25 +47,21 @@ def _unused(
         return i + 1, time, weight, found.at[count].set(weight, mode="drop"), count + keep
 
     zero = jnp.zeros(())
-    start: tuple[Array, ...] = (jnp.array(0), zero, zero, jnp.zeros(size), jnp.array(0))
+    start: Arrays = (jnp.array(0), zero, zero, jnp.zeros(size), jnp.array(0))
     *_, found, count = lax.while_loop(lambda x: (x[2] > level) & (x[4] <= room), extend, start)
     return found, count
 
 
 def step(
-    seed: rng.Seed,
-    process: Process,
-    counts: Array,
-    carry: Carry,
-    update: Callable[[rng.Seed, Carry, Array, SlotOdds], tuple[Carry, Array]],
-) -> tuple[Carry, Array]:
+    seed: Seed, process: Process, counts: BySlot, carry: T, update: Update[T]
+) -> tuple[T, Array]:
     """One sweep. Returns the carry, and whether the slots were too few for the slice.
 
     `update(seed, carry, k, odds)` redraws slot k given the odds of a matrix of that one slot, and
     returns the carry and the slot's count. An empty slot's parameters must follow their prior.
     """
     size, used, seeds = len(counts), counts > 0, rng.stream(seed)
-    logits = slots.ibp(next(seeds), counts, *process).logits
+    logits = slots.ibp(next(seeds), counts, process.num_rows, *as_floats(*process[1:])).logits
     weights = log_sigmoid(logits)
     level = jnp.where(used, weights, 0).min() + jnp.log(rng.uniform(next(seeds)))
     room = size - used.sum()
@@ -82,7 +75,7 @@ def step(
     above = used | (rank < number)
     order = jnp.argsort(~above, stable=True)
 
-    def visit(i: Array, state: tuple[Carry, Array]) -> tuple[Carry, Array]:
+    def visit(i: Array, state: tuple[T, Array]) -> tuple[T, Array]:
         (carry, used), k = state, order[i]
         # The level has density 1 / μ*, which rises if this feature becomes the least in use.
         least = jnp.where(used.at[k].set(False), weights, 0).min()
