@@ -1,5 +1,64 @@
+"""Every call into the mathematics has its types and named axes checked, in tests only."""
+
+import functools
+import typing
+
 import jax
+import jaxtyping
 import pytest
+from beartype import BeartypeConf, beartype
+
+HOOKED = ("process", "likelihoods", "samplers", "approximate")
+# Their annotations say `Array` where callers pass Python numbers.
+UNCHECKED_MODULES = {"slots", "sticks", "split_merge", "weighted_gibbs", "poisson_gibbs"}
+UNCHECKED_FUNCTIONS = {
+    "__init__",  # JAX rebuilds a pytree from leaves of any kind
+    # These must answer bad input with their own errors.
+    "choose_truncation",
+    "expected_num_features",
+    "left_order",
+    "left_ordered_log_prob",
+    "predict_next_row",
+    "sample_buffet",
+}
+
+
+@functools.cache
+def _fields(kind):
+    """The types that each field of one of the package's records may have."""
+    if not kind.__module__.startswith("numpyro_ibp."):
+        return {}
+    hints = getattr(kind, "__annotations__", {})
+    return {name: typing.get_args(hint) or (hint,) for name, hint in hints.items()}
+
+
+def _check_fields(value):
+    """beartype checks a record's class, but not what it holds."""
+    for name, options in _fields(type(value)).items():
+        field = getattr(value, name)
+        if not any(hasattr(option, "dim_str") for option in options):
+            _check_fields(field)
+        elif not isinstance(field, options + (int,) * (float in options)):
+            raise TypeError(f"{type(value).__name__}.{name} is {field!r}, not one of {options}.")
+
+
+def typechecker(function):
+    """Arguments, results and their fields must all agree on the length of each named axis."""
+    module = function.__module__.rpartition(".")[2]
+    if module in UNCHECKED_MODULES or function.__name__ in UNCHECKED_FUNCTIONS:
+        return function
+    checked = beartype(function, conf=BeartypeConf(is_pep484_tower=True))
+
+    @functools.wraps(function)
+    def with_fields(*args, **kwargs):
+        for value in (*args, *kwargs.values()):
+            _check_fields(value)
+        return checked(*args, **kwargs)
+
+    return with_fields
+
+
+jaxtyping.install_import_hook([f"numpyro_ibp.{x}" for x in HOOKED], f"{__name__}.typechecker")
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -18,7 +18,8 @@ CASE = cases.flat(0, rows=2101, columns=60, features=4)
 @pytest.mark.parametrize("missing", [0, 0.2])
 def test_the_scan_is_the_one_that_visits_each_slot_in_turn(missing):
     X = cases.hide(CASE.X, missing)[0]
-    data, logits = gaussian.prepare(jnp.asarray(X), complete=not missing, centered=False), -1.0
+    data = gaussian.prepare(jnp.asarray(X), complete=not missing, centered=False)
+    logits = jnp.full(6, -1.0)
     A, noise = np.vstack([CASE.A, CASE.A[:2] + 3]), np.asarray(rng.logistic(SEED, (len(X), 6)))
 
     @jax.jit
@@ -26,7 +27,7 @@ def test_the_scan_is_the_one_that_visits_each_slot_in_turn(missing):
         factors = gaussian.Factors(Z, jnp.asarray(A), jnp.full(60, 0.1))
         return assignments.step(SEED, data, factors, Z.sum(0), 0.5, logits, Shard(len(X)))
 
-    # Few rows stir and then many. The fifth slot would lose its rows, and the sixth is empty.
+    # Few rows change and then many. The fifth slot would lose its rows, and the sixth is empty.
     for wrong in (0.005, 0.3):
         Z = np.pad(
             1.0 * (CASE.Z ^ (np.random.default_rng(0).random(CASE.Z.shape) < wrong)),
@@ -38,7 +39,7 @@ def test_the_scan_is_the_one_that_visits_each_slot_in_turn(missing):
             off, on = (
                 np.nansum((X - 0.1 - Z @ A - np.outer(z - Z[:, k], A[k])) ** 2, 1) for z in (0, 1)
             )
-            new = 2 * (off - on) + logits + noise[:, k] > 0
+            new = 2 * (off - on) + float(logits[k]) + noise[:, k] > 0
             Z[:, k] = new if new.any() else Z[:, k]
         np.testing.assert_array_equal(found, Z)
         np.testing.assert_allclose(errors, np.nansum((X - 0.1 - Z @ A) ** 2, 1), rtol=1e-3)
@@ -46,7 +47,7 @@ def test_the_scan_is_the_one_that_visits_each_slot_in_turn(missing):
 
 def test_wide_data_gives_the_same_features_in_pieces(monkeypatch):
     data = gaussian.prepare(jnp.asarray(cases.hide(CASE.X)[0]), complete=False, centered=False)
-    factors = gaussian.Factors(1.0 * CASE.Z, jnp.asarray(CASE.A), jnp.zeros(60))
+    factors = gaussian.Factors(jnp.asarray(CASE.Z, float), jnp.asarray(CASE.A), jnp.zeros(60))
     scales = gaussian.Scales(0.5, 1.0, 1.0, jnp.zeros(60))
 
     def draw():
