@@ -49,7 +49,7 @@ class Grid(NamedTuple):
     def other(self, x: Operand) -> Array:
         return jnp.expand_dims(x, self.axis)
 
-    def total(self, cells: Array) -> Array:
+    def total(self, cells: Operand) -> Operand:
         return cells.sum(1 - self.axis)
 
     def product(self, own: Factor, other: Factor) -> Array:
@@ -85,7 +85,7 @@ class Lines:
     def other(self, x: Operand) -> Array:
         return _take(x, self.index)
 
-    def total(self, cells: Array) -> Array:
+    def total(self, cells: Operand) -> Operand:
         return jax.ops.segment_sum(cells.sum(0), self.owner, self.size, indices_are_sorted=True)
 
     def product(self, own: Factor, other: Factor) -> Array:
