@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow test-docs lint package benchmark device-check
+.PHONY: demo test test-exact test-slow test-docs lint package benchmark device-check
 
 demo: .venv/.examples
 	$(BIN)/python examples/digits.py
@@ -9,11 +9,14 @@ demo: .venv/.examples
 test: .venv/.dev
 	$(BIN)/pytest -n 2 --dist worksteal
 
+test-exact: .venv/.dev
+	$(BIN)/pytest -n 2 --dist worksteal -m exact
+
 test-slow: .venv/.dev
-	$(BIN)/pytest -n 2 -m slow
+	$(BIN)/pytest -n 2 --dist worksteal -m slow
 
 test-docs: .venv/.dev
-	$(BIN)/pytest -n 2 -m docs
+	$(BIN)/pytest -n 2 --dist worksteal -m docs
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -17,8 +17,8 @@ import numpy as np
 from sklearn.datasets import load_digits
 
 from benchmarks.timing import describe_machine, side_by_side
+from numpyro_ibp.fitting.methods import METHODS
 from numpyro_ibp.likelihoods.gaussian import Factors, Scales
-from numpyro_ibp.runs.methods import METHODS
 from numpyro_ibp.samplers import collapsed_gibbs, slots
 from tests import cases
 from tests.fits import quiet

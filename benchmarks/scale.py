@@ -20,10 +20,10 @@ from scipy import sparse
 
 from benchmarks.timing import describe_machine
 from numpyro_ibp import bitwise
-from numpyro_ibp.runs.ensemble import Ensemble
+from numpyro_ibp.fitting.ensemble import Ensemble
 from tests import cases
 from tests.fits import quiet
-from tests.runs.sharded import exchanged
+from tests.fitting.sharded import exchanged
 
 
 def fresh(call: str, **variables: str) -> Any:

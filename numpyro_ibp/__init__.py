@@ -5,6 +5,7 @@ from numpyro_ibp.distributions import (
     IBP,
     BernoulliProcess,
     BetaProcess,
+    BinaryMatrix,
     CollapsedGaussian,
     FiniteIBP,
     GaussianFactors,
@@ -12,7 +13,9 @@ from numpyro_ibp.distributions import (
     StickBreaking,
     StickBreakingIBP,
 )
-from numpyro_ibp.fitting import fit
+from numpyro_ibp.families.latent_gaussian import LatentGaussian
+from numpyro_ibp.fitting.fit import fit
+from numpyro_ibp.fitting.result import Fit
 from numpyro_ibp.infer.bitwise import bitwise
 from numpyro_ibp.infer.collapsed import CollapsedGibbs
 from numpyro_ibp.infer.elbo import IBP_ELBO
@@ -21,11 +24,12 @@ from numpyro_ibp.infer.guide import AutoIBP
 from numpyro_ibp.infer.kernel import IBPGibbs
 from numpyro_ibp.infer.reparam import IBPReparam
 from numpyro_ibp.infer.slice_kernel import SliceSampler
+from numpyro_ibp.models.template import Template
 from numpyro_ibp.process.buffet import predict_next_row, sample_buffet
 from numpyro_ibp.process.left_ordered import left_order, left_ordered_log_prob
 from numpyro_ibp.process.moments import expected_num_features
+from numpyro_ibp.process.odds import SlotOdds
 from numpyro_ibp.process.truncation import choose_truncation
-from numpyro_ibp.results.fit import Fit
 
 __all__ = [
     "IBP",
@@ -33,6 +37,7 @@ __all__ = [
     "AutoIBP",
     "BernoulliProcess",
     "BetaProcess",
+    "BinaryMatrix",
     "CollapsedGaussian",
     "CollapsedGibbs",
     "FiniteIBP",
@@ -40,10 +45,13 @@ __all__ = [
     "GaussianFactors",
     "IBPGibbs",
     "IBPReparam",
+    "LatentGaussian",
     "PoissonFactors",
     "SliceSampler",
+    "SlotOdds",
     "StickBreaking",
     "StickBreakingIBP",
+    "Template",
     "bitwise",
     "choose_truncation",
     "expected_num_features",

@@ -1,16 +1,15 @@
 """A scikit-learn transformer over `fit`. It needs the `sklearn` extra."""
 
-from typing import Any
-
 import numpy as np
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import Tags, check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from numpyro_ibp.fitting import fit
+from numpyro_ibp.core.axes import Matrix
+from numpyro_ibp.data.containers import Table
+from numpyro_ibp.fitting.fit import fit
 from numpyro_ibp.models.priors import Prior
-from numpyro_ibp.models.recipe import RECIPES
-from numpyro_ibp.results.observations import OBSERVATIONS
+from numpyro_ibp.models.template import Template
 
 __all__ = ["IBPTransformer"]
 
@@ -21,11 +20,16 @@ class IBPTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
     :ivar components_: (n_components_, n_features_in_), the features.
     :ivar n_components_: how many were found.
     :ivar fit_: the whole `Fit`.
+
+    >>> rng = np.random.default_rng(0)
+    >>> X = (rng.random((100, 2)) < 0.3) @ rng.normal(size=(2, 36)) + rng.normal(0, 0.3, (100, 36))
+    >>> IBPTransformer().fit_transform(X).shape
+    (100, 2)
     """
 
     def __init__(
         self,
-        model: str = "gaussian",
+        model: str | Template = "gaussian",
         method: str = "gibbs",
         *,
         prior: Prior = "ibp",
@@ -34,20 +38,20 @@ class IBPTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         num_warmup: int | None = None,
         num_samples: int | None = None,
         num_chains: int | None = None,
-        random_state: Any = 0,
+        random_state: int | np.random.RandomState | None = 0,
     ) -> None:
         self.model, self.method, self.prior = model, method, prior
         self.truncation, self.max_truncation = truncation, max_truncation
         self.num_warmup, self.num_samples, self.num_chains = num_warmup, num_samples, num_chains
         self.random_state = random_state
 
-    def _validated(self, X: Any, reset: bool = False) -> Any:
+    def _validated(self, X: Table, reset: bool = False) -> Matrix:
         formats = ("csr", "csc", "coo")
         return validate_data(
             self, X, reset=reset, accept_sparse=formats, ensure_all_finite="allow-nan"
         )
 
-    def fit(self, X: Any, y: Any = None) -> "IBPTransformer":
+    def fit(self, X: Table, y: object = None) -> "IBPTransformer":
         options = self.get_params(deep=False)
         seed = options.pop("random_state")
         if not isinstance(seed, int | np.integer):
@@ -57,12 +61,12 @@ class IBPTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         self.n_components_ = self._n_features_out = self.fit_.num_features
         return self
 
-    def transform(self, X: Any) -> np.ndarray:
+    def transform(self, X: Table) -> np.ndarray:
         """How much of each feature each row has: for binary features, the probability."""
         check_is_fitted(self)
         return self.fit_.transform(self._validated(X), weighted=True)
 
-    def inverse_transform(self, X: Any) -> np.ndarray:
+    def inverse_transform(self, X: Table) -> np.ndarray:
         """The mean of the rows that have these amounts of the features."""
         check_is_fitted(self)
         weights = check_array(X, ensure_min_features=0)
@@ -71,15 +75,15 @@ class IBPTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
                 f"X must have the {self.n_components_} columns that transform gives, but has "
                 f"{weights.shape[1]}."
             )
-        observation = OBSERVATIONS[RECIPES[self.model].form.observation]
-        return observation.mean(weights @ self.components_ + self.fit_.offset)
+        law, given = self.fit_._posterior.form.law, self.fit_._summary.parameters
+        return law.mean(weights @ self.components_ + self.fit_.offset, given)
 
-    def score_samples(self, X: Any) -> np.ndarray:
+    def score_samples(self, X: Table) -> np.ndarray:
         """The log predictive density of each row."""
         check_is_fitted(self)
         return self.fit_.score(self._validated(X))
 
-    def score(self, X: Any, y: Any = None) -> float:
+    def score(self, X: Table, y: object = None) -> float:
         return float(self.score_samples(X).mean())
 
     def __sklearn_tags__(self) -> Tags:

@@ -9,8 +9,6 @@ import pytest
 from beartype import BeartypeConf, beartype
 
 HOOKED = ("process", "likelihoods", "samplers", "approximate")
-# Their annotations say `Array` where callers pass Python numbers.
-UNCHECKED_MODULES = {"slots", "sticks", "split_merge", "weighted_gibbs", "poisson_gibbs"}
 UNCHECKED_FUNCTIONS = {
     "__init__",  # JAX rebuilds a pytree from leaves of any kind
     # These must answer bad input with their own errors.
@@ -44,8 +42,7 @@ def _check_fields(value):
 
 def typechecker(function):
     """Arguments, results and their fields must all agree on the length of each named axis."""
-    module = function.__module__.rpartition(".")[2]
-    if module in UNCHECKED_MODULES or function.__name__ in UNCHECKED_FUNCTIONS:
+    if function.__name__ in UNCHECKED_FUNCTIONS:
         return function
     checked = beartype(function, conf=BeartypeConf(is_pep484_tower=True))
 

@@ -6,10 +6,13 @@ import warnings
 import numpy as np
 
 from numpyro_ibp import fit
-from numpyro_ibp.models.recipe import RECIPES
-from numpyro_ibp.runs.ensemble import Ensemble, pack
-from numpyro_ibp.runs.job import Job
-from numpyro_ibp.runs.placement import place
+from numpyro_ibp.core.parts import Parts
+from numpyro_ibp.data.observed import Observed
+from numpyro_ibp.fitting.ensemble import Ensemble
+from numpyro_ibp.fitting.job import Job
+from numpyro_ibp.fitting.placement import place
+from numpyro_ibp.models import TEMPLATES
+from numpyro_ibp.results.run import State
 from tests import cases, planted
 
 CASES = {"gaussian": cases.blocks} | planted.TEMPLATES
@@ -30,9 +33,9 @@ def fitted(model):
 
 def empty_ensemble(model, X, devices=None, slots=32):
     """One chain with no features, for a look at its program."""
-    recipe, placement = RECIPES[model], place(devices, X.shape)
-    X, _, arguments = recipe.standardise(recipe.read("X", X), {}, placement.gather)
-    rows, columns = X.shape[::-1] if recipe.form.transposed else X.shape
-    values = {"Z": np.zeros((rows, 0)), "A": np.zeros((0, columns)), "V": np.zeros((rows, 0))}
-    start = pack(np.zeros(2, np.uint32), values, 0)
-    return Ensemble(Job(model, "ibp", X, arguments, placement), [start], slots, lambda plan: plan)
+    template, placement = TEMPLATES[model], place(devices, X.shape)
+    X, _, arguments = template.scaling(Observed(template.family.read("X", X)), placement.gather)
+    job = Job(template, "ibp", X, arguments, placement)
+    rows, columns = X.shape[::-1] if job.plan(slots).transposed else X.shape
+    parts = Parts(np.zeros((rows, 0)), np.zeros((0, columns)), np.zeros((rows, 0)))
+    return Ensemble(job, [State.pack(np.zeros(2, np.uint32), parts, {})], slots, lambda plan: plan)

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import sparse
 
-from numpyro_ibp.data import as_matrix, as_ratings
-from numpyro_ibp.models import scaling
-from numpyro_ibp.models.recipe import RECIPES
+from numpyro_ibp.data.containers import as_matrix, as_ratings
+from numpyro_ibp.data.observed import Observed
+from numpyro_ibp.models import TEMPLATES, scaling
 from tests.fits import quiet
 
 seeded = settings(derandomize=True, max_examples=100, deadline=None, database=None)
@@ -43,12 +43,11 @@ def forms(values, missing):
 @given(matrices(), st.sampled_from(["gaussian", "sparse_coding", "factor_analysis", "poisson"]))
 def test_every_form_reaches_the_sampler_as_the_same_numbers(matrix, model):
     values, missing = matrix
-    recipe, seen = RECIPES[model], []
+    template, seen = TEMPLATES[model], []
     for form in forms(values, missing):
         before = repr(form)
-        X, units, _ = recipe.standardise(
-            recipe.read("X", as_matrix("X", form)[0]), {}, lambda x: [x]
-        )
+        X = template.family.read("X", as_matrix("X", form)[0])
+        X, units, _ = template.scaling(Observed(X), lambda x: [x])
         seen.append(X.toarray() if sparse.issparse(X) else X)
         assert repr(form) == before
         np.testing.assert_array_equal(seen[-1], seen[0])
@@ -63,7 +62,7 @@ def test_moments_match_numpy_however_the_rows_are_split(matrix, factor):
     parts = [scaling.moments(factor * part.filled(np.nan)) for part in (X[:1], X[1:]) if len(part)]
     found = scaling.pool(scaling.Moments(*map(np.stack, zip(*parts, strict=True))))
     np.testing.assert_allclose(found.mean / factor, X.mean(0).filled(0), atol=1e-9)
-    np.testing.assert_allclose(found.spread / factor, X.std(0).filled(0), atol=1e-9)
+    np.testing.assert_allclose(found.std / factor, X.std(0).filled(0), atol=1e-9)
 
 
 def check_a_fit(matrix, model):
@@ -90,7 +89,7 @@ def test_odd_matrices_fit(matrix):
 
 @pytest.mark.slow
 @settings(seeded, max_examples=18)
-@given(matrices(), st.sampled_from(sorted(RECIPES)))
+@given(matrices(), st.sampled_from(sorted(TEMPLATES)))
 def test_odd_matrices_of_any_shape_fit_under_any_template(matrix, model):
     check_a_fit(matrix, model)
 

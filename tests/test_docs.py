@@ -1,14 +1,15 @@
 """The examples in the manual and in the docstrings run as written."""
 
 import doctest
+import inspect
 import re
 from pathlib import Path
 
 import matplotlib
 import pytest
 
-from numpyro_ibp.distributions import priors
-from numpyro_ibp.process import buffet, left_ordered, moments, truncation
+import numpyro_ibp
+from numpyro_ibp.estimator import IBPTransformer
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -32,7 +33,10 @@ def test_links_lead_somewhere(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
-@pytest.mark.parametrize("module", [priors, buffet, left_ordered, moments, truncation])
-def test_docstrings(module):
-    failed, attempted = doctest.testmod(module)
+@pytest.mark.parametrize("name", [*numpyro_ibp.__all__, "IBPTransformer"])
+def test_every_public_name_has_an_example_that_runs(name):
+    thing = IBPTransformer if name == "IBPTransformer" else getattr(numpyro_ibp, name)
+    namespace = dict(vars(inspect.getmodule(thing)))
+    example = doctest.DocTestParser().get_doctest(thing.__doc__, namespace, name, None, None)
+    failed, attempted = doctest.DocTestRunner().run(example)
     assert attempted and not failed

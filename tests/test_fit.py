@@ -9,7 +9,7 @@ from scipy import sparse
 from sklearn.datasets import load_digits
 
 from numpyro_ibp import IBP, BernoulliProcess, BetaProcess, fit
-from numpyro_ibp.runs import exact
+from numpyro_ibp.fitting import exact
 from tests import cases
 from tests.fits import quiet
 

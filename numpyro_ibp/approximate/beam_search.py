@@ -12,12 +12,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from numpyro_ibp.axes import Arrays, ByCell, ByEntry, Pair
+from numpyro_ibp.core.axes import Arrays, ByCell, ByEntry, Pair
 from numpyro_ibp.likelihoods import collapsed
 from numpyro_ibp.likelihoods.cells import dot
 from numpyro_ibp.likelihoods.collapsed import Belief, Prior
 from numpyro_ibp.likelihoods.gaussian import Scales
-from numpyro_ibp.samplers.slots import SlotOdds
+from numpyro_ibp.process.odds import SlotOdds
 
 
 @partial(jax.jit, static_argnames="width")

@@ -16,7 +16,7 @@ from jax.scipy.special import digamma, entr
 from jaxtyping import Float
 
 from numpyro_ibp.approximate.problem import Beliefs, Problem, rescaled
-from numpyro_ibp.axes import Arrays, ByCell, Pair, Scalar
+from numpyro_ibp.core.axes import Arrays, ByCell, Pair, Scalar
 from numpyro_ibp.likelihoods.cells import dot
 from numpyro_ibp.process.special import log_beta
 

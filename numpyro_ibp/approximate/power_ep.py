@@ -18,7 +18,7 @@ from jax.scipy.stats import norm
 from jaxtyping import Float
 
 from numpyro_ibp.approximate.problem import Beliefs, Problem, rescaled
-from numpyro_ibp.axes import Arrays, ByColumn, ByRow, Numbers, Pair, Scalar
+from numpyro_ibp.core.axes import Arrays, ByColumn, ByRow, Numbers, Pair, Scalar
 from numpyro_ibp.likelihoods.cells import dot
 
 _DAMPING = 0.5  # a slot's sites all move at once, and whole steps could overshoot

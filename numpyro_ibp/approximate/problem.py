@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from numpyro_ibp.axes import ByCell, ByEntry, Features, Numbers, Scalar
+from numpyro_ibp.core.axes import ByCell, ByEntry, Features, Numbers, Scalar
 
 
 class Beliefs(NamedTuple):

@@ -16,7 +16,7 @@ from jax import Array
 from jax.nn import log_sigmoid, logsumexp, softplus
 from scipy.special import gammaln
 
-from numpyro_ibp.axes import Matrices, Pair, Shape, Weights
+from numpyro_ibp.core.axes import Matrices, Pair, Shape, Weights
 from numpyro_ibp.process.draws import draw_beta_logits
 from numpyro_ibp.process.moments import feature_rate, num_features_log_probs
 from numpyro_ibp.process.special import log_beta, log_rising_ratio, logit_from_log

@@ -8,8 +8,8 @@ import numpy as np
 from numpyro.distributions import Distribution
 from numpyro.distributions.util import promote_shapes
 
-from numpyro_ibp.axes import Numbers, Operand, Shape
-from numpyro_ibp.checks import check_broadcast, check_positive, is_traced
+from numpyro_ibp.core.axes import Numbers, Operand, Shape
+from numpyro_ibp.core.checks import check_broadcast, check_positive, is_traced
 
 
 def as_array(value: object) -> Operand:

@@ -1,8 +1,5 @@
 """A binary matrix given its weights."""
 
-# NumPyro declares its class-level tables as plain dicts and lists.
-# ruff: noqa: RUF012
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,14 +7,14 @@ from jax import Array
 from jax.typing import ArrayLike
 from numpyro.distributions import constraints
 
-from numpyro_ibp.checks import check_between
+from numpyro_ibp.core.axes import BySlot
+from numpyro_ibp.core.checks import check_between
 from numpyro_ibp.distributions.arguments import as_array
 from numpyro_ibp.distributions.binary_matrix import BinaryMatrix
-from numpyro_ibp.process.density import (
-    bernoulli_log_prob_from_logits,
-    bernoulli_log_prob_from_probs,
-)
+from numpyro_ibp.process import density
+from numpyro_ibp.process.buffet import NextRow
 from numpyro_ibp.process.draws import draw_rows
+from numpyro_ibp.process.odds import SlotOdds
 
 
 class BernoulliProcess(BinaryMatrix):
@@ -26,6 +23,9 @@ class BernoulliProcess(BinaryMatrix):
     :param probs: the weights, of shape (..., slots), in [0, 1].
     :param logits: their logits, which may be infinite. Give exactly one of the two.
     :param num_rows: N, the number of rows.
+
+    >>> BernoulliProcess([1.0, 0.0], num_rows=2).sample(jax.random.key(0)).tolist()
+    [[1, 0], [1, 0]]
     """
 
     # The weights are kept as they were given, since converting them loses the extremes.
@@ -78,8 +78,37 @@ class BernoulliProcess(BinaryMatrix):
 
     def log_prob_of_counts(self, counts: Array) -> Array:
         if self._as_logits:
-            return bernoulli_log_prob_from_logits(counts, self.num_rows, self._weights)
-        return bernoulli_log_prob_from_probs(counts, self.num_rows, self._weights)
+            return density.bernoulli_log_prob_from_logits(counts, self.num_rows, self._weights)
+        return density.bernoulli_log_prob_from_probs(counts, self.num_rows, self._weights)
 
     def _slot_means(self) -> Array:
         return self.probs
+
+    def slot_odds(self, key: Array, counts: BySlot) -> SlotOdds:
+        return SlotOdds(self.logits, self.logits)
+
+    def next_row(self, counts: BySlot) -> NextRow:
+        return NextRow(self.probs, (self.probs * (counts == 0)).sum())
+
+    def log_kernel(self, counts: BySlot, old: BinaryMatrix) -> Array:
+        new, before = (
+            density.bernoulli_log_prob_from_logits(counts[:, None], self.num_rows, x[:, None])
+            for x in (self.logits, old.logits)
+        )
+        return (new - before).sum()
+
+    def entry_odds(self, Z: Array) -> Array:
+        return self.weights_law()[..., None, :]
+
+    def weights_law(self) -> Array:
+        return finite_logits(self._weights, self._as_logits)
+
+
+def finite_logits(weights: ArrayLike, as_logits: bool) -> Array:
+    """Logits with finite values and gradients, from logits or from probabilities."""
+    weights = jnp.asarray(weights, float)
+    if as_logits:
+        return jnp.clip(weights, -1e30, 1e30)
+    limits = jnp.finfo(weights.dtype)
+    probs = jnp.clip(weights, limits.tiny**0.5, 1 - limits.epsneg)
+    return jnp.log(probs) - jnp.log1p(-probs)

@@ -2,13 +2,26 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.nn import logsumexp
 from jax.typing import ArrayLike
 from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.util import validate_sample
+from scipy.special import gammaln
 
-from numpyro_ibp.checks import check_count
+from numpyro_ibp.core.axes import BySlot
+from numpyro_ibp.core.checks import check_count
 from numpyro_ibp.distributions.arguments import as_array, check_event_shape, check_key
+from numpyro_ibp.process.buffet import NextRow
+from numpyro_ibp.process.moments import feature_rate
+from numpyro_ibp.process.odds import SlotOdds
+
+# These hold for one density only, so a subclass with another density does not inherit them.
+_OF_THE_DENSITY = (
+    *("slot_odds", "next_row", "tail_mass", "buffet", "log_kernel", "entry_odds", "weights_law"),
+    *("is_infinite", "has_beta_weights", "holds_sticks"),
+)
 
 
 @jax.jit
@@ -21,10 +34,29 @@ class BinaryMatrix(Distribution):
     """A law for int32 matrices of shape (num_rows, truncation) whose rows are exchangeable.
 
     Its density depends on a matrix only through each slot's count of ones. A subclass supplies
-    that density, a draw and the mean of each slot.
+    `log_prob_of_counts`, and for `fit` and the fast plans `slot_odds` and `next_row` too.
+
+    >>> class Even(BinaryMatrix):
+    ...     def log_prob_of_counts(self, counts):
+    ...         return self.num_rows * self.truncation * jnp.log(0.5)
+    >>> float(jnp.exp(Even((), 2, 2).log_prob(jnp.eye(2))))
+    0.0625
     """
 
     support = constraints.independent(constraints.boolean, 2)
+    is_infinite = False  # whether it is `buffet()` itself, given that the features fit
+    has_beta_weights = False  # whether `SlotOdds.shapes` is known, so that weights integrate out
+    holds_sticks = False  # whether a sampler must keep `StickBreaking` weights beside Z
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+
+        def distance(name: str) -> int:
+            return next(i for i, base in enumerate(cls.__mro__) if name in vars(base))
+
+        for name in _OF_THE_DENSITY:
+            if distance(name) > min(distance("log_prob"), distance("log_prob_of_counts")):
+                setattr(cls, name, vars(BinaryMatrix)[name])
 
     def __init__(
         self,
@@ -70,9 +102,50 @@ class BinaryMatrix(Distribution):
     def _draw(self, key: Array, shape: tuple[int, ...]) -> Array:
         raise NotImplementedError
 
-    def log_prob_of_counts(self, counts: Array) -> Array:
-        raise NotImplementedError
-
     def _slot_means(self) -> Array:
         """P(an entry is 1), with a last axis that broadcasts over the slots."""
         raise NotImplementedError
+
+    def log_prob_of_counts(self, counts: Array) -> Array:
+        """The log probability of any one matrix with these (..., slots) counts."""
+        raise NotImplementedError
+
+    # What samplers ask of one matrix's prior
+
+    @classmethod
+    def has_odds(cls) -> bool:
+        """Whether samplers may see the matrix through its counts alone."""
+        base = BinaryMatrix
+        stated = cls.slot_odds is not base.slot_odds or cls.holds_sticks
+        return stated and cls.next_row is not base.next_row and cls.log_prob is base.log_prob
+
+    def slot_odds(self, key: Array, counts: BySlot) -> SlotOdds:
+        """Draw each slot's weight given its count, or given one row if it has none."""
+        raise NotImplementedError
+
+    def next_row(self, counts: BySlot) -> NextRow:
+        """The law of one more row. This default is only an estimate, with no new features."""
+        return NextRow(counts / (self.num_rows + 1), jnp.zeros(()))
+
+    def buffet(self) -> tuple[ArrayLike, ArrayLike, ArrayLike] | None:
+        """α, β and the discount of the infinite process that this stands for, if there is one."""
+        return None
+
+    def tail_mass(self) -> Array:
+        """The probability that the infinite process would need more slots than there are."""
+        if (process := self.buffet()) is None:
+            return jnp.zeros(())
+        rate, k = feature_rate(self.num_rows, *process), np.arange(self.truncation + 1)
+        return jnp.maximum(-jnp.expm1(logsumexp(k * jnp.log(rate) - gammaln(k + 1)) - rate), 0)
+
+    def log_kernel(self, counts: BySlot, old: "BinaryMatrix") -> Array:
+        """The log density less a constant, which may be too large for float32 and involve `old`."""
+        return self.log_prob_of_counts(counts) - old.log_prob_of_counts(counts)
+
+    def entry_odds(self, Z: Array) -> Array | None:
+        """The log odds of each entry given all the others, where a formula gives them."""
+        return None
+
+    def weights_law(self) -> Distribution | Array | None:
+        """The law of the logits given which the rows are independent, or those logits."""
+        return None

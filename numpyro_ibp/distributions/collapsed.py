@@ -1,8 +1,5 @@
 """The linear-Gaussian likelihood with its features integrated out."""
 
-# NumPyro declares its class-level tables as plain dicts and lists.
-# ruff: noqa: RUF012
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,8 +8,8 @@ from jax.typing import ArrayLike
 from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.util import validate_sample
 
-from numpyro_ibp.axes import Shape
-from numpyro_ibp.checks import check_count, check_positive
+from numpyro_ibp.core.axes import Shape
+from numpyro_ibp.core.checks import check_count, check_positive
 from numpyro_ibp.distributions.arguments import as_array, check_key
 from numpyro_ibp.distributions.factors import Factors
 from numpyro_ibp.likelihoods import collapsed

@@ -3,11 +3,7 @@
 This file has what they share, and the Gaussian one.
 """
 
-# NumPyro declares its class-level tables as plain dicts and lists.
-# ruff: noqa: RUF012
-
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +14,8 @@ from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.util import validate_sample
 from scipy import sparse
 
-from numpyro_ibp.checks import check_positive
+from numpyro_ibp.core.axes import Matrix, Shape
+from numpyro_ibp.core.checks import check_positive
 from numpyro_ibp.distributions.arguments import as_array, check_event_shape, check_key
 from numpyro_ibp.likelihoods import gaussian
 from numpyro_ibp.likelihoods.cells import dot
@@ -29,25 +26,25 @@ class CellsOrMissing(constraints.Constraint):
 
     event_dim = 2
 
-    def __init__(self, test: Callable[[Any], Any], discrete: bool = False) -> None:
+    def __init__(self, test: Callable[[Matrix], Array], discrete: bool = False) -> None:
         self._test, self._discrete = test, discrete
 
     @property
     def is_discrete(self) -> bool:
         return self._discrete
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: Matrix) -> Array:
         x = x.tocoo().data[None] if sparse.issparse(x) else x
         return (self._test(x) | (x != x)).all((-2, -1))
 
-    def feasible_like(self, prototype: Any) -> Array:
+    def feasible_like(self, prototype: Array) -> Array:
         return jnp.zeros_like(prototype)
 
-    def tree_flatten(self) -> tuple[Any, Any]:
+    def tree_flatten(self) -> tuple[tuple[()], tuple[tuple[()], dict[str, object]]]:
         return (), ((), {"_test": self._test, "_discrete": self._discrete})
 
 
-def _product_shape(Z: Any, A: Any, **cellwise: Any) -> tuple[int, ...]:
+def _product_shape(Z: Array, A: Array, **cellwise: ArrayLike) -> tuple[int, ...]:
     """The shape of Z @ A, broadcast with the arguments that apply cell by cell."""
     left, right = np.shape(Z), np.shape(A)
     if len(left) < 2 or len(right) < 2 or left[-1] != right[-2]:
@@ -61,7 +58,7 @@ def _product_shape(Z: Any, A: Any, **cellwise: Any) -> tuple[int, ...]:
     return shape
 
 
-def _broadcast_matrix(name: str, value: Any, shape: tuple[int, ...], axes: str) -> tuple[int, ...]:
+def _broadcast_matrix(name: str, value: ArrayLike, shape: Shape, axes: str) -> Shape:
     try:
         wide = np.broadcast_shapes(np.shape(value), shape)
     except ValueError:
@@ -83,7 +80,13 @@ class Factors(Distribution):
     support = CellsOrMissing(lambda x: abs(x) < np.inf)
 
     def __init__(
-        self, Z: Any, A: Any, weights: Any, offset: Any, validate_args: bool | None, **cellwise: Any
+        self,
+        Z: ArrayLike,
+        A: ArrayLike,
+        weights: ArrayLike | None,
+        offset: ArrayLike,
+        validate_args: bool | None,
+        **cellwise: ArrayLike,
     ) -> None:
         self.Z, self.A, self.offset = map(as_array, (Z, A, offset))
         self.weights = None if weights is None else as_array(weights)
@@ -103,11 +106,15 @@ class Factors(Distribution):
     def _cells(self, value: Array, predictor: Array) -> Array:
         raise NotImplementedError
 
-    def _sparse_rows(self, value: Any) -> Array:
+    def _stand_in(self) -> ArrayLike:
+        """A value of finite density, for the missing cells."""
+        return 0
+
+    def _sparse_rows(self, value: Matrix) -> Array:
         """The log density of each row of a sparse matrix."""
         return self.cell_log_prob(value.toarray()).sum(-1)
 
-    def cell_log_prob(self, value: Any) -> Array:
+    def cell_log_prob(self, value: Matrix) -> Array:
         """The log density of each cell; zero where it is missing.
 
         For a sparse matrix the cells of each row are summed, into one column.
@@ -120,11 +127,11 @@ class Factors(Distribution):
             return self._sparse_rows(value)[:, None]
         observed = ~jnp.isnan(value)
         # NaN must go before any arithmetic, or it would reach the gradient.
-        value = jnp.where(observed, jnp.asarray(value, float), 0)
+        value = jnp.where(observed, jnp.asarray(value, float), self._stand_in())
         return jnp.where(observed, self._cells(value, self.predictor()), 0)
 
     @validate_sample
-    def log_prob(self, value: Any) -> Array:
+    def log_prob(self, value: Matrix) -> Array:
         terms = Factors.cell_log_prob if sparse.issparse(value) else type(self).cell_log_prob
         return terms(self, value).sum((-2, -1))
 
@@ -139,6 +146,9 @@ class GaussianFactors(Factors):
     :param noise_scale: the noise's standard deviation; broadcasts to (rows, columns).
     :param weights: how much of each feature a row holds; broadcasts to (rows, slots).
     :param offset: added to every row; broadcasts to (rows, columns).
+
+    >>> GaussianFactors([[1], [0]], [[2.0, 3.0]], 0.5, offset=1.0).mean.tolist()
+    [[3.0, 4.0], [1.0, 1.0]]
     """
 
     arg_constraints = {"noise_scale": constraints.positive}

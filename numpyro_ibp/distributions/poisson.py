@@ -1,14 +1,13 @@
 """`PoissonFactors`, the factor likelihood for counts."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from numpyro_ibp.checks import check_between, check_positive
+from numpyro_ibp.core.axes import Matrix
+from numpyro_ibp.core.checks import check_between, check_positive
 from numpyro_ibp.distributions.arguments import as_array, check_key
 from numpyro_ibp.distributions.factors import CellsOrMissing, Factors
 from numpyro_ibp.likelihoods import poisson
@@ -25,6 +24,9 @@ class PoissonFactors(Factors):
     :param weights: how much of each feature a row holds; broadcasts to (rows, slots).
     :param exposure: a known positive factor; one number, or one for each row.
     :param overdispersion: φ > 0 makes the counts negative binomial, with variance rate · (1 + φ).
+
+    >>> PoissonFactors([[1], [0]], [[2.0, 3.0]], 0.5, exposure=[1, 4]).mean.tolist()
+    [[2.5, 3.5], [2.0, 2.0]]
     """
 
     pytree_data_fields = ("exposure", "overdispersion")
@@ -42,7 +44,7 @@ class PoissonFactors(Factors):
         validate_args: bool | None = None,
     ) -> None:
         background, self.exposure = as_array(background), as_array(exposure)
-        self.overdispersion: Any = None if overdispersion is None else as_array(overdispersion)
+        self.overdispersion = None if overdispersion is None else as_array(overdispersion)
         check_positive("background", background)
         check_positive("exposure", self.exposure)
         for name, factor in (("A", A), ("weights", weights)):
@@ -80,7 +82,7 @@ class PoissonFactors(Factors):
     def _cells(self, value: Array, predictor: Array) -> Array:
         return poisson.log_pmf(value, predictor, self.overdispersion)
 
-    def _sparse_rows(self, value: Any) -> Array:
+    def _sparse_rows(self, value: Matrix) -> Array:
         if np.ndim(self.offset) > 1:
             raise ValueError("Sparse counts need a background that is the same in every row.")
         data = poisson.prepare(value, self.exposure)

@@ -1,8 +1,5 @@
 """Three priors on a binary matrix, with the weights integrated out."""
 
-# NumPyro declares its class-level tables as plain dicts and lists.
-# ruff: noqa: RUF012
-
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -10,13 +7,17 @@ from jax.typing import ArrayLike
 from numpyro.distributions import constraints
 from numpyro.distributions.util import promote_shapes
 
-from numpyro_ibp.checks import check_broadcast, check_positive, check_process
+from numpyro_ibp.core.axes import BySlot
+from numpyro_ibp.core.checks import check_broadcast, check_positive, check_process
 from numpyro_ibp.distributions.arguments import as_array, positive_parameters
 from numpyro_ibp.distributions.binary_matrix import BinaryMatrix
-from numpyro_ibp.process.density import finite_log_prob, ibp_log_prob
+from numpyro_ibp.distributions.weights import BetaProcess, StickBreaking
+from numpyro_ibp.process import density, odds
+from numpyro_ibp.process.buffet import NextRow, next_row_at
 from numpyro_ibp.process.draws import draw_beta_logits, draw_ibp, draw_rows, draw_stick_logits
 from numpyro_ibp.process.moments import ibp_entry_mean, stick_moments
 from numpyro_ibp.process.quadrature import stick_breaking_log_prob
+from numpyro_ibp.process.special import as_floats
 from numpyro_ibp.process.truncation import (
     choose_truncation,
     finite_error,
@@ -47,6 +48,7 @@ class IBP(BinaryMatrix):
         "beta": constraints.greater_than(-1.0),
         "discount": constraints.unit_interval,
     }
+    is_infinite = has_beta_weights = True
 
     def __init__(
         self,
@@ -77,10 +79,25 @@ class IBP(BinaryMatrix):
         return draw_ibp(key, *self.event_shape, self.alpha, self.beta, self.discount, shape)
 
     def log_prob_of_counts(self, counts: Array) -> Array:
-        return ibp_log_prob(counts, self.num_rows, self.alpha, self.beta, self.discount)
+        return density.ibp_log_prob(counts, self.num_rows, self.alpha, self.beta, self.discount)
 
     def _slot_means(self) -> Array:
         return ibp_entry_mean(*self.event_shape, self.alpha, self.beta, self.discount)[..., None]
+
+    def buffet(self) -> tuple[Array, Array, Array]:
+        return self.alpha, self.beta, self.discount
+
+    def slot_odds(self, key: Array, counts: BySlot) -> odds.SlotOdds:
+        return odds.ibp(jax.random.key_data(key), counts, self.num_rows, *self.buffet())
+
+    def next_row(self, counts: BySlot) -> NextRow:
+        return next_row_at(counts, self.num_rows, *as_floats(*self.buffet()))
+
+    def log_kernel(self, counts: BySlot, old: BinaryMatrix) -> Array:
+        return density.ibp_log_kernel(counts, self.num_rows, *self.buffet())
+
+    def entry_odds(self, Z: Array) -> Array:
+        return odds.ibp_entries(Z, *self.buffet())
 
 
 class StickBreakingIBP(BinaryMatrix):
@@ -91,9 +108,13 @@ class StickBreakingIBP(BinaryMatrix):
     :param alpha: the mean number of features in a row of the infinite process; positive.
     :param num_rows: N, the number of rows.
     :param truncation: K, the number of slots.
+
+    >>> StickBreakingIBP(1.0, num_rows=2, truncation=3).mean[0].tolist()
+    [0.5, 0.25, 0.125]
     """
 
     arg_constraints = {"alpha": constraints.positive}
+    holds_sticks = True
 
     def __init__(
         self, alpha: ArrayLike, *, num_rows: int, truncation: int, validate_args: bool | None = None
@@ -120,6 +141,15 @@ class StickBreakingIBP(BinaryMatrix):
     def _slot_means(self) -> Array:
         return stick_moments(self.alpha, self.truncation)[0]
 
+    def buffet(self) -> tuple[Array, float, float]:
+        return self.alpha, 1.0, 0.0
+
+    def next_row(self, counts: BySlot) -> NextRow:
+        return next_row_at(counts, self.num_rows, *as_floats(*self.buffet()))
+
+    def weights_law(self) -> StickBreaking:
+        return StickBreaking(self.alpha, truncation=self.truncation, as_logits=True)
+
 
 class FiniteIBP(BinaryMatrix):
     """The finite beta-Bernoulli model, which tends to `IBP` as `truncation` grows.
@@ -130,9 +160,13 @@ class FiniteIBP(BinaryMatrix):
     :param beta: the concentration; positive.
     :param num_rows: N, the number of rows.
     :param truncation: K, the number of slots.
+
+    >>> FiniteIBP(1.0, num_rows=2, truncation=3).mean[0].tolist()
+    [0.25, 0.25, 0.25]
     """
 
     arg_constraints = {"alpha": constraints.positive, "beta": constraints.positive}
+    has_beta_weights = True
 
     def __init__(
         self,
@@ -161,8 +195,28 @@ class FiniteIBP(BinaryMatrix):
         return draw_rows(row_key, logits, self.num_rows, shape)
 
     def log_prob_of_counts(self, counts: Array) -> Array:
-        return finite_log_prob(counts, self.num_rows, self.alpha, self.beta)
+        return density.finite_log_prob(counts, self.num_rows, self.alpha, self.beta)
 
     def _slot_means(self) -> Array:
         alpha = jnp.asarray(self.alpha, dtype=float)[..., None]
         return alpha / (alpha + self.truncation)
+
+    def buffet(self) -> tuple[Array, Array, float]:
+        return self.alpha, self.beta, 0.0
+
+    def slot_odds(self, key: Array, counts: BySlot) -> odds.SlotOdds:
+        return odds.finite(jax.random.key_data(key), counts, self.num_rows, self.alpha, self.beta)
+
+    def next_row(self, counts: BySlot) -> NextRow:
+        a = self.alpha * self.beta / self.truncation
+        probs = (counts + a) / (self.num_rows + a + self.beta)
+        return NextRow(probs, (probs * (counts == 0)).sum())
+
+    def log_kernel(self, counts: BySlot, old: BinaryMatrix) -> Array:
+        return density.finite_log_kernel(counts, self.num_rows, self.alpha, self.beta)
+
+    def entry_odds(self, Z: Array) -> Array:
+        return odds.finite_entries(Z, self.alpha, self.beta)
+
+    def weights_law(self) -> BetaProcess:
+        return BetaProcess(self.alpha, self.beta, truncation=self.truncation, as_logits=True)

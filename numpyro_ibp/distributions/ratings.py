@@ -1,17 +1,17 @@
 """The likelihood of the `ratings` template."""
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from scipy import sparse
 
+from numpyro_ibp.core.axes import Matrix
 from numpyro_ibp.distributions.factors import GaussianFactors
 from numpyro_ibp.likelihoods.cells import dot, from_sparse, masked
 
-_MAX_DENSE = 2**24  # cells
+_MAX_DENSE = 2**24  # cells; the terms then take 64 MB
 
 
 class RatingFactors(GaussianFactors):
@@ -23,10 +23,10 @@ class RatingFactors(GaussianFactors):
     pytree_data_fields = ("Y", "row_offset")
 
     def __init__(
-        self, Z: Any, A: Any, noise_scale: Any, weights: Any, Y: Any, offset: Any, row_offset: Any
+        self, Z: Array, A: Array, noise: Array, V: Array, Y: Array, offset: Array, row_offset: Array
     ) -> None:
         self.Y, self.row_offset = Y, row_offset
-        super().__init__(Z, A, noise_scale, weights=weights, offset=offset)
+        super().__init__(Z, A, noise, weights=V, offset=offset)
 
     def _features(self) -> Array:
         return self.A * jnp.swapaxes(self.Y, -2, -1)
@@ -34,14 +34,14 @@ class RatingFactors(GaussianFactors):
     def predictor(self) -> Array:
         return dot(self._held(), self._features()) + self.row_offset[..., None] + self.offset
 
-    def cell_log_prob(self, value: Any) -> Array:
+    def cell_log_prob(self, value: Matrix) -> Array:
         # Summed by person, the terms would hide that each item's row of Y has terms of its own.
         if sparse.issparse(value) and math.prod(value.shape) <= _MAX_DENSE:
             stored, value = value.tocoo(), np.full(value.shape, np.nan)
             value[stored.coords] = stored.data
         return super().cell_log_prob(value)
 
-    def _sparse_rows(self, value: Any) -> Array:
+    def _sparse_rows(self, value: Matrix) -> Array:
         side = from_sparse(value).rows
         predictor = side.product(self._held().T, self._features())
         predictor += side.own(self.row_offset) + side.other(self.offset)

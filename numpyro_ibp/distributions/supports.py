@@ -8,7 +8,7 @@ from jax import Array
 from numpyro.distributions import constraints
 from numpyro.distributions.transforms import ParameterFreeTransform, biject_to
 
-from numpyro_ibp.axes import Numbers, Weights
+from numpyro_ibp.core.axes import Numbers, Weights
 from numpyro_ibp.process.special import logit_from_log, never_rising
 
 

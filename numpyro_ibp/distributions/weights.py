@@ -1,8 +1,5 @@
 """Two priors on the weights themselves, as probabilities or as logits."""
 
-# NumPyro declares its class-level tables as plain dicts and lists.
-# ruff: noqa: RUF012
-
 import warnings
 
 import jax
@@ -15,8 +12,8 @@ from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.util import validate_sample
 from scipy.special import betainc, gammaincc
 
-from numpyro_ibp.axes import Pair, Shape
-from numpyro_ibp.checks import check_count, is_traced
+from numpyro_ibp.core.axes import Pair, Shape
+from numpyro_ibp.core.checks import check_count, is_traced
 from numpyro_ibp.distributions.arguments import (
     as_array,
     check_event_shape,

@@ -1,16 +1,14 @@
 """`bitwise`: the matrix distributions under NumPyro's own discrete kernels."""
 
-from collections.abc import Callable
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
-from numpyro.distributions import Distribution
+from numpyro.distributions import Distribution, constraints
 from numpyro.primitives import Messenger
 
 from numpyro_ibp.distributions import BinaryMatrix
-from numpyro_ibp.infer.program import Site, unwrap
+from numpyro_ibp.tracing.program import Model, Site
+from numpyro_ibp.tracing.sites import unwrap
 
 
 class _Entries(Distribution):
@@ -24,13 +22,13 @@ class _Entries(Distribution):
         super().__init__(base_dist.batch_shape, base_dist.event_shape)
 
     @property
-    def support(self) -> Any:
+    def support(self) -> constraints.Constraint:
         return self.base_dist.support
 
     def sample(self, key: Array | None, sample_shape: tuple[int, ...] = ()) -> ArrayLike:
         return self.base_dist.sample(key, sample_shape)
 
-    def log_prob(self, value: ArrayLike, intermediates: Any = None) -> ArrayLike:
+    def log_prob(self, value: ArrayLike) -> ArrayLike:
         return self.base_dist.log_prob(value)
 
     def enumerate_support(self, expand: bool = True) -> Array:
@@ -45,9 +43,13 @@ class _Bitwise(Messenger):
             msg["fn"] = _Entries(msg["fn"])
 
 
-def bitwise(model: Callable[..., Any]) -> Callable[..., Any]:
+def bitwise(model: Model) -> Model:
     """The same model, in a form that `DiscreteHMCGibbs` and `MixedHMC` can run.
 
     They run the whole model for each entry of Z, so this is for checks on small problems.
+
+    >>> from numpyro.infer import NUTS, DiscreteHMCGibbs
+    >>> from numpyro_ibp import models
+    >>> kernel = DiscreteHMCGibbs(NUTS(bitwise(models.gaussian)))
     """
     return _Bitwise(model)

@@ -1,8 +1,7 @@
 """`CollapsedGibbs`: the tuned plan with the collapsed sweep in place of its own."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -12,22 +11,23 @@ import numpyro.distributions as dist
 from jax import Array
 from numpyro.primitives import Messenger
 
-from numpyro_ibp import rng
-from numpyro_ibp.checks import is_traced
-from numpyro_ibp.distributions import IBP, CollapsedGaussian, FiniteIBP, GaussianFactors
-from numpyro_ibp.infer.families import NotTunable
-from numpyro_ibp.infer.families.base import Conditions, require
-from numpyro_ibp.infer.families.gaussian import Gaussian, factors_of, scales_of, state_of
+from numpyro_ibp.core import rng
+from numpyro_ibp.core.axes import Seed
+from numpyro_ibp.core.checks import is_traced
+from numpyro_ibp.core.parts import Parts
+from numpyro_ibp.distributions import CollapsedGaussian, GaussianFactors
+from numpyro_ibp.families.base import Conditions, NotTunable, Sweep, require
+from numpyro_ibp.families.gaussian import GAUSSIAN, Gaussian, Prepared
 from numpyro_ibp.infer.kernel import IBPGibbs
-from numpyro_ibp.infer.program import Program, Site, Values, log_prob
-from numpyro_ibp.infer.state import IBPGibbsState
-from numpyro_ibp.infer.tunable import tuned_plan
-from numpyro_ibp.infer.tuned import TunedPlan
 from numpyro_ibp.likelihoods import collapsed
+from numpyro_ibp.plans.state import IBPGibbsState
+from numpyro_ibp.plans.tunable import tuned_plan
+from numpyro_ibp.plans.tuned import TunedPlan
 from numpyro_ibp.samplers import collapsed_gibbs
+from numpyro_ibp.tracing.program import Model, Program, Site, Values, check_model
+from numpyro_ibp.tracing.sites import log_prob, sample_sites
 
 FEATURES = "_collapsed_features"
-PRIORS = (IBP, FiniteIBP)
 
 
 class Uncollapse(Messenger):
@@ -66,7 +66,8 @@ def with_features(program: Program, draws: Values) -> tuple[Program, Values]:
     shape = next(iter(draws.values())).shape[:2]
     flat = {name: x.reshape(-1, *x.shape[2:]) for name, x in draws.items()}
     found = jax.lax.map(features, (np.arange(np.prod(shape)), flat))
-    return whole, draws | {k: np.asarray(x).reshape(*shape, *x.shape[1:]) for k, x in found.items()}
+    found = {name: x.reshape(*shape, *x.shape[1:]) for name, x in found.items()}
+    return whole, draws | jax.device_get(found)
 
 
 def _draw_features(seed: Array, site: Site) -> Array:
@@ -75,28 +76,19 @@ def _draw_features(seed: Array, site: Site) -> Array:
     return collapsed.draw_features(seed, Z, site["value"], fn.noise_scale, fn.feature_scale)
 
 
-def prior_of(program: Program, name: str) -> type:
-    """The class of a site's distribution."""
-    found: list[type] = []
-    program.sources(lambda trace: found.append(type(trace[name]["fn"])))
-    return found[0]
+class _Collapsed(Gaussian):
+    def sweep(self, seed: Seed, data: Prepared, parts: Parts[Array], given: Conditions) -> Sweep:
+        X, seen, scales = data.data.X, data.data.observed, data.scales(given)
+        new = collapsed_gibbs.step(seed, X, seen, data.factors(parts), scales, given.odds)
+        parts = data.parts(parts, new)
+        return parts, new.Z.sum(0), self.summarise(data, parts, given)
 
 
-class Collapsed(Gaussian):
-    def sweep(
-        self, seed: Array, data: Any, state: Values, counts: Array, given: Conditions
-    ) -> tuple[Values, Array, Any]:
-        plain = data.data
-        scales = scales_of(plain, given)
-        new = collapsed_gibbs.step(
-            seed, plain.X, plain.observed, factors_of(plain, state), scales, given.odds
-        )
-        state = state_of(plain, state, new)
-        return state, new.Z.sum(0), self.summarise(data, state, given.spread, given.shard)
+_COLLAPSED = _Collapsed()
 
 
 def variant(plan: TunedPlan) -> TunedPlan:
-    return replace(plan, family=Collapsed())
+    return replace(plan, family=_COLLAPSED)
 
 
 @dataclass(frozen=True)
@@ -118,7 +110,7 @@ class _Plan:
         roles = self.tuned.roles
         if roles.A.startswith(FEATURES):
             key, seed = rng.split(state.rng_key)
-            site = program.trace(state.z)[roles.X]
+            site = program.trace(state.z)[self.tuned.X]
             X = site["value"]
             A = jnp.zeros((state.z[roles.Z].shape[1], X.shape[1]))
             if is_traced(X) or np.isnan(X).any():
@@ -130,7 +122,7 @@ class _Plan:
         if not (A := self.tuned.roles.A).startswith(FEATURES):
             return state
         z = {name: value for name, value in state.z.items() if name != A}
-        sites = [site for site in program.trace(z).values() if site["type"] == "sample"]
+        sites = sample_sites(program.trace(z)).values()
         terms = jnp.stack([log_prob(site) for site in sites])
         observed = np.array([site["is_observed"] for site in sites])
         return state._replace(z=z, log_density=terms.sum(), log_likelihood=terms[observed].sum())
@@ -143,20 +135,23 @@ class CollapsedGibbs(IBPGibbs):
         Gaussian features and no weights, whose Z is an `IBP` or `FiniteIBP` site. The scales and
         the parameters of the process may have any priors.
     :param search: start from the result of a search for the features.
+
+    >>> from numpyro_ibp import models
+    >>> CollapsedGibbs(models.gaussian).explain(np.eye(3)).name
+    'collapsed'
     """
 
-    def __init__(self, model: Callable[..., Any], *, search: bool = True) -> None:
-        if not callable(model):
-            raise TypeError(f"model must be a NumPyro model function, but got {model!r}.")
-        super().__init__(model, search=search)
+    def __init__(self, model: Model, *, search: bool = True) -> None:
+        super().__init__(check_model(model), search=search)
 
-    def _choose(self, program: Program) -> Any:
+    def _choose(self, program: Program) -> _Plan:  # type: ignore[override]
         program = uncollapsed(program)
         try:
             plan = tuned_plan(program)
-            require(type(plan.family) is Gaussian, f"{plan.roles.X!r} is not linear-Gaussian")
+            require(plan.family is GAUSSIAN, f"{plan.X!r} is not linear-Gaussian")
             Z = plan.roles.Z
-            require(prior_of(program, Z) in PRIORS, f"{Z!r} is neither an IBP nor a FiniteIBP")
+            beta = program.read(lambda trace: trace[Z]["fn"].has_beta_weights)
+            require(beta, f"{Z!r} is neither an IBP nor a FiniteIBP")
         except NotTunable as reason:
             raise ValueError(
                 f"CollapsedGibbs cannot run this model: {reason}. Observe CollapsedGaussian(Z, "

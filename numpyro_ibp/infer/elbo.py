@@ -8,7 +8,7 @@ Where rows touch their own terms alone, one run of the model gives it for a whol
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -17,15 +17,15 @@ from numpyro import handlers
 from numpyro.distributions import Distribution
 from numpyro.infer import ELBO
 
-from numpyro_ibp.approximate import entry_odds
-from numpyro_ibp.checks import check_count
-from numpyro_ibp.distributions import IBP, BernoulliProcess, FiniteIBP, StickBreaking
+from numpyro_ibp.core.checks import check_count
+from numpyro_ibp.distributions import BernoulliProcess, BinaryMatrix
 from numpyro_ibp.distributions.supports import StickLogitsTransform
 from numpyro_ibp.infer.guide import DEPENDENTS
 from numpyro_ibp.infer.guide_families import Entries
-from numpyro_ibp.infer.program import Site, Trace, Values, is_latent, log_prob, unwrap
-from numpyro_ibp.infer.reparam_sites import finite_logits
-from numpyro_ibp.infer.terms import all_terms, site_terms
+from numpyro_ibp.infer.guide_layout import Dependents
+from numpyro_ibp.tracing.program import Model, Site, Trace, Values
+from numpyro_ibp.tracing.sites import is_latent, log_prob, unwrap
+from numpyro_ibp.tracing.terms import all_terms, site_terms
 
 # An impossible value must push its probability down without making the gradient infinite.
 _LARGEST_CHANGE = 1e12
@@ -38,6 +38,9 @@ class IBP_ELBO(ELBO):
     :param slots_per_step: how many slots of each matrix get a gradient in a step, chosen at
         random. Each costs one run of the model, or one for every row if rows are coupled.
     :param coupled: treat all rows as coupled, whatever the probes of the model found.
+
+    >>> IBP_ELBO(slots_per_step=8).slots_per_step
+    8
     """
 
     can_infer_discrete = True
@@ -52,8 +55,8 @@ class IBP_ELBO(ELBO):
         self,
         rng_key: Array,
         param_map: Values,
-        model: Callable[..., Any],
-        guide: Callable[..., Any],
+        model: Model,
+        guide: Model,
         *args: Any,
         **kwargs: Any,
     ) -> Array:
@@ -128,10 +131,11 @@ class IBP_ELBO(ELBO):
         too, the two cancel at the optimum in every step, and not only on average.
         """
         name, value = draw["name"], draw["value"]
-        sites, axes = draw["infer"][DEPENDENTS]
+        sites, axes = cast(Dependents, draw["infer"][DEPENDENTS])
         sites = (*sites, name) if with_own else sites
         trace = run(values)
         apart = axes is not None and not self.coupled and all(k in axes for k in sites)
+        axes = axes or {}
         rows = len(value) if apart else 1
         old, new = value.reshape(rows, -1), other.reshape(rows, -1)
         count = old.shape[1]
@@ -197,7 +201,7 @@ def _prior(key: Array, site: Site, draw: Site) -> tuple[Distribution, Array]:
     transform, free = StickLogitsTransform(), sticks.sample(key)
     logits = transform(free)
     given = BernoulliProcess(logits=logits, num_rows=fn.num_rows)
-    weights = StickBreaking(fn.alpha, truncation=fn.truncation, as_logits=True)
+    weights = fn.weights_law()
     log_p = weights.log_prob(logits) + given.log_prob(site["value"])
     log_q = sticks.log_prob(free) - transform.log_abs_det_jacobian(free, logits)
     event_dim = site["fn"].event_dim - 2
@@ -206,19 +210,10 @@ def _prior(key: Array, site: Site, draw: Site) -> tuple[Distribution, Array]:
 
 def _own_change(fn: Distribution, value: Array, other: Array) -> Array | None:
     """How the site's own log density changes with each entry, where a formula gives it."""
-    # Exact types: a subclass may have another density.
-    if type(fn) is IBP:
-        odds = entry_odds.ibp(value, fn.alpha, fn.beta, fn.discount)
-    elif type(fn) is FiniteIBP:
-        odds = entry_odds.finite(value, fn.alpha, fn.beta)
-    elif type(fn) is BernoulliProcess:
-        odds = finite_logits(fn)[..., None, :]
-    elif not fn.event_shape:
-        inside = fn.support(other)
-        return fn.log_prob(jnp.where(inside, other, value)) - fn.log_prob(value)
-    else:
-        return None
-    return (other - value) * odds
+    if not fn.event_shape:
+        return fn.log_prob(jnp.where(fn.support(other), other, value)) - fn.log_prob(value)
+    odds = fn.entry_odds(value) if isinstance(fn, BinaryMatrix) else None
+    return None if odds is None else (other - value) * odds
 
 
 def _row_index(trace: Trace, name: str, axis: int, rows: int) -> Array | None:

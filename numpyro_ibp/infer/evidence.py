@@ -15,33 +15,37 @@ from numpyro import handlers
 from numpyro.distributions import ImproperUniform, MaskedDistribution
 from numpyro.primitives import Messenger
 
-from numpyro_ibp import rng
-from numpyro_ibp.checks import check_count, is_traced
-from numpyro_ibp.distributions import BernoulliProcess, StickBreaking, StickBreakingIBP
-from numpyro_ibp.infer import general
-from numpyro_ibp.infer.analysis import analyse
+from numpyro_ibp.core import rng
+from numpyro_ibp.core.axes import Seed
+from numpyro_ibp.core.checks import check_count, is_traced
+from numpyro_ibp.core.parts import Parts
+from numpyro_ibp.distributions import BernoulliProcess
+from numpyro_ibp.distributions.counted import Counted
+from numpyro_ibp.families.base import Conditions, NotTunable, Sweep
+from numpyro_ibp.families.gaussian import GAUSSIAN, Gaussian, Prepared
+from numpyro_ibp.families.normal import Errors
 from numpyro_ibp.infer.collapsed import uncollapsed
-from numpyro_ibp.infer.families import NotTunable
-from numpyro_ibp.infer.families.base import Conditions
-from numpyro_ibp.infer.families.gaussian import Gaussian
-from numpyro_ibp.infer.matrix_prior import MatrixPrior
-from numpyro_ibp.infer.program import (
+from numpyro_ibp.infer.kernel import typed_key
+from numpyro_ibp.plans import general
+from numpyro_ibp.plans.tunable import tuned_plan
+from numpyro_ibp.plans.tuned import TunedPlan
+from numpyro_ibp.samplers import annealing, hamiltonian
+from numpyro_ibp.tracing import sites
+from numpyro_ibp.tracing.program import (
+    Model,
     Program,
     Site,
     Trace,
     Values,
+    check_model,
     full_precision,
-    is_latent,
-    latent_values,
-    log_prob,
-    unconstrain,
-    unwrap,
 )
-from numpyro_ibp.infer.tunable import tuned_plan
-from numpyro_ibp.infer.tuned import TunedPlan
-from numpyro_ibp.samplers import annealing, hamiltonian
+from numpyro_ibp.tracing.sites import log_prob
+from numpyro_ibp.tracing.structure import analyse
 
+# A jackknife of fewer effective weights than this cannot see how heavy their tail is.
 _LEAST_EFFECTIVE_SHARE, _LEAST_EFFECTIVE = 0.2, 8
+_Chain = tuple[Array, Values]  # a key, and the latent sites
 
 
 class Evidence(NamedTuple):
@@ -55,14 +59,13 @@ class _ExplicitSticks(Messenger):
     """Gives `StickBreakingIBP` a site for its weights, so that they start from their prior too."""
 
     def process_message(self, msg: Site) -> None:
-        if is_latent(msg) and type(fn := msg["fn"]) is StickBreakingIBP:
-            sticks = StickBreaking(fn.alpha, truncation=fn.truncation, as_logits=True)
-            logits = numpyro.sample(f"_sticks_{msg['name']}", sticks)
+        if sites.is_latent(msg) and getattr(fn := msg["fn"], "holds_sticks", False):
+            logits = numpyro.sample(f"_sticks_{msg['name']}", fn.weights_law())
             msg["fn"] = BernoulliProcess(logits=logits, num_rows=fn.num_rows)
 
 
 class _Temper(Messenger):
-    def __init__(self, fn: Callable[..., Any], power: Array) -> None:
+    def __init__(self, fn: Model, power: Array) -> None:
         super().__init__(fn)
         self._power = power
 
@@ -75,30 +78,24 @@ class _Temper(Messenger):
 class _TemperedGaussian(Gaussian):
     """A power of a Gaussian likelihood is one with more noise, as far as Z and A can tell."""
 
-    power: Any
+    power: Array
 
-    def sweep(
-        self, seed: Array, data: Any, state: Values, counts: Array, given: Conditions
-    ) -> tuple[Values, Array, Any]:
-        given = given._replace(spread=given.spread / jnp.sqrt(self.power))
-        return super().sweep(seed, data, state, counts, given)
+    def sweep(self, seed: Seed, data: Prepared, parts: Parts[Array], given: Conditions) -> Sweep:
+        given = given._replace(dispersion=given.dispersion / jnp.sqrt(self.power))
+        return super().sweep(seed, data, parts, given)
 
-    def change(self, summary: Any, old: Any, new: Any) -> Array:
+    def change(self, summary: Errors, old: Array, new: Array) -> Array:
         return self.power * super().change(summary, old, new)
 
 
 class _Kernel(NamedTuple):
     program: Program
-    step: Callable[[Array, Values, Array, Any], Values]  # (key, values, power, scale)
+    step: Callable[[Array, Values, Array, Array], Values]  # (key, values, power, scale)
     slopes: Callable[[Values, Array], Array] | None = None  # from which its scale is tuned
 
 
-def _observed(trace: Trace) -> list[str]:
-    return [k for k, site in trace.items() if site["type"] == "sample" and site["is_observed"]]
-
-
 def _tuned(program: Program, plan: TunedPlan) -> _Kernel:
-    def step(key: Array, values: Values, power: Array, _: Any) -> Values:
+    def step(key: Array, values: Values, power: Array, _: Array) -> Values:
         tempered = replace(plan, family=_TemperedGaussian(power))
         return tempered.step(tempered.state(key, program, values), program).z
 
@@ -114,32 +111,33 @@ def _general(program: Program) -> _Kernel:
     def tempered(power: Array) -> Program:
         return replace(program, model=_Temper(program.model, power))
 
-    def target(values: Values, power: Array) -> tuple[Array, Any, Callable[[Array], Array]]:
+    def target(
+        values: Values, power: Array
+    ) -> tuple[Array, Callable[[Array], Values], Callable[[Array], Array]]:
         trace = program.trace(values)
-        priors = {k: MatrixPrior(trace[k]["fn"], values[k].sum(0)) for k in counted}
-        start, unravel = ravel_pytree({name: unconstrain(trace[name]) for name in continuous})
+        priors = {k: Counted(trace[k]["fn"], values[k].sum(0)) for k in counted}
+        start, unravel = ravel_pytree({name: sites.unconstrain(trace[name]) for name in continuous})
 
         def log_density(x: Array) -> Array:
             trace, jacobian = tempered(power).constrain(values, unravel(x))
             return jacobian + sum(
                 priors[name].log_kernel(site["fn"]) if name in priors else log_prob(site)
-                for name, site in trace.items()
-                if site["type"] == "sample"
+                for name, site in sites.sample_sites(trace).items()
             )
 
         return start, unravel, log_density
 
-    def step(key: Array, values: Values, power: Array, scale: Any) -> Values:
+    def step(key: Array, values: Values, power: Array, scale: Array) -> Values:
         seeds, heated = rng.stream(rng.split(key)[1]), tempered(power)
         for site in discrete:
             trace, name = heated.trace(values), site.name
-            prior = MatrixPrior(trace[name]["fn"], values[name].sum(0)) if site.counted else None
+            prior = Counted(trace[name]["fn"], values[name].sum(0)) if site.counted else None
             values = values | {name: general.sweep(next(seeds), heated, trace, site, prior)}
         if not continuous:
             return values
         start, unravel, log_density = target(values, power)
         new = hamiltonian.step(next(seeds), log_density, start, scale)
-        return latent_values(program.constrain(values, unravel(new))[0])
+        return sites.latent_values(program.constrain(values, unravel(new))[0])
 
     def slopes(values: Values, power: Array) -> Array:
         start, _, log_density = target(values, power)
@@ -149,34 +147,31 @@ def _general(program: Program) -> _Kernel:
 
 
 def _kernel(program: Program) -> _Kernel:
-    observed: list[str] = []
-
-    def check(trace: Trace) -> None:
-        observed.extend(_observed(trace))
+    def check(trace: Trace) -> list[str]:
         for name, site in trace.items():
-            odd = isinstance(unwrap(site.get("fn")), ImproperUniform | MaskedDistribution)
-            if is_latent(site) and (odd or site["scale"] is not None):
+            odd = isinstance(sites.unwrap(site.get("fn")), ImproperUniform | MaskedDistribution)
+            if sites.is_latent(site) and (odd or site["scale"] is not None):
                 raise ValueError(
                     f"The prior of {name!r} is improper, masked or scaled, so the model has no "
                     "evidence. Give it a proper prior."
                 )
+        return list(sites.observed_sites(trace))
 
-    program.sources(check)
-    if not observed:
+    if not (observed := program.read(check)):
         raise ValueError("The model observes nothing. Pass its data after the model.")
     program = replace(program, model=_ExplicitSticks(program.model))
     try:
         plan = tuned_plan(expanded := uncollapsed(program))
     except NotTunable:
         return _general(program)
-    fast = type(plan.family) is Gaussian and len(observed) == 1
+    fast = plan.family is GAUSSIAN and len(observed) == 1
     return _tuned(expanded, plan) if fast else _general(program)
 
 
 @full_precision()
 def log_evidence(
     key: Array,
-    model: Callable[..., Any],
+    model: Model,
     *args: Any,
     num_chains: int = 64,
     num_steps: int = 2000,
@@ -190,47 +185,53 @@ def log_evidence(
     :param model: a NumPyro model with proper priors. It gets `args` and `kwargs`.
     :param num_chains: independent runs from the prior to the posterior.
     :param num_steps: of each run. To lower a large error, raise this first.
+
+    >>> from numpyro_ibp import CollapsedGaussian, FiniteIBP
+    >>> def model(X):
+    ...     Z = numpyro.sample("Z", FiniteIBP(1.0, num_rows=1, truncation=1))
+    ...     numpyro.sample("X", CollapsedGaussian(Z, 1.0, 1.0), obs=X)
+    >>> round(log_evidence(jax.random.key(0), model, np.zeros((1, 1)), num_steps=100).value, 1)
+    -1.1
     """
-    if not callable(model):
-        raise TypeError(f"model must be a NumPyro model function, but got {model!r}.")
     if is_traced(key, args, kwargs):
         raise TypeError("log_evidence compiles its own steps. Call it outside jit, vmap and grad.")
     num_chains = check_count("num_chains", num_chains, minimum=2)
     num_steps = check_count("num_steps", num_steps)
-    program, step, slopes = _kernel(Program(model, args, kwargs))
+    program, step, slopes = _kernel(Program(check_model(model), args, kwargs))
     shapes = program.shapes()
 
-    def scored(key: Array, values: Values) -> tuple[tuple[Array, Values], Array]:
+    def scored(key: Array, values: Values) -> tuple[_Chain, Array]:
         values = {name: jnp.asarray(values[name], x.dtype) for name, x in shapes.items()}
         trace = program.trace(values)
-        return (key, values), sum((log_prob(trace[k]) for k in _observed(trace)), jnp.zeros(()))
+        return (key, values), sum(
+            map(log_prob, sites.observed_sites(trace).values()), jnp.zeros(())
+        )
 
     @jax.jit
     @jax.vmap
-    def start(key: Array) -> Any:
+    def start(key: Array) -> tuple[_Chain, Array]:
         key, own = jax.random.split(key)
         seeded = handlers.trace(handlers.seed(program.model, own))
-        return scored(key, latent_values(seeded.get_trace(*args, **kwargs)))
+        return scored(key, sites.latent_values(seeded.get_trace(*args, **kwargs)))
 
-    def advance(chain: tuple[Array, Values], power: Array, scale: Any) -> Any:
+    def advance(chain: _Chain, power: Array, scale: Array) -> tuple[_Chain, Array]:
         key, own = jax.random.split(chain[0])
         return scored(key, step(own, chain[1], power, scale))
 
     moves = jax.jit(jax.vmap(advance, (0, None, None)))
     gradients = slopes and jax.jit(jax.vmap(slopes, (0, None)))
 
-    def move(chains: Any, power: float, scale: Any) -> Any:
+    def move(chains: _Chain, power: float, scale: np.ndarray | None) -> tuple[_Chain, Array]:
         return moves(chains, float(power), scale)
 
-    def tune(chains: Any, power: float) -> np.ndarray | None:
+    def tune(chains: _Chain, power: float) -> np.ndarray | None:
         if gradients is None:
             return None
         # The mean squared slope is the mean curvature. A quantile estimates it more robustly.
         sizes = np.nan_to_num(abs(np.asarray(gradients(chains[1], float(power)))))
         return 1.3 / np.maximum(np.quantile(sizes, 0.8, axis=0), 1e-6).astype(sizes.dtype)
 
-    key = key if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(key)
-    trial, (chains, log_likelihoods) = map(start, jax.random.split(key, (2, num_chains)))
+    trial, (chains, log_likelihoods) = map(start, jax.random.split(typed_key(key), (2, num_chains)))
     _check_weights(np.asarray(log_likelihoods))
     powers, tunings = annealing.pilot(move, tune, *trial)
     weights = annealing.log_weights(move, chains, log_likelihoods, powers, tunings, num_steps)

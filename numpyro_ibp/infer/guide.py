@@ -9,25 +9,33 @@ import jax.numpy as jnp
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
+from jax.typing import ArrayLike
 from numpyro import handlers
 from numpyro.distributions import Distribution, biject_to, constraints
 from numpyro.infer.autoguide import AutoGuide
 from numpyro.primitives import Messenger
 
-from numpyro_ibp.checks import check_positive
+from numpyro_ibp.core.checks import check_positive
 from numpyro_ibp.infer.guide_families import Bits, Entries, Levels
 from numpyro_ibp.infer.guide_layout import (
     PARAMETERS,
     Layout,
-    WholePlates,
     check_same_rows,
     label,
     read_layout,
-    whole,
 )
 from numpyro_ibp.infer.guide_start import initial_parameters
-from numpyro_ibp.infer.program import Site, Values, entry_support, free_shape, is_latent
-from numpyro_ibp.infer.program import neutral_value as constrained
+from numpyro_ibp.tracing import sites
+from numpyro_ibp.tracing.program import (
+    Args,
+    Kwargs,
+    Model,
+    Site,
+    Values,
+    WholePlates,
+    check_model,
+    whole,
+)
 
 DEPENDENTS = "ibp_dependents"  # the key, in a discrete site's `infer`, that `IBP_ELBO` reads
 
@@ -49,7 +57,7 @@ class _MeanField(Messenger):
     def process_message(self, msg: Site) -> None:
         if msg["type"] == "plate":
             self.sizes[msg["name"]] = msg["args"][0]
-        elif is_latent(msg) and msg["name"] in self.parameters:
+        elif sites.is_latent(msg) and msg["name"] in self.parameters:
             self._replace(msg)
         elif msg["type"] in ("sample", "deterministic", "control_flow") and self.hide:
             msg["stop"] = True
@@ -62,7 +70,7 @@ class _MeanField(Messenger):
 
     def _replace(self, msg: Site) -> None:
         name, fn = msg["name"], msg["fn"]
-        kind, shape = self.layout.kinds[name], free_shape(msg)
+        kind, shape = self.layout.kinds[name], sites.free_shape(msg)
         batch_ndim = len(fn.batch_shape) + len(msg["kwargs"]["sample_shape"])
         own = {
             role: numpyro.subsample(value, jnp.ndim(value) - batch_ndim)
@@ -83,7 +91,9 @@ class _MeanField(Messenger):
             law = _discrete_law(msg, kind, own)
             msg["infer"] = msg["infer"] | {DEPENDENTS: self.layout.dependents[name]}
         if self.median:
-            median = law.median() if isinstance(law, Entries) else constrained(msg, own["loc"])
+            median = (
+                law.median() if isinstance(law, Entries) else sites.neutral_value(msg, own["loc"])
+            )
             msg["value"] = median
         # A minibatch scales the guide's terms too. Any other scale is the model's alone.
         factor = math.prod(self.sizes[f.name] / f.size for f in msg["cond_indep_stack"])
@@ -95,7 +105,7 @@ def _discrete_law(site: Site, kind: str, own: Values) -> Entries:
     # An entry must be sure to 1 in 100 N, yet able to change sides in a few hundred steps.
     logits, event_dim = jnp.sinh(jnp.clip(own["odds"], -10, 10)), site["fn"].event_dim
     if kind == "levels":
-        support = entry_support(site)
+        support = sites.entry_support(site)
         span = jnp.asarray(getattr(support, "upper_bound", jnp.inf) - support.lower_bound)
         allowed = jnp.arange(logits.shape[-1]) <= span[..., None]
         return Levels(jnp.where(allowed, logits, -1e30), event_dim, support.lower_bound)
@@ -114,37 +124,44 @@ class AutoIBP(AutoGuide):
     :param init_values: where to start any of the latent sites, as the model sees them. A matrix
         that is given is not searched for.
     :param init_scale: the initial standard deviation of the Normals.
+
+    >>> from numpyro_ibp import IBP_ELBO, models
+    >>> guide = AutoIBP(models.gaussian)
+    >>> svi = numpyro.infer.SVI(models.gaussian, guide, numpyro.optim.Adam(0.01), IBP_ELBO())
+    >>> params = svi.get_params(svi.init(jax.random.key(0), jnp.eye(3), truncation=2))
+    >>> guide.median(params)["Z"].shape
+    (3, 2)
     """
 
     def __init__(
         self,
-        model: Callable[..., Any],
+        model: Model,
         *,
         prefix: str = "auto",
-        init_values: Mapping[str, Any] | None = None,
+        init_values: Mapping[str, ArrayLike] | None = None,
         init_scale: float = 0.1,
     ) -> None:
-        if not callable(model):
-            raise TypeError(f"model must be a NumPyro model function, but got {model!r}.")
         check_positive("init_scale", init_scale)
-        super().__init__(model, prefix=prefix)
+        super().__init__(check_model(model), prefix=prefix)
         self._init_values, self._init_scale = dict(init_values or {}), init_scale
         self._layout: Layout | None = None
-        self._arguments: tuple[tuple, dict] = ((), {})
+        self._arguments: tuple[Args, Kwargs] = ((), {})
 
-    def _read(self, args: tuple, kwargs: dict) -> Layout:
+    def _read(self, args: Args, kwargs: Kwargs) -> Layout:
         with handlers.block():
             self._layout, self._arguments = read_layout(self.model, args, kwargs), (args, kwargs)
         return self._layout
 
-    def _parameters(self, layout: Layout, get: Callable[[str, str, str], Any]) -> dict[str, Values]:
+    def _parameters(
+        self, layout: Layout, get: Callable[[str, str, str], Array]
+    ) -> dict[str, Values]:
         return {
             name: {role: get(label(name, self.prefix, role), name, role) for role in PARAMETERS[k]}
             for name, k in layout.kinds.items()
         }
 
     def _declare(self, layout: Layout, initial: dict[str, Values]) -> dict[str, Values]:
-        def declare(param: str, name: str, role: str) -> Any:
+        def declare(param: str, name: str, role: str) -> Array:
             constraint = constraints.positive if role == "scale" else constraints.real
             return numpyro.param(param, initial.get(name, {}).get(role), constraint=constraint)
 
@@ -152,7 +169,7 @@ class AutoIBP(AutoGuide):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Values:
         if not args and not kwargs:
-            args, kwargs = self._arguments
+            args, kwargs = self._arguments[0], dict(self._arguments[1])
         known = self._layout
         layout = known or self._read(args, kwargs)
         parameters = self._declare(layout, {})
@@ -173,7 +190,7 @@ class AutoIBP(AutoGuide):
             self.model(*args, **kwargs)
         return {name: mean_field.values[name] for name in parameters}
 
-    def _run(self, key: Array, params: Values, args: tuple, kwargs: dict, median: bool) -> Values:
+    def _run(self, key: Array, params: Values, args: Args, kwargs: Kwargs, median: bool) -> Values:
         if not args and not kwargs:
             if self._layout is None:
                 raise RuntimeError("This AutoIBP has not seen its data. Train it with SVI first.")

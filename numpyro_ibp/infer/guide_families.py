@@ -1,7 +1,5 @@
 """The laws that `AutoIBP` gives to discrete sites. Every entry is independent."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -17,7 +15,7 @@ def _untrainable(logits: Array) -> Array:
 
 
 @_untrainable.defjvp
-def _refuse(primals: Any, tangents: Any) -> Any:
+def _refuse(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     raise ValueError(
         "This loss cannot train AutoIBP's discrete sites: Trace_ELBO and its relatives give them "
         "no gradient, and TraceGraph_ELBO one whose noise grows with the rows. Use "
@@ -36,10 +34,10 @@ class Entries(Distribution):
         super().__init__(shape[:split], shape[split:])
 
     @property
-    def support(self) -> Any:
+    def support(self) -> constraints.Constraint:
         return constraints.independent(constraints.integer_greater_than(-(2**31)), self.event_dim)
 
-    def log_prob(self, value: Any, intermediates: Any = None) -> Any:
+    def log_prob(self, value: Array) -> Array:
         return sum_rightmost(self._log_probs(_untrainable(self.logits), value), self.event_dim)
 
     def entry_log_probs(self, value: Array) -> Array:
@@ -84,7 +82,7 @@ class Levels(Entries):
 
     pytree_data_fields = ("low",)
 
-    def __init__(self, logits: Array, event_dim: int, low: Any) -> None:
+    def __init__(self, logits: Array, event_dim: int, low: Array | int) -> None:
         self.low = jnp.asarray(low, jnp.int32)
         super().__init__(logits, logits.shape[:-1], event_dim)
 

@@ -1,31 +1,32 @@
 """What `AutoIBP` must know about a model before it trains: its sites, rows and minibatches."""
 
 import warnings
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from numpyro import handlers
 from numpyro.distributions import constraints
 from numpyro.primitives import Messenger
 from scipy import sparse
 
-from numpyro_ibp.checks import is_traced
-from numpyro_ibp.distributions import BinaryMatrix, StickBreakingIBP
-from numpyro_ibp.infer.program import (
+from numpyro_ibp.core.axes import Matrix
+from numpyro_ibp.core.checks import is_traced
+from numpyro_ibp.distributions import BinaryMatrix
+from numpyro_ibp.tracing.program import (
+    Args,
+    Kwargs,
+    Model,
     Program,
     Site,
     Trace,
-    entry_support,
-    is_latent,
-    neutral_value,
-    unmask,
-    unwrap,
+    WholePlates,
+    whole,
 )
-from numpyro_ibp.infer.terms import Probe
+from numpyro_ibp.tracing.sites import entry_support, is_latent, neutral_value, unmask, unwrap
+from numpyro_ibp.tracing.terms import Probe
 
 # Each kind of site has these parameters.
 PARAMETERS = {
@@ -51,16 +52,7 @@ class Dependents(NamedTuple):
 class Layout(NamedTuple):
     kinds: dict[str, str]
     dependents: dict[str, Dependents]
-    data: dict[str, tuple[Any, Any]]  # observed sites that are arguments: which, and its value
-
-
-class WholePlates(Messenger):
-    """Run a model on all its rows, whatever its plates' `subsample_size`."""
-
-    def process_message(self, msg: Site) -> None:
-        if msg["type"] == "plate":
-            size = msg["args"][0]
-            msg["args"], msg["value"] = (size, None), jnp.arange(size)
+    data: dict[str, tuple[tuple, Matrix]]  # observed sites that are arguments: which, and its value
 
 
 class _Unscaled(Messenger):
@@ -69,17 +61,12 @@ class _Unscaled(Messenger):
             msg["scale"] = None
 
 
-def whole(model: Callable[..., Any], args: Any, kwargs: Any) -> Program:
-    # The seed serves any `numpyro.param` whose initial value is random.
-    return Program(handlers.seed(WholePlates(model), 0), args, kwargs)
-
-
 def _survey(program: Program) -> Trace:
     """The sites and plates, for their shapes and types alone."""
     found: Trace = {}
 
-    def run(zero: Any) -> None:
-        def neutral(site: Site) -> Any:
+    def run(zero: Array) -> None:
+        def neutral(site: Site) -> Array | None:
             if is_latent(site) and site["value"] is None:
                 return neutral_value(site, zero)
             return None
@@ -128,7 +115,7 @@ def _kind(site: Site) -> str:
         return "continuous"
     support = entry_support(site)
     if support is constraints.boolean:
-        return "sticks" if type(unwrap(site["fn"])) is StickBreakingIBP else "bits"
+        return "sticks" if getattr(unwrap(site["fn"]), "holds_sticks", False) else "bits"
     if not hasattr(support, "lower_bound"):
         raise ValueError(
             f"AutoIBP cannot fit the discrete site {site['name']!r}, whose entries are tied "
@@ -143,7 +130,7 @@ def site_kinds(program: Program) -> dict[str, str]:
     return {name: _kind(site) for name, site in _survey(program).items() if is_latent(site)}
 
 
-def read_layout(model: Callable[..., Any], args: Any, kwargs: Any) -> Layout:
+def read_layout(model: Model, args: Args, kwargs: Kwargs) -> Layout:
     """This works under `jit` too: the layout needs the arguments' shapes, not their values."""
     traced = {path for path, x in jax.tree.leaves_with_path((args, kwargs)) if is_traced(x)}
     args, kwargs = jax.tree.map(
@@ -156,7 +143,7 @@ def read_layout(model: Callable[..., Any], args: Any, kwargs: Any) -> Layout:
     )
 
 
-def _read_layout(model: Callable[..., Any], args: Any, kwargs: Any) -> Layout:
+def _read_layout(model: Model, args: Args, kwargs: Kwargs) -> Layout:
     _check_minibatches(Program(model, args, kwargs))
     program = whole(model, args, kwargs)
     trace, kinds = _survey(program), site_kinds(program)
@@ -175,7 +162,7 @@ def _read_layout(model: Callable[..., Any], args: Any, kwargs: Any) -> Layout:
         )
 
     rows = {size for name in probe.discrete for size in probe.shapes[name].shape[:1]}
-    data = {
+    data: dict[str, tuple[tuple, Matrix]] = {
         name: (path, leaf)
         for path, leaf in jax.tree.leaves_with_path((args, kwargs))
         if rows & set(np.shape(leaf))
@@ -185,7 +172,7 @@ def _read_layout(model: Callable[..., Any], args: Any, kwargs: Any) -> Layout:
     return Layout(kinds, dependents, data)
 
 
-def check_same_rows(layout: Layout, args: Any, kwargs: Any) -> None:
+def check_same_rows(layout: Layout, args: Args, kwargs: Kwargs) -> None:
     """Refuse new observations, to which the old rows' Z would be applied without a word."""
     leaves = dict(jax.tree.leaves_with_path((args, kwargs)))
     for name, (path, old) in layout.data.items():

@@ -7,31 +7,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
-from numpyro_ibp.checks import is_traced
+from numpyro_ibp.core.checks import is_traced
 from numpyro_ibp.distributions.supports import StickLogitsTransform
-from numpyro_ibp.infer.families import NotTunable
-from numpyro_ibp.infer.program import (
-    Program,
-    Site,
-    Trace,
-    Values,
-    entry_support,
-    log_prob,
-    unconstrain,
-    unwrap,
-)
+from numpyro_ibp.families.base import NotTunable
 from numpyro_ibp.infer.reparam_sites import weights_near
-from numpyro_ibp.infer.starts import checked_values
-from numpyro_ibp.infer.tunable import tuned_plan
-from numpyro_ibp.infer.warm_start import matrix_sites, warm_start
+from numpyro_ibp.plans.starts import checked_values
+from numpyro_ibp.plans.tunable import tuned_plan
+from numpyro_ibp.plans.warm_start import warm_start
+from numpyro_ibp.tracing import sites
+from numpyro_ibp.tracing.program import Program, Site, Trace, Values
 
-_LEAST_LEVELS = 16
+_LEAST_LEVELS = 16  # for a count whose prior has no moments to go by
 
 
 def _num_levels(site: Site) -> int:
     """How many values the guide allows. An unbounded count is cut off far above its prior."""
-    support, fn = entry_support(site), site["fn"]
+    support, fn = sites.entry_support(site), site["fn"]
     if hasattr(support, "upper_bound"):
         top = support.upper_bound
     else:
@@ -54,7 +47,11 @@ def _odds(site: Site, kind: str, known: bool) -> Array:
     confidence = known * (math.log(max(np.shape(value), default=1)) + 5)
     if kind != "levels":
         return confidence * (2.0 * value - 1)
-    low, count, fn = entry_support(site).lower_bound, _num_levels(site), unwrap(site["fn"])
+    low, count, fn = (
+        sites.entry_support(site).lower_bound,
+        _num_levels(site),
+        sites.unwrap(site["fn"]),
+    )
     if known or fn.event_shape:
         return confidence * jax.nn.one_hot(value - low, count)
     # Even odds on far-fetched counts would give first gradients so large that Adam stalls.
@@ -86,7 +83,7 @@ def parameters_at(
         if kind == "sticks":
             loc = StickLogitsTransform().inv(weights_near(site["value"]))
         elif kind == "continuous":
-            loc = jnp.asarray(unconstrain(site), float)
+            loc = jnp.asarray(sites.unconstrain(site), float)
         else:
             continue
         parameters[name] |= {"loc": loc, "scale": jnp.full_like(loc, scale)}
@@ -94,13 +91,17 @@ def parameters_at(
 
 
 def initial_parameters(
-    key: Array, program: Program, kinds: Mapping[str, str], given: Values, scale: float
+    key: Array,
+    program: Program,
+    kinds: Mapping[str, str],
+    given: Mapping[str, ArrayLike],
+    scale: float,
 ) -> dict[str, Values]:
     @jax.jit
     def search(key: Array, given: Values) -> tuple[Values, Array]:
         values = _start(key, program, given)
-        observed = (site for site in program.trace(values).values() if site.get("is_observed"))
-        return values, sum(map(log_prob, observed), jnp.zeros(()))
+        observed = sites.observed_sites(program.trace(values)).values()
+        return values, sum(map(sites.log_prob, observed), jnp.zeros(()))
 
     values, likelihood = search(key, checked_values(program, given))
     if not is_traced(likelihood) and not np.isfinite(likelihood):
@@ -111,5 +112,5 @@ def initial_parameters(
         )
     trace = program.trace(values)
     # An empty matrix is a trap: no feature is learned until some row holds it.
-    found = [k for k in matrix_sites(trace) if is_traced(values[k]) or values[k].any()]
+    found = [k for k in sites.matrix_sites(trace) if is_traced(values[k]) or values[k].any()]
     return parameters_at(trace, kinds, [*given, *found], scale)

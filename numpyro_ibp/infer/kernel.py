@@ -1,7 +1,7 @@
 """`IBPGibbs`, the NumPyro kernel."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,18 +11,15 @@ from jax import Array
 from numpyro.infer import HMC, NUTS
 from numpyro.infer.mcmc import MCMCKernel
 
-from numpyro_ibp.checks import is_traced
-from numpyro_ibp.infer.analysis import analyse
-from numpyro_ibp.infer.families import NotTunable
-from numpyro_ibp.infer.general import GeneralPlan
-from numpyro_ibp.infer.program import Program, Values, full_precision
-from numpyro_ibp.infer.starts import checked_values
-from numpyro_ibp.infer.state import IBPGibbsState
-from numpyro_ibp.infer.tunable import tuned_plan
-from numpyro_ibp.infer.tuned import TunedPlan
-
-Model = Callable[..., Any]
-Kwargs = Mapping[str, Any] | None
+from numpyro_ibp.core.checks import is_traced
+from numpyro_ibp.families.base import NotTunable
+from numpyro_ibp.plans.general import GeneralPlan
+from numpyro_ibp.plans.starts import checked_values
+from numpyro_ibp.plans.state import IBPGibbsState
+from numpyro_ibp.plans.tunable import tuned_plan
+from numpyro_ibp.plans.tuned import TunedPlan
+from numpyro_ibp.tracing.program import Args, Kwargs, Model, Program, Values, full_precision
+from numpyro_ibp.tracing.structure import analyse
 
 
 class Plan(NamedTuple):
@@ -35,7 +32,7 @@ class Plan(NamedTuple):
         return f"{self.name}: {self.reason}"
 
 
-def _typed(key: Array) -> Array:
+def typed_key(key: Array) -> Array:
     return key if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(key)
 
 
@@ -46,6 +43,10 @@ class IBPGibbs(MCMCKernel):
         which then samples its continuous sites wherever the tuned plan does not apply.
     :param search: start from the result of a search for the features. Sites in `init_params`
         keep their values either way.
+
+    >>> from numpyro_ibp import models
+    >>> IBPGibbs(models.gaussian).explain(np.eye(3)).name
+    'tuned'
     """
 
     sample_field = "z"
@@ -69,7 +70,7 @@ class IBPGibbs(MCMCKernel):
         self._sample_fn: Callable[[IBPGibbsState, Program], IBPGibbsState] | None = None
         self._prepared: tuple[Program, int, Callable[..., IBPGibbsState]] | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return self.__dict__ | {"_sample_fn": None, "_prepared": None}
 
     @property
@@ -114,14 +115,14 @@ class IBPGibbs(MCMCKernel):
         self,
         rng_key: Array,
         num_warmup: int,
-        init_params: Any,
-        model_args: tuple[Any, ...],
-        model_kwargs: Kwargs,
+        init_params: Values | None,
+        model_args: Args,
+        model_kwargs: Kwargs | None,
     ) -> IBPGibbsState:
         program = Program(self.model, model_args, {} if model_kwargs is None else model_kwargs)
-        start, key = self._starter(program, num_warmup), _typed(rng_key)
+        start, key = self._starter(program, num_warmup), typed_key(rng_key)
 
-        def chain(key: Array, given: Any) -> IBPGibbsState:
+        def chain(key: Array, given: Values | None) -> IBPGibbsState:
             state = start(key, checked_values(program, given))
             if not is_traced(state) and not np.isfinite(state.log_density):
                 raise ValueError(
@@ -139,14 +140,14 @@ class IBPGibbs(MCMCKernel):
 
     @full_precision()
     def sample(
-        self, state: IBPGibbsState, model_args: tuple[Any, ...], model_kwargs: Kwargs
+        self, state: IBPGibbsState, model_args: Args, model_kwargs: Kwargs | None
     ) -> IBPGibbsState:
         advance, program = self._sample_fn, Program(self.model, model_args, model_kwargs or {})
         if advance is None:
             raise RuntimeError("Call init before sample.")
 
         def step(state: IBPGibbsState) -> IBPGibbsState:
-            new = advance(state._replace(rng_key=_typed(state.rng_key)), program)
+            new = advance(state._replace(rng_key=typed_key(state.rng_key)), program)
             # `MCMC` may swap in a key of the older, untyped kind, and needs the same kind back.
             if state.rng_key.dtype != new.rng_key.dtype:
                 new = new._replace(rng_key=jax.random.key_data(new.rng_key))
@@ -155,7 +156,7 @@ class IBPGibbs(MCMCKernel):
         return jax.vmap(step)(state) if jnp.ndim(state.num_features) else step(state)
 
     def postprocess_fn(
-        self, model_args: tuple[Any, ...], model_kwargs: Kwargs
+        self, model_args: Args, model_kwargs: Kwargs | None
     ) -> Callable[[Values], Values]:
         program = Program(self.model, model_args, model_kwargs or {})
 
@@ -172,7 +173,7 @@ class IBPGibbs(MCMCKernel):
     # What a block of `numpyro.infer.Gibbs` needs.
 
     def refresh(
-        self, state: IBPGibbsState, model_args: tuple[Any, ...], model_kwargs: Kwargs
+        self, state: IBPGibbsState, model_args: Args, model_kwargs: Kwargs | None
     ) -> IBPGibbsState:
         """Nothing to do: a step carries over no quantity that depends on the other blocks."""
         return state
@@ -184,6 +185,6 @@ class IBPGibbs(MCMCKernel):
         return kernel
 
     def get_constrain_fn(
-        self, model_args: tuple[Any, ...], model_kwargs: Kwargs
+        self, model_args: Args, model_kwargs: Kwargs | None
     ) -> Callable[[Values], Values]:
         return dict

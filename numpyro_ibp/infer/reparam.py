@@ -2,18 +2,19 @@
 
 import contextlib
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from numpyro.distributions import Distribution
 from numpyro.infer.reparam import Reparam
 from numpyro.primitives import apply_stack
 
-from numpyro_ibp.checks import check_between, check_positive
-from numpyro_ibp.infer.program import unwrap
-from numpyro_ibp.infer.reparam_sites import RELAXABLE, ROLES, sample_margins
+from numpyro_ibp.core.checks import check_between, check_positive
+from numpyro_ibp.infer.reparam_sites import ROLES, is_relaxable, sample_margins
+from numpyro_ibp.tracing.program import Values
+from numpyro_ibp.tracing.sites import unwrap
 
 
 class IBPReparam(Reparam):
@@ -24,6 +25,9 @@ class IBPReparam(Reparam):
     model sees them unrounded.
 
     :param temperature: positive. A lower one has less bias, and needs smaller steps.
+
+    >>> IBPReparam.harden(jnp.array([0.03, 0.98])).tolist()
+    [0, 1]
     """
 
     def __init__(self, temperature: float = 0.1) -> None:
@@ -34,10 +38,12 @@ class IBPReparam(Reparam):
             )
         self.temperature = temperature
 
-    def __call__(self, name: str, fn: Distribution, obs: Any) -> tuple[Distribution | None, Any]:
+    def __call__(
+        self, name: str, fn: Distribution, obs: Array | None
+    ) -> tuple[Distribution | None, Array]:
         if obs is not None:
             return fn, obs
-        if type(unwrap(fn)) not in RELAXABLE:
+        if not is_relaxable(unwrap(fn)):
             raise TypeError(
                 "IBPReparam relaxes IBP, StickBreakingIBP, FiniteIBP, BernoulliProcess and "
                 f"Bernoulli, but the site {name!r} is {type(unwrap(fn)).__name__}. Take it out "
@@ -47,34 +53,40 @@ class IBPReparam(Reparam):
         return None, jax.nn.sigmoid(sample_margins(name, fn) / self.temperature)
 
     @staticmethod
-    def harden(draws: Any) -> Any:
+    def harden(draws: Array | Values) -> Array | Values:
         """Round relaxed draws to int32 zeros and ones.
 
         :param draws: the draws of one relaxed site, or a dict of all sites. In a dict, each
             relaxed site is rounded and its stand-ins are dropped, so that the result suits the
             original model.
         """
-        if not isinstance(draws, Mapping):
-            check_between("draws", draws, 0, 1)
-            return (jnp.asarray(draws) > 0.5).astype(jnp.int32)
-        relaxed = [name for name in draws if f"{name}_entries" in draws]
-        if not relaxed:
-            raise ValueError(
-                f"draws has no relaxed site beside its stand-ins, only {list(draws)}. Pass all of "
-                'get_samples(), or one site alone, as in harden(draws["Z"]).'
-            )
-        stand_ins = {f"{name}_{role}" for name in relaxed for role in ROLES}
-        return {
-            name: IBPReparam.harden(value) if name in relaxed else value
-            for name, value in draws.items()
-            if name not in stand_ins
-        }
+        return hardened(dict(draws)) if isinstance(draws, Mapping) else rounded(draws)
+
+
+def hardened(draws: Values) -> Values:
+    relaxed = [name for name in draws if f"{name}_entries" in draws]
+    if not relaxed:
+        raise ValueError(
+            f"draws has no relaxed site beside its stand-ins, only {list(draws)}. Pass all of "
+            'get_samples(), or one site alone, as in harden(draws["Z"]).'
+        )
+    stand_ins = {f"{name}_{role}" for name in relaxed for role in ROLES}
+    return {
+        name: rounded(value) if name in relaxed else value
+        for name, value in draws.items()
+        if name not in stand_ins
+    }
+
+
+def rounded(draws: Array) -> Array:
+    check_between("draws", draws, 0, 1)
+    return (jnp.asarray(draws) > 0.5).astype(jnp.int32)
 
 
 def _refuse_outer_condition(name: str) -> None:
     """`condition` passes over a site once it is deterministic, and says nothing."""
     # NumPyro's `scan` collects the handlers' data with this message. A plate refuses it.
-    found: list[tuple[str, Any]] = []
+    found: list[tuple[str, object]] = []
     kwargs = {"substitute_stack": found, "rng_key": None}
     with contextlib.suppress(NotImplementedError):
         apply_stack({"type": "control_flow", "value": (), "args": (), "kwargs": kwargs})

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,22 +12,23 @@ from jax import Array
 from numpyro.distributions import Distribution, constraints
 
 from numpyro_ibp.approximate import relaxation
-from numpyro_ibp.distributions import (
-    IBP,
-    BernoulliProcess,
-    BetaProcess,
-    FiniteIBP,
-    StickBreaking,
-    StickBreakingIBP,
-)
+from numpyro_ibp.core.axes import Shape
+from numpyro_ibp.distributions import BinaryMatrix
 from numpyro_ibp.distributions.arguments import check_key
-from numpyro_ibp.infer.program import Values, unwrap
+from numpyro_ibp.distributions.bernoulli_process import finite_logits
 from numpyro_ibp.process.moments import feature_rate
+from numpyro_ibp.tracing.program import Values
+from numpyro_ibp.tracing.sites import unwrap
 
+_Function = Callable[..., Array]
 ROLES = ("entries", "weights", "gates", "vacancy")
-BERNOULLI = (dist.BernoulliProbs, dist.BernoulliLogits)
-# Exact types: a subclass may have another density.
-RELAXABLE = (IBP, FiniteIBP, StickBreakingIBP, BernoulliProcess, *BERNOULLI)
+_BERNOULLI = (dist.BernoulliProbs, dist.BernoulliLogits)  # exact types, unlike their subclasses
+
+
+def is_relaxable(fn: Distribution) -> bool:
+    if isinstance(fn, BinaryMatrix):
+        return fn.is_infinite or fn.weights_law() is not None
+    return type(fn) in _BERNOULLI
 
 
 class _Law(Distribution):
@@ -38,84 +38,54 @@ class _Law(Distribution):
     pytree_aux_fields = ("density", "draw")
 
     def __init__(
-        self,
-        density: Callable[..., Array],
-        draw: Callable[..., Array],
-        parameters: tuple[Array, ...],
-        batch_shape: tuple[int, ...],
-        event_shape: tuple[int, ...],
+        self, density: _Function, draw: _Function, parameters: tuple, batch: Shape, event: Shape
     ) -> None:
         self.density, self.draw, self.parameters = density, draw, parameters
-        super().__init__(batch_shape, event_shape)
+        super().__init__(batch, event)
 
     @property
-    def support(self) -> Any:
+    def support(self) -> constraints.Constraint:
         return constraints.independent(constraints.real, self.event_dim)
 
     def sample(self, key: Array | None, sample_shape: tuple[int, ...] = ()) -> Array:
         return self.draw(check_key(key), self.shape(sample_shape), *self.parameters)
 
-    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
+    def log_prob(self, value: Array) -> Array:
         return self.density(value, *self.parameters)
-
-
-def finite_logits(fn: Distribution) -> Array:
-    """The logits of `Bernoulli` or `BernoulliProcess`, with finite values and gradients."""
-    if isinstance(fn, dist.BernoulliLogits) or (isinstance(fn, BernoulliProcess) and fn._as_logits):
-        return jnp.clip(jnp.asarray(fn.logits, float), -1e30, 1e30)
-    probs = jnp.asarray(fn.probs, float)
-    limits = jnp.finfo(probs.dtype)
-    probs = jnp.clip(probs, limits.tiny**0.5, 1 - limits.epsneg)
-    return jnp.log(probs) - jnp.log1p(-probs)
 
 
 def sample_margins(name: str, fn: Distribution) -> Array:
     """Declare the sites. Returns a real array that is positive with the law of `fn`'s ones."""
     base, shape = unwrap(fn), fn.shape()
 
-    def sample(role: str, law: Distribution) -> Any:
+    def sample(role: str, law: Distribution) -> Array:
         # The site's own batch axes must meet the same plates as before.
         law = law.to_event(len(law.batch_shape) - len(fn.batch_shape))
         return numpyro.sample(f"{name}_{role}", law)
-
-    def batched(*parameters: Any) -> list[Array]:
-        return [jnp.broadcast_to(jnp.asarray(each, float), shape[:-2]) for each in parameters]
 
     def about(weights: Array, num_rows: int) -> Array:
         centre, shift = relaxation.split_weights(weights, num_rows)
         return sample("entries", dist.Logistic(jnp.broadcast_to(centre, shape), 1.0)) + shift
 
-    if isinstance(base, BERNOULLI):
-        return about(finite_logits(base), max(shape, default=1))
-    rows, slots = base.event_shape
-    if isinstance(base, IBP):
-        alpha, beta, discount = batched(base.alpha, base.beta, base.discount)
-        return _gated(sample, alpha, beta, discount, rows, slots)
-    if isinstance(base, FiniteIBP):
-        alpha, beta = batched(base.alpha, base.beta)
-        weights = sample("weights", BetaProcess(alpha, beta, truncation=slots, as_logits=True))
-    elif isinstance(base, StickBreakingIBP):
-        (alpha,) = batched(base.alpha)
-        weights = sample("weights", StickBreaking(alpha, truncation=slots, as_logits=True))
-    else:
-        weights = finite_logits(base)
-    return about(weights[..., None, :], rows)
+    if not isinstance(base, BinaryMatrix):
+        as_logits = isinstance(base, dist.BernoulliLogits)
+        logits = finite_logits(base.logits if as_logits else base.probs, as_logits)
+        return about(logits, max(shape, default=1))
+    if (weights := base.weights_law()) is None:
+        process = (jnp.broadcast_to(jnp.asarray(x, float), shape[:-2]) for x in base.buffet() or ())
+        return _gated(sample, tuple(process), *base.event_shape)
+    if isinstance(weights, Distribution):
+        weights = sample("weights", weights.expand(shape[:-2]))
+    return about(weights[..., None, :], base.num_rows)
 
 
 def _gated(
-    sample: Callable[[str, Distribution], Array],
-    alpha: Array,
-    beta: Array,
-    discount: Array,
-    rows: int,
-    slots: int,
+    sample: Callable[[str, Distribution], Array], process: tuple[Array, ...], rows: int, slots: int
 ) -> Array:
-    def law(density: Any, draw: Any, parameters: Any, event: Any, **sizes: int) -> _Law:
-        return _Law(
-            partial(density, **sizes), partial(draw, **sizes), parameters, alpha.shape, event
-        )
+    def law(density: _Function, draw: _Function, given: tuple, event: Shape, **sizes: int) -> _Law:
+        return _Law(partial(density, **sizes), partial(draw, **sizes), given, alpha.shape, event)
 
-    r, rate = relaxation, feature_rate(rows, alpha, beta, discount)
+    r, rate, (alpha, beta, discount) = relaxation, feature_rate(rows, *process), process
     vacancy = sample(
         "vacancy", law(r.vacancy_log_prob, r.draw_vacancy, (rate,), (), truncation=slots)
     )
@@ -137,26 +107,26 @@ def weights_near(Z: Array) -> Array:
     return jax.scipy.special.logit(shares) - 0.01 * np.arange(slots) - 0.3 * empty
 
 
-def values_for(key: Array, name: str, fn: Distribution, Z: Array, temperature: float) -> Values:
+def values_for(key: Array, name: str, fn: BinaryMatrix, Z: Array, temperature: float) -> Values:
     """Typical values of the sites of one matrix distribution, at which it relaxes to nearly Z."""
     rows, slots = Z.shape
     used, clear = Z.any(0), 6 * temperature
-    values = {}
-    if isinstance(fn, IBP):
+    values, law = {}, fn.weights_law()
+    if law is None:
         # Behind a closed gate lies a feature too. The first row stands in as its holder.
         Z = Z.at[0].set(Z[0] | ~used)
         weights = jax.scipy.special.logit(Z.sum(0) / (rows + 1))
         values["vacancy"] = jnp.log(slots - used.sum() + 1.0)
         values["gates"] = jnp.where(used, 1, -1) * (1 + 2 * clear)
     else:
-        weights = finite_logits(fn) if isinstance(fn, BernoulliProcess) else weights_near(Z)
-    if not isinstance(fn, BernoulliProcess):
+        weights = law if isinstance(law, Array) else weights_near(Z)
+    if not isinstance(law, Array):
         values["weights"] = weights
     sign = 2 * Z - 1
     log_tail = jax.nn.log_sigmoid(sign * weights) - jax.random.exponential(key, Z.shape) - 1e-6
     distance = sign * weights - log_tail + jnp.log(-jnp.expm1(log_tail))
     margins = sign * jnp.maximum(distance, clear)
-    if isinstance(fn, IBP):
+    if law is None:
         values["entries"] = relaxation.lower(margins)
     else:
         values["entries"] = margins - relaxation.split_weights(weights, rows)[1]

@@ -1,50 +1,43 @@
 """`SliceSampler` for any model, and its form for the Gaussian template."""
 
 import copy
+from collections import namedtuple
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import cast
 
 import jax.numpy as jnp
 from jax import Array
 from numpyro.infer import HMC
 
-from numpyro_ibp import rng
+from numpyro_ibp.core import rng
+from numpyro_ibp.core.axes import Pair, Seed
+from numpyro_ibp.core.parts import Parts
+from numpyro_ibp.core.shard import Shard
 from numpyro_ibp.distributions import IBP
-from numpyro_ibp.infer.analysis import DiscreteSite, Structure, analyse
-from numpyro_ibp.infer.collapsed import prior_of
-from numpyro_ibp.infer.families.base import Conditions, law_of
-from numpyro_ibp.infer.families.gaussian import Gaussian, factors_of, scales_of, state_of
-from numpyro_ibp.infer.general import GeneralPlan
+from numpyro_ibp.families.base import Conditions, Sweep, law_of
+from numpyro_ibp.families.gaussian import Gaussian, Prepared
 from numpyro_ibp.infer.kernel import IBPGibbs
-from numpyro_ibp.infer.program import Program, Values
-from numpyro_ibp.infer.state import IBPGibbsState
-from numpyro_ibp.infer.terms import all_terms, row_terms
-from numpyro_ibp.infer.tuned import Spreader, TunedPlan, in_one_piece
 from numpyro_ibp.likelihoods import gaussian
 from numpyro_ibp.likelihoods.cells import dot
+from numpyro_ibp.plans.general import GeneralPlan
+from numpyro_ibp.plans.state import IBPGibbsState
+from numpyro_ibp.plans.tuned import OnShards, TunedPlan, in_one_piece
+from numpyro_ibp.process.odds import SlotOdds
 from numpyro_ibp.samplers import discrete, slice_sampler, slots
-from numpyro_ibp.samplers.slots import SlotOdds
-from numpyro_ibp.shard import Shard
+from numpyro_ibp.tracing.program import Program, Values
+from numpyro_ibp.tracing.structure import DiscreteSite, Structure, analyse
+from numpyro_ibp.tracing.terms import all_terms, row_terms
 
-
-class SliceState(NamedTuple):
-    """The fields of `IBPGibbsState`, and one more."""
-
-    z: dict[str, Array]
-    rng_key: Array
-    auxiliary: Any
-    num_features: Array
-    log_density: Array
-    log_likelihood: Array
-    flip_rate: Array
-    tail_mass: Array
-    diverging: Array
-    accept_prob: Array
-    overflow: Array  # whether the slice needed more slots than there are, so that Z stayed put
+# The fields of `IBPGibbsState`, and whether the slice needed more slots than there are.
+SliceState = namedtuple("SliceState", [*IBPGibbsState._fields, "overflow"])  # type: ignore[misc]
 
 
 def _process(fn: IBP) -> slice_sampler.Process:
-    return slice_sampler.Process(fn.num_rows, fn.alpha, fn.beta, fn.discount)
+    return slice_sampler.Process(fn.num_rows, *fn.buffet())
+
+
+def _with_overflow(state: IBPGibbsState, overflow: Array | bool) -> IBPGibbsState:
+    return cast(IBPGibbsState, SliceState._make([*state, jnp.asarray(overflow)]))
 
 
 def _sweep(
@@ -74,10 +67,12 @@ class _Plan(GeneralPlan):
         others = tuple(site for site in structure.discrete if site not in sliced)
         self._rest._structure = structure._replace(discrete=others)
 
-    def init(self, *args: Any, **kwargs: Any) -> Any:
-        return SliceState(**super().init(*args, **kwargs)._asdict(), overflow=jnp.array(False))
+    def init(
+        self, key: Array, num_warmup: int, program: Program, given: Values, search: bool
+    ) -> IBPGibbsState:
+        return _with_overflow(super().init(key, num_warmup, program, given, search), False)
 
-    def step(self, state: Any, program: Program) -> Any:
+    def step(self, state: IBPGibbsState, program: Program) -> IBPGibbsState:
         key, seed = rng.split(state.rng_key)
         values, overflow = dict(state.z), jnp.array(False)
         for i, site in enumerate(self._sliced):
@@ -86,7 +81,7 @@ class _Plan(GeneralPlan):
         new = GeneralPlan.step(self._rest, state._replace(z=values, rng_key=key), program)
         flips = [(new.z[name] != state.z[name]).ravel() for name in self._structure.matrices]
         new = new._replace(flip_rate=jnp.concatenate(flips).mean(dtype=float))
-        return SliceState(**new._asdict(), overflow=overflow)
+        return _with_overflow(new, overflow)
 
 
 class SliceSampler(IBPGibbs):
@@ -99,13 +94,18 @@ class SliceSampler(IBPGibbs):
     :param model: a NumPyro model with an `IBP` site, or a `NUTS` or `HMC` kernel on one, which
         then samples its continuous sites.
     :param search: start from the result of a search for the features.
+
+    >>> from numpyro_ibp import models
+    >>> SliceSampler(models.gaussian).explain(jnp.eye(3), truncation=2).name
+    'slice'
     """
 
     default_fields = ("z", "diverging", "overflow")  # type: ignore[assignment]
 
     def _choose(self, program: Program) -> _Plan:
         structure = analyse(program)
-        sliced = [s for s in structure.discrete if s.counted and prior_of(program, s.name) is IBP]
+        counted = [site for site in structure.discrete if site.counted]
+        sliced = program.read(lambda trace: [s for s in counted if trace[s.name]["fn"].is_infinite])
         if not sliced:
             raise ValueError(
                 "SliceSampler needs a latent IBP site that is not batched, masked or scaled. The "
@@ -114,18 +114,18 @@ class SliceSampler(IBPGibbs):
             )
         return _Plan(structure, self._inner, sliced)
 
-    def get_diagnostics_str(self, state: Any) -> str:
-        return super().get_diagnostics_str(state) + ", too few slots" * bool(state.overflow)
+    def get_diagnostics_str(self, state: IBPGibbsState) -> str:
+        return super().get_diagnostics_str(state) + ", too few slots" * bool(state[-1])
 
 
 class _FeaturesOnly(Gaussian):
-    def sweep(
-        self, seed: Array, data: Any, state: Values, counts: Array, given: Conditions
-    ) -> tuple[Values, Array, Any]:
-        plain, scales = data.data, scales_of(data.data, given)
-        new = gaussian.draw_features(seed, plain, factors_of(plain, state), scales, given.shard)
-        state = state_of(plain, state, new)
-        return state, counts, self.summarise(data, state, given.spread, given.shard)
+    def sweep(self, seed: Seed, data: Prepared, parts: Parts[Array], given: Conditions) -> Sweep:
+        old, scales = data.factors(parts), data.scales(given)
+        parts = data.parts(parts, gaussian.draw_features(seed, data.data, old, scales, given.shard))
+        return parts, given.counts, self.summarise(data, parts, given)
+
+
+_FEATURES_ONLY = _FeaturesOnly()
 
 
 @dataclass(frozen=True)
@@ -136,21 +136,18 @@ class _GaussianPlan(TunedPlan):
         self,
         state: IBPGibbsState,
         program: Program,
-        data: Any = None,
-        spreader: Spreader = in_one_piece,
+        data: object = None,
+        on_shards: OnShards = in_one_piece,
     ) -> IBPGibbsState:
-        key, seed = rng.split(state.rng_key)
-        seeds = rng.stream(seed)
-        roles, trace = self.roles, program.trace(state.z)
-        plain = (self.family.prepare(self._inputs(trace)) if data is None else data).data
-        old = factors_of(plain, self._parts(state.z))
-        counts, noise = old.Z.sum(0), self._spread(trace)
-        A = jnp.where(
-            counts[:, None] > 0, old.A, law_of(trace[roles.A]).draw(next(seeds), old.A.shape)
-        )
+        (key, seed), roles, trace = rng.split(state.rng_key), self.roles, program.trace(state.z)
+        prepared = data if isinstance(data, Prepared) else self.family.prepare(self.observed(trace))
+        plain, old, seeds = prepared.data, prepared.factors(self.parts(state.z)), rng.stream(seed)
+        counts, noise = old.Z.sum(0), self.dispersion(trace)
+        fresh = law_of(trace[roles.A]).draw(next(seeds), old.A.shape)
+        A = jnp.where(counts[:, None] > 0, old.A, fresh)
         seen = jnp.ones((1, A.shape[1])) if plain.observed is None else plain.observed
 
-        def update(seed: Array, carry: Any, k: Array, odds: SlotOdds) -> tuple[Any, Array]:
+        def update(seed: Array, carry: Pair, k: Array, odds: SlotOdds) -> tuple[Pair, Array]:
             (Z, R), z = carry, carry[0][:, k]
             gains = (dot(R, A[k]) + (z - 0.5) * dot(seen, A[k] ** 2)) / noise**2
             new, count = slots.redraw(
@@ -161,9 +158,9 @@ class _GaussianPlan(TunedPlan):
         start, process = (old.Z, gaussian.residual(plain, old)), _process(trace[roles.Z]["fn"])
         (Z, _), overflow = slice_sampler.step(next(seeds), process, counts, start, update)
         values = state.z | {roles.Z: Z.astype(state.z[roles.Z].dtype), roles.A: A}
-        new = super().step(state._replace(z=values, rng_key=key), program, data, spreader)
+        new = super().step(state._replace(z=values, rng_key=key), program, data, on_shards)
         return new._replace(tail_mass=jnp.maximum(new.tail_mass, overflow))
 
 
 def variant(plan: TunedPlan) -> TunedPlan:
-    return _GaussianPlan(_FeaturesOnly(), plan.roles, plan.sliced)
+    return _GaussianPlan(_FEATURES_ONLY, plan.X, plan.roles, plan.sliced, plan.transposed)

@@ -18,7 +18,7 @@ from jaxtyping import Float, Shaped
 from numpy.typing import DTypeLike
 from scipy import sparse
 
-from numpyro_ibp.axes import Operand
+from numpyro_ibp.core.axes import Operand
 
 # The default precision on recent GPUs keeps ten bits, which is too few for differences of products.
 dot = partial(jnp.matmul, precision=lax.Precision.HIGHEST)

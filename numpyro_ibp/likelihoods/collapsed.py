@@ -16,9 +16,9 @@ from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Float
 
-from numpyro_ibp import rng
-from numpyro_ibp.axes import ByCell, ByColumn, ByEntry, BySlot, Features, Numbers, Pair, Seed
-from numpyro_ibp.checks import is_traced
+from numpyro_ibp.core import rng
+from numpyro_ibp.core.axes import ByCell, ByColumn, ByEntry, BySlot, Features, Numbers, Pair, Seed
+from numpyro_ibp.core.checks import is_traced
 from numpyro_ibp.likelihoods.cells import dot
 from numpyro_ibp.likelihoods.gaussian import Grams, Scales, inverse_root
 

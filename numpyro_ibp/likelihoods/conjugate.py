@@ -6,8 +6,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from numpyro_ibp import rng
-from numpyro_ibp.axes import AnyArray, Arrays, Seed, Shape
+from numpyro_ibp.core import rng
+from numpyro_ibp.core.axes import AnyArray, Arrays, Seed, Shape
 
 
 class Normal(NamedTuple):

@@ -12,10 +12,20 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from numpyro_ibp import rng
-from numpyro_ibp.axes import ByCell, ByColumn, ByEntry, ByRow, BySlot, Features, Num, Scalar, Seed
+from numpyro_ibp.core import rng
+from numpyro_ibp.core.axes import (
+    ByCell,
+    ByColumn,
+    ByEntry,
+    ByRow,
+    BySlot,
+    Features,
+    Num,
+    Scalar,
+    Seed,
+)
+from numpyro_ibp.core.shard import Shard
 from numpyro_ibp.likelihoods.cells import dot
-from numpyro_ibp.shard import Shard
 
 Grams = Float[Array, "*#batch slots slots"]
 _GRAM_ENTRIES = 2**22  # held at once when each column has its own: 16 MB in float32

@@ -15,8 +15,8 @@ from jax import Array
 from jaxtyping import Float
 from scipy import sparse
 
-from numpyro_ibp.axes import ByRow, Features, Matrix, Numbers, Operand, Pair
-from numpyro_ibp.checks import is_traced
+from numpyro_ibp.core.axes import ByRow, Features, Matrix, Numbers, Operand, Pair
+from numpyro_ibp.core.checks import is_traced
 from numpyro_ibp.likelihoods.cells import Cells, DenseCells, Factor, Side, from_dense, from_sparse
 from numpyro_ibp.likelihoods.conjugate import positive
 from numpyro_ibp.process.special import deviance, stirling_error

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from numpyro_ibp.axes import Arrays, Pair, T, U
+from numpyro_ibp.core.axes import Arrays, Pair, T, U
 from numpyro_ibp.likelihoods.cells import Side, dot, masked
 from numpyro_ibp.likelihoods.conjugate import Normal
 

@@ -1,10 +1,34 @@
-"""Templates: ordinary NumPyro models of a matrix `X`, which `fit` runs by name."""
+"""Templates: ordinary NumPyro models of a matrix `X`, which `fit` runs by name.
 
-from numpyro_ibp.models.counts import poisson
-from numpyro_ibp.models.covariance import factor_analysis
-from numpyro_ibp.models.dictionary import sparse_coding
-from numpyro_ibp.models.linear_gaussian import gaussian
-from numpyro_ibp.models.preferences import ratings
-from numpyro_ibp.models.probit import binary
+>>> import numpy as np, numpyro
+>>> from numpyro_ibp import models
+>>> list(numpyro.handlers.trace(numpyro.handlers.seed(models.gaussian, 0)).get_trace(np.eye(3)))
+['alpha', 'Z', 'feature_scale', 'A', 'offset', 'noise_scale', 'X']
+"""
+
+from numpyro_ibp.models.binary import BINARY, binary
+from numpyro_ibp.models.factor_analysis import FACTOR_ANALYSIS, factor_analysis
+from numpyro_ibp.models.gaussian import GAUSSIAN, gaussian
+from numpyro_ibp.models.poisson import POISSON, poisson
+from numpyro_ibp.models.ratings import RATINGS, ratings
+from numpyro_ibp.models.sparse_coding import SPARSE_CODING, sparse_coding
+from numpyro_ibp.models.template import Template
 
 __all__ = ["binary", "factor_analysis", "gaussian", "poisson", "ratings", "sparse_coding"]
+
+TEMPLATES = {
+    x.name: x for x in (BINARY, FACTOR_ANALYSIS, GAUSSIAN, POISSON, RATINGS, SPARSE_CODING)
+}
+
+
+def template_of(model: str | Template) -> Template:
+    if isinstance(model, Template):
+        return model
+    if isinstance(model, str) and model in TEMPLATES:
+        return TEMPLATES[model]
+    raise ValueError(f"model must be one of {list(TEMPLATES)} or a Template, but got {model!r}.")
+
+
+def name_of(template: Template) -> str:
+    """Its name in files and messages, where a user's own must not pass for one of ours."""
+    return template.name if template in TEMPLATES.values() else f"own {template.name}"

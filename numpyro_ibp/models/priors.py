@@ -1,12 +1,14 @@
-"""The templates' `prior` argument: a name, or a function that returns a matrix distribution."""
+"""The priors that the templates share: Z's, by name or as a function, and the features'."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
+from jax.typing import ArrayLike
 
-from numpyro_ibp.checks import check_count
+from numpyro_ibp.core.checks import check_count
 from numpyro_ibp.distributions import IBP, BinaryMatrix, FiniteIBP, StickBreakingIBP
 
 PriorFn = Callable[[int, int], dist.Distribution]
@@ -35,24 +37,41 @@ _NAMED: dict[str, PriorFn] = {
 }
 
 
-def resolve(prior: Prior) -> PriorFn:
-    if isinstance(prior, str) and prior in _NAMED:
-        return _NAMED[prior]
-    if callable(prior) and not isinstance(prior, type | dist.Distribution):
-        return prior
-    raise (ValueError if isinstance(prior, str) else TypeError)(
-        f"prior must be one of {list(_NAMED)}, or a function such as `lambda num_rows, truncation: "
-        f"IBP(2.0, num_rows=num_rows, truncation=truncation)`, but got {prior!r}."
-    )
+@dataclass(frozen=True)
+class Checked:
+    """A `prior` argument as a function, which declares the prior's own sites and gives Z's law."""
+
+    prior: Prior
+
+    def __post_init__(self) -> None:
+        prior = self.prior
+        function = callable(prior) and not isinstance(prior, type | dist.Distribution)
+        if not function and not (isinstance(prior, str) and prior in _NAMED):
+            raise (ValueError if isinstance(prior, str) else TypeError)(
+                f"prior must be one of {list(_NAMED)}, or a function such as `lambda num_rows, "
+                f"truncation: IBP(2.0, num_rows=num_rows, truncation=truncation)`, not {prior!r}."
+            )
+
+    def __call__(self, num_rows: int, truncation: int) -> BinaryMatrix:
+        shape = (num_rows, check_count("truncation", truncation))
+        fn = (_NAMED[self.prior] if isinstance(self.prior, str) else self.prior)(*shape)
+        if not isinstance(fn, BinaryMatrix) or fn.shape() != shape:
+            raise ValueError(
+                "prior(num_rows, truncation) must return an IBP or another BinaryMatrix of shape "
+                f"{shape}, but returned {fn!r}."
+            )
+        return fn
 
 
-def sample_matrix(name: str, prior: Prior, num_rows: int, truncation: int) -> Array:
-    """Declare the prior's own sites, and then the matrix site."""
-    shape = (num_rows, check_count("truncation", truncation))
-    fn = resolve(prior)(*shape)
-    if not isinstance(fn, BinaryMatrix) or fn.shape() != shape:
-        raise ValueError(
-            "prior(num_rows, truncation) must return an IBP, StickBreakingIBP, FiniteIBP or "
-            f"BernoulliProcess of shape {shape}, but returned {fn!r}."
-        )
-    return numpyro.sample(name, fn)
+def sample_matrix(prior: Prior, num_rows: int, truncation: int) -> Array:
+    return numpyro.sample("Z", Checked(prior)(num_rows, truncation))
+
+
+def entries(name: str, law: dist.Distribution, *shape: int) -> Array:
+    """An array of independent entries, as one event."""
+    return numpyro.sample(name, law.expand(shape).to_event(len(shape)))
+
+
+def feature_scale(unit: ArrayLike, name: str = "feature_scale") -> Array:
+    # This prior vanishes fast at zero. Features too faint to see would otherwise fit pure noise.
+    return numpyro.sample(name, dist.InverseGamma(3.0, unit))

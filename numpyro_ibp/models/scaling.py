@@ -1,77 +1,88 @@
 """The location and scale of the data, in which the Gaussian templates' priors are stated."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 from scipy import sparse
 
-from numpyro_ibp.checks import check_positive, is_traced
-from numpyro_ibp.data import check_data
+from numpyro_ibp.core.axes import AnyArray, Matrix
+from numpyro_ibp.core.checks import check_positive, is_traced
+from numpyro_ibp.core.memory import chunks
+from numpyro_ibp.core.shard import Gather
+from numpyro_ibp.data.cells import check_data
+from numpyro_ibp.data.observed import Observed, Units
 from numpyro_ibp.distributions.arguments import as_array
+from numpyro_ibp.families.normal import NOISE_FLOOR
 
-# The least noise, relative to the data's scale, at which float32 still resolves the residuals.
-NOISE_FLOOR = 1e-4
-_CHUNK = 2**20  # cells
+Arguments = dict[
+    str, AnyArray | float
+]  # of a model, which take the place of what it would read off X
+# The matrix that the sampler sees, its units, and the model's arguments for it.
+Scaling = Callable[[Observed, Gather], tuple[Matrix, Units, Arguments]]
+AT_UNIT_SCALE: Arguments = {"location": 0, "scale": 1.0}
+_Pair = tuple[AnyArray, AnyArray]
 
 
 class Moments(NamedTuple):
     """Of each column's observed cells. A column with none has zeros."""
 
-    mean: Any
-    spread: Any
-    count: Any
+    mean: AnyArray
+    std: AnyArray
+    cells: AnyArray
 
 
-def _xp(value: Any) -> Any:
+def _xp(value: object) -> ModuleType:
     return jnp if is_traced(value) else np
 
 
-def _root_mean_square(values: Any, weights: Any) -> Any:
+def _root_mean_square(values: AnyArray, weights: AnyArray) -> AnyArray:
     # Dividing by the largest keeps the squares from overflowing or underflowing.
     xp = _xp(values)
-    largest = abs(values).max(0)
+    largest = xp.abs(values).max(0)
     squares = (weights * (values / xp.where(largest > 0, largest, 1)) ** 2).sum(0)
     return largest * xp.sqrt(squares / xp.maximum(weights.sum(0), 1))
 
 
 def pool(parts: Moments) -> Moments:
     """The moments of a whole, from those of its parts along the first axis."""
-    xp, seen, count = _xp(parts), parts.count > 0, parts.count.sum(0)
+    xp, seen, count = _xp(parts), parts.cells > 0, parts.cells.sum(0)
     # Working from one observed value makes a constant column exactly constant.
     anchor = xp.where(count > 0, xp.where(seen, parts.mean, -xp.inf).max(0), 0)
     gaps = xp.where(seen, parts.mean - anchor, 0)
-    shift = (parts.count * gaps).sum(0) / xp.maximum(count, 1)
-    distances = xp.where(seen, xp.hypot(gaps - shift, parts.spread), 0)
-    return Moments(anchor + shift, _root_mean_square(distances, parts.count), count)
+    shift = (parts.cells * gaps).sum(0) / xp.maximum(count, 1)
+    distances = xp.where(seen, xp.hypot(gaps - shift, parts.std), 0)
+    return Moments(anchor + shift, _root_mean_square(distances, parts.cells), count)
 
 
-def moments(X: Any) -> Moments:
-    xp, rows = _xp(X), max(_CHUNK // X.shape[1], 1)
-    chunks = (xp.asarray(X[i : i + rows], float) for i in range(0, len(X), rows))
-    parts = [pool(Moments(chunk, 0, 1.0 * ~xp.isnan(chunk))) for chunk in chunks]
+def moments(X: Matrix) -> Moments:
+    xp = _xp(X)
+    blocks = (xp.asarray(X[rows], float) for rows in chunks(*X.shape))
+    parts = [pool(Moments(x, np.zeros(()), 1.0 * ~xp.isnan(x))) for x in blocks]
     return pool(Moments(*map(xp.stack, zip(*parts, strict=True))))
 
 
-def location_and_scale(columns: Moments, by_column: bool = False) -> tuple[Any, Any]:
-    """Each column's mean, and the spread about those means: of all cells, or of each column.
+def location_and_scale(columns: Moments, by_column: bool = False) -> _Pair:
+    """Each column's mean, and the deviation about those means: of all cells, or of each column.
 
-    A column with no value or no spread takes after the rest. Constant data has a scale of 1.
+    A column with no value or no deviation takes after the rest. Constant data has a scale of 1.
     """
-    xp, seen = _xp(columns), columns.count > 0
+    xp, seen = _xp(columns), columns.cells > 0
     location = xp.where(seen, columns.mean, (columns.mean / xp.maximum(seen.sum(), 1)).sum())
-    scale = _root_mean_square(columns.spread, columns.count)
+    scale = _root_mean_square(columns.std, columns.cells)
     scale = xp.where(scale > 0, scale, 1)
-    return location, xp.where(columns.spread > 0, columns.spread, scale) if by_column else scale
+    return location, xp.where(columns.std > 0, columns.std, scale) if by_column else scale
 
 
-def sample_of(X: Any) -> Any:
+def sample_of(X: Matrix) -> Matrix:
     """Inference runs a model many times, and some of the rows are enough to set a prior."""
     return X[:: 1 + len(X) // 10_000]
 
 
-def rounding(X: Any, scale: Any) -> Any:
+def rounding(X: Matrix, scale: ArrayLike) -> AnyArray:
     """For each column, the least noise that its finest step allows, as a share of the scale.
 
     With less, the density would give one value on that grid a probability above 1. A column that is
@@ -83,14 +94,16 @@ def rounding(X: Any, scale: Any) -> Any:
     return xp.clip(step / scale / (2 * np.pi) ** 0.5, NOISE_FLOOR, 0.1)
 
 
-def dense(X: Any) -> Any:
+def dense(X: Matrix) -> Matrix:
     """The checked data of a template that needs every cell."""
     X = X.toarray() if sparse.issparse(X) else as_array(X)
     check_data("X", X)
     return X if is_traced(X) else np.asarray(X)
 
 
-def given_or(location: Any, scale: Any, default: Callable[[], tuple[Any, Any]]) -> tuple[Any, Any]:
+def given_or(
+    location: ArrayLike | None, scale: ArrayLike | None, default: Callable[[], _Pair]
+) -> _Pair:
     """A template's `location` and `scale`, with what the user left out taken from the data."""
     if location is None or scale is None:
         found = default()
@@ -100,5 +113,30 @@ def given_or(location: Any, scale: Any, default: Callable[[], tuple[Any, Any]]) 
     return as_array(location), as_array(scale)
 
 
-def units(location: Any, scale: Any, X: Any, by_column: bool = False) -> tuple[Any, Any]:
+def units(
+    location: ArrayLike | None, scale: ArrayLike | None, X: Matrix, by_column: bool = False
+) -> _Pair:
     return given_or(location, scale, lambda: location_and_scale(moments(sample_of(X)), by_column))
+
+
+def standard(
+    observed: Observed, gather: Gather, by_column: bool = False
+) -> tuple[Matrix, Units, Arguments]:
+    columns = pool(Moments(*map(np.stack, zip(*gather(moments(observed.X)), strict=True))))
+    units = Units(*location_and_scale(columns, by_column))
+    return units.remove(observed.X, jnp.result_type(float)), units, {}
+
+
+def with_floor(
+    observed: Observed, gather: Gather, by_column: bool = False
+) -> tuple[Matrix, Units, Arguments]:
+    """`standard`, for a template with a noise scale in each column."""
+    X, units, _ = standard(observed, gather, by_column)
+    floor = np.min(gather(rounding(observed.X, units.scale)), axis=0)
+    return X, units, AT_UNIT_SCALE | {"noise_floor": floor}
+
+
+SCALINGS: dict[str, Scaling] = {
+    "none": lambda observed, _: (observed.X, Units(), {}),
+    "standard": standard,
+}

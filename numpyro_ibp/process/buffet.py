@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from numpyro_ibp.axes import Counts, Matrices, Num, Pair, Shape, Size, Weights
-from numpyro_ibp.checks import check_binary_matrix, check_broadcast, check_count, check_process
+from numpyro_ibp.core.axes import Counts, Matrices, Num, Pair, Shape, Size, Weights
+from numpyro_ibp.core.checks import check_binary_matrix, check_broadcast, check_count, check_process
 from numpyro_ibp.process.density import log_singleton_weight
 from numpyro_ibp.process.special import as_floats
 from numpyro_ibp.process.truncation import choose_truncation
@@ -30,7 +30,9 @@ class BuffetDraw(NamedTuple):
 
 
 @jax.jit
-def _next_row(counts: Counts, num_rows: Size, alpha: Num, beta: Array, discount: Array) -> NextRow:
+def next_row_at(
+    counts: Counts, num_rows: Size, alpha: Num, beta: Array, discount: Array
+) -> NextRow:
     # With no rows yet β may be 0, and every count is.
     total = jnp.where(num_rows > 0, num_rows + beta, 1.0)
     probs = jnp.where(counts > 0, (counts - discount[..., None]) / total[..., None], 0.0)
@@ -50,7 +52,7 @@ def predict_next_row(
     check_process(alpha, beta, discount)
     Z = jnp.asarray(Z)
     parameters = jnp.broadcast_arrays(*as_floats(alpha, beta, discount))
-    probs, rate = _next_row((Z != 0).sum(-2), Z.shape[-2], *parameters)
+    probs, rate = next_row_at((Z != 0).sum(-2), Z.shape[-2], *parameters)
     return NextRow(probs, jnp.broadcast_to(rate, probs.shape[:-1]))
 
 
@@ -84,7 +86,7 @@ def _run(key: Array, num_rows: int, truncation: int, shape: Shape, *process: Arr
     def add_row(state: Pair, earlier_rows: Array) -> tuple[Pair, Counts]:
         counts, before = state
         old_key, new_key = jax.random.split(jax.random.fold_in(key, earlier_rows))
-        probs, rate = _next_row(counts, earlier_rows, *process)
+        probs, rate = next_row_at(counts, earlier_rows, *process)
         after = before + jax.random.poisson(new_key, rate, shape, dtype=jnp.int32)
         new = (slots >= before[..., None]) & (slots < after[..., None])
         row = (jax.random.bernoulli(old_key, probs, mode="high") | new).astype(jnp.int32)

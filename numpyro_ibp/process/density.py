@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 from scipy.special import gammaln
 
-from numpyro_ibp.axes import Counts, Num, Size, Weights
+from numpyro_ibp.core.axes import Counts, Num, Size, Weights
 from numpyro_ibp.process.moments import feature_rate
 from numpyro_ibp.process.special import as_floats, log_rising_ratio
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from numpyro_ibp.axes import Matrices, Num, Pair, Shape, Size, Weights
+from numpyro_ibp.core.axes import Matrices, Num, Pair, Shape, Size, Weights
 from numpyro_ibp.process.moments import feature_rate, num_features_log_probs
 from numpyro_ibp.process.special import as_floats, logit_from_log, never_rising
 

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from numpyro_ibp.axes import Matrices, Num
-from numpyro_ibp.checks import check_binary_matrix, check_process
+from numpyro_ibp.core.axes import Matrices, Num
+from numpyro_ibp.core.checks import check_binary_matrix, check_process
 from numpyro_ibp.process.density import log_feature_weights
 from numpyro_ibp.process.moments import feature_rate
 from numpyro_ibp.process.special import as_floats

@@ -10,8 +10,8 @@ from jax import Array
 from jax.typing import ArrayLike
 from scipy.special import bernoulli
 
-from numpyro_ibp.axes import Num, Size, Weights
-from numpyro_ibp.checks import check_count, check_process
+from numpyro_ibp.core.axes import Num, Size, Weights
+from numpyro_ibp.core.checks import check_count, check_process
 from numpyro_ibp.process.special import SHIFT, as_floats, exprel, logit_from_log, logrel, polynomial
 
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from numpyro_ibp.axes import BySlot, Counts, Num, Pair, Scalar
+from numpyro_ibp.core.axes import BySlot, Counts, Num, Pair, Scalar
 from numpyro_ibp.process.special import as_floats, exprel
 
 # Per standard deviation of a weight that N rows have informed, so that a parabola fits each cell.

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from numpyro_ibp.axes import Num, Numbers, Weights
+from numpyro_ibp.core.axes import Num, Numbers, Weights
 
 # Arguments are moved this far up, where the asymptotic series are good to about 1e-14.
 SHIFT = 8

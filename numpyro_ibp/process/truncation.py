@@ -15,8 +15,8 @@ from jax import Array
 from jax.scipy.special import gammainc
 from jax.typing import ArrayLike
 
-from numpyro_ibp.axes import Num, Size
-from numpyro_ibp.checks import check_count, check_process, is_traced
+from numpyro_ibp.core.axes import Num, Size
+from numpyro_ibp.core.checks import check_count, check_process, is_traced
 from numpyro_ibp.process.moments import feature_rate
 from numpyro_ibp.process.special import as_floats, log_rising_ratio
 

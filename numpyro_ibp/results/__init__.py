@@ -1,1 +1,1 @@
-"""What `fit` returns, and how it is made from the draws."""
+"""The kept draws, what is computed from them, and their files."""

@@ -6,18 +6,34 @@ a feature and its complement fit equally well; centring the rows makes that a ch
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from numpyro_ibp.models.recipe import Form, Gather
-from numpyro_ibp.runs.draws import Chain, Draw
+from numpyro_ibp.core.shard import Gather
+from numpyro_ibp.families.law import Law
+from numpyro_ibp.plans.tuned import TunedPlan
+from numpyro_ibp.results.draws import Chain, Draw
 
 _SAME_IN_A_DRAW = {False: 0.5, True: 0.2}  # single draws are noisy, and more so with weights
-_SAME_ON_AVERAGE = 0.8
-_CERTAIN = 0.9
+_SAME_ON_AVERAGE = 0.8  # above the 0.71 of a feature and its sum with another of its size
+_CERTAIN = 0.9  # of a chain's draws; a rarer feature may be passing, and need not be in all chains
 _SKETCH = 4096  # more rows are folded into this many, which moves a cosine by about 0.02
+
+
+class Form(NamedTuple):
+    """How a draw stands for the data."""
+
+    law: Law
+    complement: bool = False  # whether an offset makes a feature and its complement fit alike
+    transposed: bool = False  # whether the rows of Z are the columns of X
+    columns_hold: bool = False  # whether the columns hold features too, as items do in ratings
+
+    @classmethod
+    def of(cls, plan: TunedPlan) -> "Form":
+        complement = bool(plan.roles.offset and not plan.roles.V and not plan.family.counts)
+        return cls(plan.family, complement, plan.transposed, bool(plan.roles.Y))
 
 
 class Alignment(NamedTuple):
@@ -38,7 +54,7 @@ class _Tracks(NamedTuple):
     def seen(self) -> np.ndarray:
         return np.count_nonzero(self.members, axis=1)
 
-    def take(self, index: Any) -> "_Tracks":
+    def take(self, index: np.ndarray | np.bool_) -> "_Tracks":
         return _Tracks(*(x[index] for x in self))
 
 
@@ -75,7 +91,7 @@ def _follow(draws: dict[int, Draw], count: int, sketch: Callable[[Draw], np.ndar
         tracks = _Tracks(sketch(draw), draw.A.astype(float), members)
         tracks = tracks.take(tracks.rows.any(1))  # what every row holds is part of the offset
         total = (
-            tracks if total is None else _merge(total, tracks, _SAME_IN_A_DRAW["V" in draw.values])
+            tracks if total is None else _merge(total, tracks, _SAME_IN_A_DRAW[draw.V is not None])
         )
         # Passing features would pile up. Keep the most often seen, and among equals the newest.
         keep = np.argsort(total.seen, kind="stable")[-(2 * len(draw.A) + 8) :]
@@ -97,11 +113,11 @@ def _sketcher(rows: int, form: Form, gather: Gather) -> tuple[Callable[[Draw], n
 
     def sketch(draw: Draw) -> np.ndarray:
         if fold is None:
-            held: Any = draw.held()
+            held = draw.held()
         else:
             parts = (slice(first, first + 2**16) for first in range(0, rows, 2**16))
             held = np.concatenate(gather(sum(fold[:, part] @ draw.held(part) for part in parts)))
-        return held.T - form.complement * np.outer(draw.values["counts"] / total, ones)
+        return held.T - form.complement * np.outer(draw.parameters.counts / total, ones)
 
     return sketch, total
 
@@ -111,7 +127,7 @@ def shares(members: np.ndarray, draws: list[Draw], form: Form, rows: int) -> np.
     total = np.zeros(len(members))
     for member, draw in zip(members.T, draws, strict=True):
         has = member != 0
-        share = draw.values["counts"][abs(member[has]) - 1] / rows
+        share = draw.parameters.counts[abs(member[has]) - 1] / rows
         total[has] += np.where(form.complement & (member[has] < 0), 1 - share, share)
     return total / np.maximum(np.count_nonzero(members, axis=1), 1)
 
@@ -145,7 +161,7 @@ def align(chains: list[Chain], form: Form, gather: Gather = lambda value: [value
         members[i] += sign * tracks[c].members[j]
     if form.complement:
         flip, share = share > 0.5, np.minimum(share, 1 - share)
-    elif form.weights != "normal" or draws[0].values["V_prior"][0]:
+    elif form.law.counts or (prior := draws[0].parameters.V_prior) is None or prior[0]:
         flip = np.sign(total.members).sum(1) < 0  # the sign has a meaning
     else:
         # The loadings are what the user reads, and there they run along the rows of Z.

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
 
-from numpyro_ibp.models.scaling import NOISE_FLOOR
+from numpyro_ibp.results.draws import WARN_ABOVE, pressure
 from numpyro_ibp.results.posterior import Posterior
-from numpyro_ibp.runs.exact import WARN_ABOVE, pressure
 
-_MAX_R_HAT = 1.2
+_MAX_R_HAT = 1.2  # the bound of Brooks and Gelman (1998)
 # The density depends on which side of a feature a chain holds, and the others are not the model's.
 _UNJUDGED = ("log_density", "tail_mass", "accept_prob")
 # One lingering feature of a row or two upsets this R-hat. Agreement covers those that matter.
@@ -19,7 +18,8 @@ _COUNT = "num_features"
 @dataclass(frozen=True)
 class Diagnostics:
     """:ivar r_hat: split R-hat of the log likelihood, the feature count and each scalar site.
-    :ivar ess: the effective sample size of each. Both are empty with under four draws a chain.
+    :ivar ess: the effective sample size of each. Both are empty with under four draws a chain,
+        and NaN where they cannot be estimated, as for a count that never changes.
     :ivar agreeing_chains: the best chain, and those that found the same features.
     :ivar problems: what is wrong, in words.
     """
@@ -41,19 +41,29 @@ class Diagnostics:
         return "\n".join([*table, agreement, *(self.problems or ["No problem was found."])])
 
 
-def _mixing(values: np.ndarray) -> tuple[float, float]:
-    if not np.ptp(values):
-        return 1.0, float(values.size)
+def _is_frozen(name: str, values: np.ndarray) -> bool:
+    """Whether some chain never changes a number that is continuous."""
+    return name != _COUNT and values.dtype.kind == "f" and not np.ptp(values, axis=1).all()
+
+
+def _mixing(name: str, values: np.ndarray) -> tuple[float, float]:
+    if _is_frozen(name, values):
+        return np.inf, np.nan
+    if not np.ptp(values := values.astype(float)):
+        return np.nan, np.nan
     with np.errstate(divide="ignore", invalid="ignore"):
         r_hat, ess = float(split_gelman_rubin(values)), float(effective_sample_size(values))
-    # The estimate can go negative on a very short chain.
-    return r_hat if r_hat == r_hat else np.inf, ess if 0 < ess < np.inf else float(values.size)
+    # The estimate can go negative, or without bound, on a very short chain.
+    most = values.size * np.log10(values.size)  # as ArviZ bounds it
+    return r_hat if r_hat == r_hat else np.inf, min(
+        ess, max(most, values.size)
+    ) if ess > 0 else np.nan
 
 
 def diagnose(posterior: Posterior, truncation_argument: str) -> Diagnostics:
     chains, slots, (members, agreeing) = posterior.chains, posterior.truncation, posterior.alignment
-    traces = {k: np.array([c.traces[k] for c in chains], float) for k in chains[0].traces}
-    mixing = {k: _mixing(x) for k, x in traces.items() if k not in _UNJUDGED and x.shape[1] > 3}
+    traces = {k: np.array([c.traces[k] for c in chains]) for k in chains[0].traces}
+    mixing = {k: _mixing(k, x) for k, x in traces.items() if k not in _UNJUDGED and x.shape[1] > 3}
     r_hat, ess = ({name: pair[i] for name, pair in mixing.items()} for i in (0, 1))
 
     problems = []
@@ -68,19 +78,29 @@ def diagnose(posterior: Posterior, truncation_argument: str) -> Diagnostics:
             "The fit has collapsed to no features: the offset and the noise explain all of X. "
             "Either X has no features, or they are too faint, or another model suits it better."
         )
-    spreads = [np.max(draw.values.get("spread", 1)) for draw in posterior.draws]
-    if posterior.form.observation == "normal" and 1 <= np.mean(spreads) / NOISE_FLOOR < 1.5:
+    floor, draws = posterior.form.law.least_dispersion, posterior.draws
+    if (
+        floor
+        and 1 <= np.mean([np.asarray(d.parameters.dispersion).max() for d in draws]) / floor < 1.5
+    ):
         problems.append(
-            f"The noise has collapsed: the features explain X to within {NOISE_FLOOR:g} of its "
-            "spread, which is the least that the model allows. Read noise_scale as an upper bound."
+            f"The noise has collapsed: the features explain X to within {floor:g} of its standard "
+            "deviation, the least that the model allows. Read noise_scale as an upper bound."
         )
+    if frozen := [name for name in mixing if _is_frozen(name, traces[name])]:
+        problems.append(
+            f"A chain is frozen: it never changed {frozen}, so its draws show only where it "
+            "started. Raise num_warmup, or use another start or sampler."
+        )
+    judged = (name for name in r_hat if name not in (_COUNT, *frozen))
+    unmixed = {name: round(r_hat[name], 2) for name in judged if r_hat[name] > _MAX_R_HAT}
     if len(agreeing) < len(chains):
         problems.append(
             f"The chains disagree: {len(chains) - len(agreeing)} of {len(chains)} found other "
             "features than the best one. The features shown are one explanation among several; "
             "predictions use them all. More warm-up may help, unless no one set is best."
         )
-    elif unmixed := {k: round(x, 2) for k, x in r_hat.items() if x > _MAX_R_HAT and k != _COUNT}:
+    elif unmixed:
         problems.append(
             f"The chains have not mixed: R-hat is above {_MAX_R_HAT} for {unmixed}. Raise "
             "num_warmup and num_samples."

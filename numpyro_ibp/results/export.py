@@ -3,13 +3,19 @@
 import importlib
 import math
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from numpyro_ibp.memory import check_memory
+from numpyro_ibp.core.memory import check_memory
+from numpyro_ibp.data.containers import Names
 from numpyro_ibp.results.posterior import Posterior
 
+if TYPE_CHECKING:
+    from xarray import Dataset, DataTree
+
+_Variable = tuple[tuple[str, ...], np.ndarray]  # its dimensions, and its values
 _STATISTICS = {
     "log_density": "lp",
     "log_likelihood": "total_log_likelihood",
@@ -27,7 +33,7 @@ def optional(module: str, extra: str) -> ModuleType:
         ) from cause
 
 
-def _names(index: Any, size: int) -> Any:
+def _names(index: Names, size: int) -> np.ndarray:
     if index is None:
         return np.arange(size)
     return np.array([str(label) for label in index]) if index.nlevels > 1 else index.to_numpy()
@@ -36,27 +42,31 @@ def _names(index: Any, size: int) -> Any:
 def _pointwise(posterior: Posterior, unit: str) -> tuple[tuple[str, ...], np.ndarray, np.ndarray]:
     """The dimensions, each draw's log likelihood, and the data."""
     cells, draws = math.prod(posterior.shape), posterior.draws
-    needed = 40 * cells + 4 * len(draws) * (cells if unit == "cell" else posterior.X.shape[0])
+    needed = 40 * cells + 4 * len(draws) * (
+        cells if unit == "cell" else posterior.observed.X.shape[0]
+    )
     check_memory("The pointwise log likelihood", needed, 'Pass pointwise="row" or None.')
     x = posterior.cells(slice(None))
     seen, jacobian = posterior.like_X(~np.isnan(x)), np.log(posterior.units.scale)
     whole, found = seen.all(), []
     for draw in draws:
-        terms = posterior.observation.log_prob(np.nan_to_num(x), *posterior.at(draw, slice(None)))
+        terms = posterior.form.law.log_prob(np.nan_to_num(x), *posterior.at(draw, slice(None)))
         terms = posterior.like_X(terms) - jacobian
-        terms = (terms * seen).sum(1) if unit == "row" else terms if whole else terms[seen]
+        terms = (
+            np.where(seen, terms, 0).sum(1) if unit == "row" else terms if whole else terms[seen]
+        )
         found.append(terms.astype(np.float32))
     dims = ("row",) if unit == "row" else ("row", "column") if whole else ("cell",)
     return dims, np.stack(found), posterior.in_units(x)
 
 
-def to_arviz(posterior: Posterior, pointwise: str | None) -> Any:
+def to_arviz(posterior: Posterior, pointwise: str | None) -> "DataTree":
     if pointwise not in ("cell", "row", None):
         raise ValueError(f'pointwise must be "cell", "row" or None, but got {pointwise!r}.')
     arviz, xarray = optional("arviz", "arviz"), optional("xarray", "arviz")
     chains, draws, members = posterior.chains, posterior.draws, posterior.alignment.members
-    kept = [int(draw.values["iteration"]) for draw in chains[0].draws]
-    (rows, columns), labels = posterior.X.shape, posterior.labels or (None, None)
+    kept = [draw.iteration for draw in chains[0].draws]
+    (rows, columns), labels = posterior.observed.X.shape, posterior.labels
     coords = {
         "chain": np.arange(len(chains)),
         "draw": np.arange(len(kept)),
@@ -65,11 +75,11 @@ def to_arviz(posterior: Posterior, pointwise: str | None) -> Any:
         "column": _names(labels[1], columns),
     }
 
-    def by_draw(values: Any, *dims: str) -> tuple[tuple[str, ...], np.ndarray]:
+    def by_draw(values: ArrayLike, *dims: str) -> _Variable:
         array = np.asarray(values)
         return ("chain", "draw", *dims), array.reshape(len(chains), len(kept), *array.shape[1:])
 
-    def dataset(variables: dict[str, Any]) -> Any:
+    def dataset(variables: dict[str, _Variable]) -> "Dataset":
         used = {dim for dims, _ in variables.values() for dim in dims}
         return xarray.Dataset(variables, {k: x for k, x in coords.items() if k in used})
 
@@ -81,8 +91,11 @@ def to_arviz(posterior: Posterior, pointwise: str | None) -> Any:
         features = [posterior.features_in(*pair) for pair in zip(members.T, draws, strict=True)]
         sites["features"] = by_draw(features, "feature", "column")
         sites["exists"] = by_draw((members.T != 0).astype(np.int8), "feature")
-    if "spread" in draws[0].values and posterior.form.observation != "poisson":
-        noise = [np.squeeze(draw.values["spread"]) * posterior.units.scale for draw in draws]
+    if draws[0].parameters.dispersion is not None and not posterior.form.law.counts:
+        noise = [
+            np.asarray(draw.parameters.dispersion).squeeze() * posterior.units.scale
+            for draw in draws
+        ]
         sites["noise_scale"] = by_draw(noise, *["column"] * np.ndim(noise[0]))
     statistics = {new: traces[old] for old, new in _STATISTICS.items() if old in traces}
     groups = {"posterior": dataset(sites), "sample_stats": dataset(statistics)}

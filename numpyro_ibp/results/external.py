@@ -4,82 +4,76 @@ A hand-written model does not say which site holds its features. But if the like
 is (Z ⊗ V) A + offset, then a regression of it on Z ⊗ V is exact, and gives A and the offset.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
+from jax import Array
 from numpyro import handlers
 from scipy import sparse
 
-from numpyro_ibp.distributions import GaussianFactors, PoissonFactors
-from numpyro_ibp.distributions.factors import Factors
-from numpyro_ibp.distributions.probit import ProbitFactors
+from numpyro_ibp.core.axes import AnyArray, Matrix
+from numpyro_ibp.data.containers import Labels
+from numpyro_ibp.data.observed import Observed, Units
+from numpyro_ibp.families.base import NotTunable
+from numpyro_ibp.families.law import Description
+from numpyro_ibp.families.stock import UNKNOWN, read_law
 from numpyro_ibp.infer.collapsed import with_features
-from numpyro_ibp.infer.families import NotTunable
-from numpyro_ibp.infer.guide_layout import whole
-from numpyro_ibp.infer.program import Program, Trace, Values, full_precision, unmask
-from numpyro_ibp.infer.reparam import IBPReparam
-from numpyro_ibp.infer.terms import parents
-from numpyro_ibp.infer.tunable import tuned_plan
-from numpyro_ibp.infer.tuned import TunedPlan
-from numpyro_ibp.infer.warm_start import matrix_sites, observed_cells
-from numpyro_ibp.models.recipe import Form, Units
-from numpyro_ibp.results.alignment import align
+from numpyro_ibp.infer.reparam import hardened
+from numpyro_ibp.plans.tunable import tuned_plan
+from numpyro_ibp.plans.tuned import TunedPlan
+from numpyro_ibp.results.alignment import Form, align
+from numpyro_ibp.results.draws import MAX_DRAWS, Chain, Draw, describe, describe_prior, scalars
 from numpyro_ibp.results.posterior import Posterior
-from numpyro_ibp.runs.draws import Chain, Draw, describe, describe_prior, scalars
+from numpyro_ibp.tracing import sites
+from numpyro_ibp.tracing.program import (
+    Args,
+    Kwargs,
+    Model,
+    Program,
+    Trace,
+    Values,
+    full_precision,
+    whole,
+)
+from numpyro_ibp.tracing.sites import unmask
+from numpyro_ibp.tracing.terms import observed_cells, parents
 
-_MAX_DRAWS = 100  # kept for each chain
-# The observation, and which attributes are its predictor and its other parameters.
-_LAWS: dict[type, tuple[str, dict[str, str]]] = {
-    dist.Normal: ("normal", {"predictor": "loc", "spread": "scale"}),
-    dist.StudentT: ("student_t", {"predictor": "loc", "spread": "scale", "df": "df"}),
-    dist.Poisson: ("poisson", {"predictor": "rate"}),
-    dist.BernoulliLogits: ("logistic", {"predictor": "logits"}),
-    GaussianFactors: ("normal", {"spread": "noise_scale"}),
-    PoissonFactors: ("poisson", {"spread": "overdispersion"}),
-    ProbitFactors: ("probit", {}),
-}
+_Found = dict[str, np.ndarray]
 
 
 class _Reader(NamedTuple):
     form: Form
     Z: str
     X: str
+    observed: Observed
     pack: Callable[[Values, int], Draw]
 
 
-def _law(fn: Any) -> tuple[str, dict[str, str]]:
-    found = (each for kind, each in _LAWS.items() if isinstance(fn, kind))
-    return next(found, ("unknown", {"predictor": "loc" if hasattr(fn, "loc") else "mean"}))
+def _kept(X: Matrix, exposure: AnyArray | None = None, offset: AnyArray | None = None) -> Observed:
+    """The data as a fit keeps it: its own copy, with no exposures that are all 1."""
+    X = sparse.csr_array(X, dtype=float, copy=True) if sparse.issparse(X) else np.array(X, float)
+    plain = exposure is None or np.all(exposure == 1)
+    return Observed(X, None if plain else np.ones(X.shape[0]) * np.asarray(exposure), offset)
 
 
 def _tuned_reader(program: Program, plan: TunedPlan, trace: Trace) -> _Reader:
-    roles = plan.roles
-    observation = _law(trace[roles.X]["fn"])[0]
-    form = Form(
-        observation,
-        weights=roles.V and ("gamma" if observation == "poisson" else "normal"),
-        complement=bool(roles.offset and not roles.V and observation != "poisson"),
-        transposed=not roles.Y
-        and (bool(roles.row_offset) or np.ndim(plan.family.spread(trace[roles.X]["fn"])) == 2),
-        ratings=bool(roles.Y),
-    )
     description = jax.jit(lambda values: describe(plan, program.trace(values)))
 
     def pack(values: Values, iteration: int) -> Draw:
-        found = description(values) | {"iteration": iteration}
-        return Draw.pack(values[roles.Z], values.get(roles.V or ""), found)
+        V = values.get(plan.roles.V or "")
+        return Draw.pack(values[plan.roles.Z], V, description(values), iteration)
 
-    return _Reader(form, roles.Z, roles.X, pack)
+    return _Reader(Form.of(plan), plan.roles.Z, plan.X, _kept(*plan.known(trace)), pack)
 
 
-def _regress(held: np.ndarray, predictor: np.ndarray, transposed: bool) -> Values | None:
+def _regress(held: np.ndarray, predictor: np.ndarray, transposed: bool) -> _Found | None:
     """A and an offset for each column of X, if they give the predictor."""
-    found: Values = {"offset": np.zeros(predictor.shape[1])}
+    found = {"offset": np.zeros(predictor.shape[1])}
     size = 1e-4 * (predictor.std() + 1e-2 * abs(predictor).max()) + 1e-30
     if transposed:
         found["row_offset"] = predictor.mean(1)
@@ -103,57 +97,48 @@ def _empirical_prior(values: np.ndarray, gamma: bool) -> np.ndarray:
 
 
 def _regression_reader(program: Program, trace: Trace, last: Values) -> _Reader:
-    names, sources = matrix_sites(trace), parents(program)
-    observed = [k for k, s in trace.items() if s.get("is_observed") and np.ndim(s["value"]) == 2]
+    names, sources = sites.matrix_sites(trace), parents(program)
+    observed = [k for k, s in sites.observed_sites(trace).items() if np.ndim(s["value"]) == 2]
     pairs = [(Z, X) for Z in names for X in observed if Z in sources[X] and last[Z].ndim == 2]
 
     def reader(Z: str, X: str, V: str | None, transposed: bool) -> _Reader | None:
-        observation, fields = _law(unmask(trace[X]["fn"]))
-
         @jax.jit
         def read(values: Values) -> Values:
             trace = program.trace(values)
-            fn, shape = unmask(trace[X]["fn"]), np.shape(trace[X]["value"])
-            found = {k: getattr(fn, name) for k, name in fields.items()}
-            if isinstance(fn, Factors):
-                exposure = jnp.reshape(getattr(fn, "exposure", 1.0), (-1, 1))
-                found["predictor"] = fn.predictor() / exposure
-            cells = {k: jnp.broadcast_to(x, shape) for k, x in found.items() if x is not None}
+            found, shape = read_law(unmask(trace[X]["fn"]))[1], np.shape(trace[X]["value"])
+            cells = {name: jnp.broadcast_to(x, shape) for name, x in found.items()}
             weights = {"V": trace[V]["value"]} if V else {}
             return describe_prior(unmask(trace[Z]["fn"]), values[Z]) | weights | cells
 
-        def unpack(values: Values) -> Values | None:
+        def unpack(values: Values) -> _Found | None:
             found = {name: np.asarray(x, float) for name, x in read(values).items()}
-            predictor, held = found.pop("predictor"), values[Z] * found.get("V", 1.0)
+            predictor, held = found.pop("predictor"), np.asarray(values[Z]) * found.get("V", 1.0)
             factors = _regress(held, predictor.T if transposed else predictor, transposed)
             return factors and found | factors
 
-        rows = np.shape(trace[X]["value"])[transposed]
-        if rows != len(last[Z]) or not (first := unpack(last)):
+        site, fn = trace[X], unmask(trace[X]["fn"])
+        if np.shape(site["value"])[transposed] != len(last[Z]) or not (first := unpack(last)):
             return None
-        by_row = any(np.ptp(first[k], axis=0).any() for k in ("spread", "df") if k in first)
-        counts = observation == "poisson"
-        form = Form(
-            "unknown" if by_row else observation,
-            weights=V and ("gamma" if counts else "normal"),
-            complement=bool(first["offset"].any() and not V and not counts),
-            transposed=transposed,
-        )
+        law, others = read_law(fn)[0], first.keys() & {"dispersion", "df"}
+        known = not any(np.ptp(first[name], axis=0).any() for name in others)  # alike in all rows
+        complement = bool(first["offset"].any() and not V and not law.counts)
 
         def pack(values: Values, iteration: int) -> Draw:
             if not (found := unpack(values)):
                 raise _not_a_factor_model()
-            for name in found.keys() & {"spread", "df"}:
+            for name in others:
                 line = found[name][0]
                 found[name] = (line[:, None] if transposed else line) if np.ptp(line) else line[0]
-            weights, on = found.pop("V", None), values[Z] > 0
-            found["A"] = np.maximum(found["A"], 0) if counts else found["A"]
-            found["A_prior"] = _empirical_prior(found["A"][on.any(0)], counts)
+            weights, on = found.pop("V", None), np.asarray(values[Z]) > 0
+            found["A"] = np.maximum(found["A"], 0) if law.counts else found["A"]
+            found["A_prior"] = _empirical_prior(found["A"][on.any(0)], law.counts)
             if weights is not None:
-                found["V_prior"] = _empirical_prior(weights[on], counts)
-            return Draw.pack(values[Z], weights, found | {"iteration": iteration})
+                found["V_prior"] = _empirical_prior(weights[on], law.counts)
+            return Draw.pack(on, weights, Description(**found), iteration)
 
-        return _Reader(form, Z, X, pack)
+        cells = site["value"] if sparse.issparse(site["value"]) else observed_cells(site, 0)
+        form = Form(law if known else UNKNOWN, complement, transposed)
+        return _Reader(form, Z, X, _kept(cells, getattr(fn, "exposure", None)), pack)
 
     for Z, X in pairs:
         alike = [
@@ -174,11 +159,26 @@ def _not_a_factor_model() -> ValueError:
     )
 
 
+def _own_means(program: Program, X: str, draws: list[Values]) -> np.ndarray | None:
+    """Each cell's mean under the site's own law, if that has one. Its `loc` need not be it."""
+
+    @jax.jit
+    def mean(values: Values) -> Array:
+        site = program.trace(values)[X]
+        return jnp.broadcast_to(unmask(site["fn"]).mean, np.shape(site["value"]))
+
+    try:
+        means = sum(np.asarray(mean(values), float) for values in draws) / np.float64(len(draws))
+    except NotImplementedError:
+        return None
+    return np.asarray(means) if np.isfinite(means).all() else None
+
+
 @full_precision()
-def from_draws(model: Any, draws: Mapping[str, Any], args: tuple, kwargs: dict) -> Posterior:
+def from_draws(model: Model, draws: Values, args: Args, kwargs: Kwargs) -> Posterior:
     """`draws` has the axes (chain, draw, ...)."""
     if any(f"{name}_entries" in draws for name in draws):
-        draws = IBPReparam.harden(draws)
+        draws = hardened(draws)
         while isinstance(model, handlers.reparam):
             model = model.fn
     program = whole(model, args, kwargs)
@@ -192,30 +192,27 @@ def from_draws(model: Any, draws: Mapping[str, Any], args: tuple, kwargs: dict) 
                 f"With these arguments the model has a site {name!r} of shape {like.shape}, of "
                 "which the run has no draws. Pass the arguments of the run."
             )
-    program, draws = with_features(program, {name: np.asarray(draws[name]) for name in shapes})
+    program, draws = with_features(program, jax.device_get({name: draws[name] for name in shapes}))
     num_chains, length = next(iter(draws.values())).shape[:2]
     last = {k: x[0, -1] for k, x in draws.items()}
     trace = program.trace(last)
     try:
-        plan = tuned_plan(program)
-        reader = _tuned_reader(program, plan, trace)
+        reader = _tuned_reader(program, tuned_plan(program), trace)
     except NotTunable:
-        plan, reader = None, _regression_reader(program, trace, last)
+        reader = _regression_reader(program, trace, last)
 
     record = jax.jit(lambda x: jax.lax.map(lambda z: scalars(program.trace(z), reader.Z), x))
-    chains, kept = [], range(length - 1, -1, -math.ceil(length / _MAX_DRAWS))[::-1]
-    for c in range(num_chains):
-        own = {name: x[c] for name, x in draws.items()}
-        packed = [reader.pack({name: x[i] for name, x in own.items()}, i) for i in kept]
-        chains.append(Chain(packed, jax.device_get(record(own))))
+    chains, kept = [], range(length - 1, -1, -math.ceil(length / MAX_DRAWS))[::-1]
+    points = [
+        [{name: x[c, i] for name, x in draws.items()} for i in kept] for c in range(num_chains)
+    ]
+    for c, own in enumerate(points):
+        traces = jax.device_get(record({name: x[c] for name, x in draws.items()}))
+        chains.append(Chain(list(map(reader.pack, own, kept)), traces))
 
-    site, form = trace[reader.X], reader.form
-    if sparse.issparse(site["value"]):
-        X = sparse.csr_array(site["value"], dtype=float, copy=True)
-    else:
-        X = np.array(observed_cells(site, 0))
-        X = X.T if plan and form.transposed else X
-    exposure: Any = np.asarray(getattr(unmask(site["fn"]), "exposure", 1.0), float)
-    exposure = None if (exposure == 1).all() else exposure * np.ones(X.shape[0])
-    rows, slots = last[reader.Z].shape
-    return Posterior(form, X, exposure, Units(), None, chains, align(chains, form), slots, rows)
+    form, (rows, slots), every = reader.form, last[reader.Z].shape, list(itertools.chain(*points))
+    means = _own_means(program, reader.X, every) if form.law is UNKNOWN else None
+    alignment = align(chains, form)
+    return Posterior(
+        form, reader.observed, Units(), Labels(), chains, alignment, slots, rows, means
+    )

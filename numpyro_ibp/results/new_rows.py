@@ -4,17 +4,20 @@ All rows use the same random numbers, so a row's result depends on no other. Eac
 proposal whose density is known, which makes it an unbiased estimate of the row's density.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse, special
 
-from numpyro_ibp.results.observations import Values
-from numpyro_ibp.results.posterior import Posterior, Summary, chunks, spaced
-from numpyro_ibp.results.row_models import CountRows, NormalRows, Rows
+from numpyro_ibp.core.memory import chunks
+from numpyro_ibp.data.observed import Observed
+from numpyro_ibp.families.law import Parameters, Rows
+from numpyro_ibp.results.posterior import Posterior, Summary, spaced
 from numpyro_ibp.search import one_blas_thread
 
-_SCORED_DRAWS = 16
+# docs/results.md has the errors at these lengths.
+_SWEEPS = 50  # of `transform`
+_SCORED_DRAWS, _SCORED_SWEEPS = 16, 8
 
 
 class Explored(NamedTuple):
@@ -51,60 +54,59 @@ def _explore(rows: Rows, probs: np.ndarray, sweeps: int, seed: int) -> Explored:
     return Explored(np.minimum(assignments.T / sweeps, 1), weights.T / sweeps, log_density)
 
 
-def by_rows_of_X(posterior: Posterior, values: Values, held: np.ndarray) -> Values:
-    """A draw's values, as a law for a row of X that is a mixture over slots and nothing else."""
+def by_rows_of_X(posterior: Posterior, given: Parameters, held: np.ndarray) -> Parameters:
+    """A draw's parameters, as a law for a row of X that is only a mixture over slots."""
     if posterior.form.transposed:
-        return values | {
-            "A": held.T,
-            "offset": values.get("row_offset", 0.0) + np.zeros(len(held)),
-            "spread": np.ravel(values["spread"]) if np.ndim(values["spread"]) else values["spread"],
-            "V_prior": np.array([0, np.mean(values["A_prior"][1])]),
-            "next_row": np.ones(held.shape[1]),
-        }
-    if "row_offset" not in values:
-        return values
+        noise = given.dispersion
+        return given._replace(
+            A=held.T,
+            offset=np.zeros(len(held)) if given.row_offset is None else given.row_offset,
+            dispersion=noise if noise is None or not noise.ndim else noise.ravel(),
+            V_prior=np.array([0, np.mean(given.A_prior[1])]),
+            next_row=np.ones(held.shape[1]),
+        )
+    if given.row_offset_prior is None or given.V_prior is None:
+        return given
     # A new person's bias is the weight of a feature that everyone holds.
-    bias = np.full(values["A"].shape[1], values["row_offset_prior"][1] / values["V_prior"][1])
-    return values | {
-        "A": np.vstack([values["A"], bias]),
-        "next_row": np.append(values["next_row"], 1),
-    }
+    bias = np.full(given.A.shape[1], given.row_offset_prior[1] / given.V_prior[1])
+    return given._replace(A=np.vstack([given.A, bias]), next_row=np.append(given.next_row, 1))
 
 
-def _run(posterior: Posterior, values: Values, X: Any, exposure: Any, *schedule: int) -> Explored:
-    form, slots = posterior.form, len(values["A"])
-
-    def model(part: slice) -> Rows:
-        if form.observation == "poisson":
-            return CountRows(X[part], exposure[part], values)
-        if form.observation == "normal":
-            return NormalRows(X[part], values)
-        return Rows(X[part], values, posterior.observation)
-
-    width = X.nnz // max(X.shape[0], 1) if sparse.issparse(X) else X.shape[1]
-    width = 8 * width + (slots**2 if form.observation == "normal" else slots)
+def _run(
+    posterior: Posterior, given: Parameters, new: Observed, sweeps: int, seed: int
+) -> Explored:
+    # A transposed form has every factor in every row, so one sweep is exact.
+    law, slots, sweeps = (
+        posterior.form.law,
+        len(given.A),
+        1 if posterior.form.transposed else sweeps,
+    )
+    count, width = new.X.shape
+    width = 8 * (new.X.nnz // max(count, 1) if sparse.issparse(new.X) else width)
+    width += slots if law.counts else slots**2  # a Gram matrix for each row
     parts = [Explored(np.zeros((0, slots)), np.zeros((0, slots)), np.zeros(0))]
     with one_blas_thread():
-        for part in chunks(X.shape[0], width, 2**22):
-            parts.append(_explore(model(part), values["next_row"].astype(float), *schedule))
+        for part in chunks(count, width, 2**22):
+            rows = law.new_rows(new.take(part), given)
+            parts.append(_explore(rows, given.next_row.astype(float), sweeps, seed))
     return Explored(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def transform(posterior: Posterior, summary: Summary, X: Any, exposure: Any) -> Explored:
-    """Under the aligned features."""
-    values, count = by_rows_of_X(posterior, summary.values, summary.held), len(summary.existence)
-    found = _run(posterior, values, X, exposure, 1 if posterior.form.transposed else 50, 0)
-    return found._replace(
-        assignments=found.assignments[:, :count], weights=found.weights[:, :count]
-    )
+def transform(
+    posterior: Posterior, summary: Summary, new: Observed
+) -> tuple[np.ndarray, np.ndarray]:
+    """The assignments and the weights, under the aligned features."""
+    given, count = by_rows_of_X(posterior, summary.parameters, summary.held), len(summary.existence)
+    found = _run(posterior, given, new, _SWEEPS, 0)
+    return found.assignments[:, :count], found.weights[:, :count]
 
 
-def score(posterior: Posterior, X: Any, exposure: Any) -> np.ndarray:
+def score(posterior: Posterior, new: Observed) -> np.ndarray:
     """Averaged over draws from all chains, in X's units."""
-    transposed, densities = posterior.form.transposed, []
+    X, transposed, densities = new.X, posterior.form.transposed, []
     for seed, draw in enumerate(spaced(posterior.draws, _SCORED_DRAWS)):
-        values = by_rows_of_X(posterior, draw.values, draw.held() if transposed else draw.A)
-        densities.append(_run(posterior, values, X, exposure, 1 if transposed else 8, seed)[2])
+        given = by_rows_of_X(posterior, draw.parameters, draw.held() if transposed else draw.A)
+        densities.append(_run(posterior, given, new, _SCORED_SWEEPS, seed).log_density)
     seen = (
         sparse.csr_array((np.ones(X.nnz), X.indices, X.indptr), X.shape)
         if sparse.issparse(X)

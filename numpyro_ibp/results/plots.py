@@ -1,40 +1,52 @@
 """A fit's pictures. Each draws on the axes that it is given, or on a new figure."""
 
+from __future__ import annotations
+
 import math
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from numpyro_ibp.checks import check_count
+from numpyro_ibp.core.axes import Shape
+from numpyro_ibp.core.checks import check_count
+from numpyro_ibp.data.containers import Names
 from numpyro_ibp.results.export import optional
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.axis import Axis
+
 _BLUE, _RED = "#2166ac", "#b2182b"
-_MAX_TICKS = 30
+_MAX_TICKS = 30  # more labels would overlap
 
 
-def _subplots(*shape: int, **options: Any) -> Any:
-    return optional("matplotlib.pyplot", "plot").subplots(*shape, layout="constrained", **options)[
-        1
-    ]
+def _subplots(*shape: int, **options: object) -> np.ndarray:
+    pyplot = optional("matplotlib.pyplot", "plot")
+    return pyplot.subplots(*shape, layout="constrained", squeeze=False, **options)[1]
 
 
-def _ticks(axis: Any, labels: Any, **options: Any) -> None:
+def _ticks(axis: Axis, labels: Names, rotation: float = 0, size: str = "medium") -> None:
     if labels is not None and len(labels) <= _MAX_TICKS:
         # A label is text, whatever dollar signs it holds.
-        axis.set_ticks(range(len(labels)), [str(x) for x in labels], parse_math=False, **options)
+        axis.set_ticks(range(len(labels)), [str(x) for x in labels], parse_math=False)
+        axis.set_tick_params(labelrotation=rotation, labelsize=size)
     else:
-        axis.get_major_locator().set_params(integer=True)
+        axis.set_major_locator(
+            optional("matplotlib.ticker", "plot").MaxNLocator("auto", integer=True)
+        )
 
 
-def assignments(ax: Any, probs: np.ndarray, best: np.ndarray, names: Any, what: str) -> Any:
-    ax = ax or _subplots(figsize=(5, 5))
+def assignments(
+    ax: Axes | None, probs: np.ndarray, best: np.ndarray, names: Names, what: str
+) -> Axes:
+    ax = ax or _subplots(figsize=(5, 5)).item()
     order = np.lexsort(np.packbits(best == 0, axis=0)[::-1])
     if len(order):
         ax.imshow(
             probs[:, order], cmap="Greys", vmin=0, vmax=1, aspect="auto", interpolation="auto"
         )
     ax.set(xlabel="feature", ylabel=what, title="Assignments, left-ordered")
-    _ticks(ax.xaxis, order, fontsize=7)
+    _ticks(ax.xaxis, order, size="x-small")
     if len(order) > _MAX_TICKS:
         ax.set_xticks([])
     _ticks(ax.yaxis, names)
@@ -42,7 +54,13 @@ def assignments(ax: Any, probs: np.ndarray, best: np.ndarray, names: Any, what: 
 
 
 def features(
-    axes: Any, values: np.ndarray, shares: np.ndarray, names: Any, shape: Any, top: int, most: int
+    axes: np.ndarray | None,
+    values: np.ndarray,
+    shares: np.ndarray,
+    names: Names,
+    shape: Shape | None,
+    top: int,
+    most: int,
 ) -> np.ndarray:
     if shape is not None and (len(shape) not in (2, 3) or math.prod(shape) != values.shape[1]):
         raise ValueError(
@@ -56,7 +74,7 @@ def features(
             max(math.ceil(count / across), 1),
             (1.2, 1.35) if shape else (2.6, 0.7 + top / 6),
         )
-        axes = _subplots(down, across, figsize=(size[0] * across, size[1] * down), squeeze=False)
+        axes = _subplots(down, across, figsize=(size[0] * across, size[1] * down))
     axes = np.asarray(axes, object)
     for k, ax in enumerate(axes.flat):
         if k >= count:
@@ -84,7 +102,7 @@ def features(
     return axes
 
 
-def num_features(axes: Any, counts: np.ndarray) -> np.ndarray:
+def num_features(axes: np.ndarray | None, counts: np.ndarray) -> np.ndarray:
     axes = np.ravel(_subplots(1, 2, figsize=(8, 3), width_ratios=(2, 1)) if axes is None else axes)
     if len(axes) != 2:
         raise ValueError(f"axes must be two, for the trace and the histogram, not {len(axes)}.")
@@ -104,8 +122,8 @@ def num_features(axes: Any, counts: np.ndarray) -> np.ndarray:
     return axes
 
 
-def covariance(ax: Any, matrix: np.ndarray, names: Any) -> Any:
-    ax = ax or _subplots(figsize=(5.5, 4.5))
+def covariance(ax: Axes | None, matrix: np.ndarray, names: Names) -> Axes:
+    ax = ax or _subplots(figsize=(5.5, 4.5)).item()
     # The diagonal would take up the whole range of colour.
     largest = abs(matrix - np.diag(np.diag(matrix))).max() or matrix.max()
     image = ax.imshow(matrix, cmap="RdBu_r", vmin=-largest, vmax=largest)

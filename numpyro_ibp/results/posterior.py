@@ -1,25 +1,21 @@
 """What a `Fit` is made from: the draws with their data, and the aligned features in each draw."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
 import numpy as np
 from scipy import sparse
 
-from numpyro_ibp.data import Labels
-from numpyro_ibp.models.recipe import Form, Units
-from numpyro_ibp.results.alignment import Alignment, shares
-from numpyro_ibp.results.observations import OBSERVATIONS, Observation
-from numpyro_ibp.runs.draws import Chain, Draw
+from numpyro_ibp.core.axes import T
+from numpyro_ibp.core.memory import chunks
+from numpyro_ibp.data.containers import Labels
+from numpyro_ibp.data.observed import Observed, Units
+from numpyro_ibp.families.law import Parameters
+from numpyro_ibp.results.alignment import Alignment, Form, shares
+from numpyro_ibp.results.draws import Chain, Draw
 
 
-def chunks(count: int, width: int, cells: int = 2**21) -> Iterator[slice]:
-    """Slices of `count` rows of this width, each of about so many cells."""
-    size = max(cells // max(width, 1), 1)
-    return (slice(first, min(first + size, count)) for first in range(0, count, size))
-
-
-def spaced(items: list, count: int) -> list:
+def spaced(items: list[T], count: int) -> list[T]:
     """At most `count` of the items, evenly spaced."""
     return [items[i] for i in np.unique(np.linspace(0, len(items) - 1, count).round().astype(int))]
 
@@ -28,22 +24,18 @@ class Posterior(NamedTuple):
     """Rows and columns here are those of Z A, so they are X's transpose if the form is."""
 
     form: Form
-    X: Any  # at unit scale, and not transposed
-    exposure: np.ndarray | None
+    observed: Observed  # at unit scale, and not transposed
     units: Units
-    labels: Labels | None
+    labels: Labels
     chains: list[Chain]
     alignment: Alignment
     truncation: int
     num_rows: int  # of Z, over all processes
+    means: np.ndarray | None = None  # of X's cells, if the law cannot give them from a draw
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.X.shape[::-1] if self.form.transposed else self.X.shape
-
-    @property
-    def observation(self) -> Observation:
-        return OBSERVATIONS[self.form.observation]
+        return self.observed.X.shape[::-1] if self.form.transposed else self.observed.X.shape
 
     @property
     def draws(self) -> list[Draw]:
@@ -67,24 +59,27 @@ class Posterior(NamedTuple):
 
     def cells(self, rows: slice) -> np.ndarray:
         """Some rows of the data, with NaN where they are missing."""
-        if not sparse.issparse(self.X):
-            return self.like_X(self.X)[rows].astype(float)
-        part = self.X[rows].tocoo()
-        cells = np.full(part.shape, np.nan if self.form.ratings else 0.0)
+        if not sparse.issparse(self.observed.X):
+            return self.like_X(self.observed.X)[rows].astype(float)
+        part = self.observed.X[rows].tocoo()
+        cells = np.full(part.shape, self.form.law.absent)
         cells[part.coords] = part.data
         return cells
 
-    def at(self, draw: Draw, rows: slice) -> tuple[np.ndarray, dict[str, Any]]:
-        """The predictor of some rows, and the draw's values for them."""
-        predictor, values = draw.predictor(rows), draw.values
-        if np.ndim(values.get("spread", 0)) == 2:
-            values = values | {"spread": values["spread"][rows]}
-        return predictor if self.exposure is None else predictor * self.exposure[rows, None], values
+    def at(self, draw: Draw, rows: slice) -> tuple[np.ndarray, Parameters]:
+        """The predictor of some rows, and the draw's parameters for them."""
+        given, known = draw.parameters, self.observed
+        if given.dispersion is not None and given.dispersion.ndim == 2:
+            given = given._replace(dispersion=given.dispersion[rows])
+        known = known._replace(
+            offset=None if known.offset is None else self.like_X(np.asarray(known.offset))
+        )
+        return known.predictor(draw.predictor(rows), rows), given
 
     def _signed(self, member: np.ndarray, slots: np.ndarray) -> np.ndarray:
         """The aligned features' entries of an array whose last axis is a draw's slots."""
-        padded: Any = np.concatenate([np.zeros((len(slots), 1), slots.dtype), slots], axis=1)
-        return padded[:, abs(member)] * np.sign(member).astype(np.int8)
+        padded: np.ndarray = np.concatenate([np.zeros((len(slots), 1), slots.dtype), slots], axis=1)
+        return padded[:, np.abs(member)] * np.sign(member).astype(np.int8)
 
     def values_in(self, member: np.ndarray, draw: Draw) -> np.ndarray:
         """(features, columns); zero for a feature that the draw lacks."""
@@ -109,14 +104,14 @@ class Summary(NamedTuple):
     assignments: np.ndarray
     held: np.ndarray
     columns_held: np.ndarray  # (features, columns): how often a value is not zero
-    values: dict[str, Any]  # as a draw's, for the aligned features
+    parameters: Parameters  # of the aligned features
 
 
 def summarise(posterior: Posterior) -> Summary:
     (members, draws), form = posterior.agreeing(), posterior.form
     (rows, columns), seen = posterior.shape, np.count_nonzero(members, axis=1)
-    assignments = np.zeros((rows, len(members)))
-    held = np.zeros_like(assignments) if form.weights else assignments
+    assignments, weighted = np.zeros((rows, len(members))), draws[0].V is not None
+    held = np.zeros_like(assignments) if weighted else assignments
     A, columns_held = np.zeros((2, len(members), columns))
     mean_row, row_offset = np.zeros(columns), np.zeros(rows if form.transposed else 0)
     for member, draw in zip(members.T, draws, strict=True):
@@ -126,29 +121,30 @@ def summarise(posterior: Posterior) -> Summary:
         for part in chunks(rows, len(draw.A)):
             found = posterior.held_in(member, draw, part)
             assignments[part] += found != 0
-            if form.weights:
+            if weighted:
                 held[part] += found
         # The features that are left out live on in the offset, by their mean.
         if form.transposed:
             row_offset += draw.held() @ draw.A.mean(1) / len(draws)
         else:
-            means = (
-                draw.held().mean(0) if form.weights else draw.values["counts"] / posterior.num_rows
-            )
+            means = draw.held().mean(0) if weighted else draw.parameters.counts / posterior.num_rows
             mean_row += means @ draw.A / len(draws)
     assignments /= seen
-    if form.weights:
+    if weighted:
         held /= seen
 
     A, share = A / seen[:, None], shares(members, draws, form, posterior.num_rows)
-    names = draws[0].values.keys() - {"A", "V", "counts", "next_row", "iteration"}
-    means = {k: sum(draw.values[k].astype(float) for draw in draws) / len(draws) for k in names}
+    # The slots of different draws do not line up, so their means come from the alignment.
+    rest = (d.parameters._replace(A=share, counts=share, next_row=share) for d in draws)
+    mean = jax.tree.map(lambda *x: sum(each.astype(float) for each in x) / len(x), *rest)
     if form.transposed:
-        means["row_offset"] = means.get("row_offset", 0) + row_offset - held @ A.mean(1)
+        before = 0 if mean.row_offset is None else mean.row_offset
+        mean = mean._replace(row_offset=before + row_offset - held @ A.mean(1))
     else:
-        offset = means["offset"] + mean_row - (held.mean(0) if form.weights else share) @ A
-        counts = form.observation == "poisson"
-        means["offset"] = np.maximum(offset, means["offset"] / 2) if counts else offset
-    next_row = share * posterior.num_rows / (posterior.num_rows + 1)
-    means |= {"A": A, "next_row": next_row}
-    return Summary(seen / len(draws), assignments, held, columns_held / seen[:, None], means)
+        offset = mean.offset + mean_row - (held.mean(0) if weighted else share) @ A
+        mean = mean._replace(
+            offset=np.maximum(offset, mean.offset / 2) if form.law.counts else offset
+        )
+    counts = share * posterior.num_rows
+    mean = mean._replace(A=A, counts=counts, next_row=counts / (posterior.num_rows + 1))
+    return Summary(seen / len(draws), assignments, held, columns_held / seen[:, None], mean)

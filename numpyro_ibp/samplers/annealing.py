@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy.special import logsumexp
 
-from numpyro_ibp.axes import AnyArray, T, U
+from numpyro_ibp.core.axes import AnyArray, T, U
 
 # (chains, power, tuning) -> the chains after a step that keeps prior × likelihood^power, and their
 # log likelihoods

@@ -9,12 +9,22 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from numpyro_ibp import rng
-from numpyro_ibp.axes import Arrays, ByColumn, ByEntry, ByRow, BySlot, Features, Fn, Scalar
+from numpyro_ibp.core import rng
+from numpyro_ibp.core.axes import (
+    Arrays,
+    ByColumn,
+    ByEntry,
+    ByRow,
+    BySlot,
+    Features,
+    Fn,
+    Scalar,
+    Seed,
+)
+from numpyro_ibp.core.shard import Shard
 from numpyro_ibp.likelihoods.cells import dot
 from numpyro_ibp.likelihoods.gaussian import Data, Factors, residual
 from numpyro_ibp.samplers import blocks
-from numpyro_ibp.shard import Shard
 
 _FEW = 16  # one row in so many is few: the short scan costs that share, however few change
 _LEAST_ROWS = 2048  # below this, finding them saves less than it costs to compile
@@ -23,7 +33,7 @@ _Scan = tuple[ByEntry, ByRow]  # Z, and each row's squared residual
 
 
 def step(
-    seed: rng.Seed,
+    seed: Seed,
     data: Data,
     factors: Factors,
     counts: BySlot,
@@ -63,7 +73,7 @@ def _holders(Z: ByEntry, like: BySlot, shard: Shard) -> BySlot:
 
 
 def _block(
-    seed: rng.Seed,
+    seed: Seed,
     data: Data,
     factors: Factors,
     counts: BySlot,

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from numpyro_ibp.axes import Size, T
+from numpyro_ibp.core.axes import Size, T
 
 Ts = TypeVarTuple("Ts")
 MOST_ROWS = 2**17  # that are handled at once: half a megabyte for each column or slot

@@ -10,13 +10,13 @@ from functools import partial
 import jax.numpy as jnp
 from jax import Array, lax
 
-from numpyro_ibp import rng
-from numpyro_ibp.axes import Arrays, ByCell, ByColumn, BySlot, Seed
+from numpyro_ibp.core import rng
+from numpyro_ibp.core.axes import Arrays, ByCell, ByColumn, BySlot, Seed
 from numpyro_ibp.likelihoods import collapsed
 from numpyro_ibp.likelihoods.cells import dot
 from numpyro_ibp.likelihoods.collapsed import Belief, Prior
 from numpyro_ibp.likelihoods.gaussian import Factors, Scales
-from numpyro_ibp.samplers.slots import SlotOdds
+from numpyro_ibp.process.odds import SlotOdds
 
 _Fit = Callable[[Array, Array], Array]  # a row's log density, from its error and variance
 _Row = tuple[Array, BySlot, ByColumn, ByColumn | None]  # its number, and its Z, X and `observed`

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.nn import softplus
 
-from numpyro_ibp import rng
-from numpyro_ibp.axes import ByEntry, ByRow, BySlot, Fn, Numbers, Pair, Seed
-from numpyro_ibp.samplers.slots import SlotOdds
+from numpyro_ibp.core import rng
+from numpyro_ibp.core.axes import ByEntry, ByRow, BySlot, Fn, Numbers, Pair, Seed
+from numpyro_ibp.process.odds import SlotOdds
 
 _SUREST = 30.0  # log odds; keeps a proposal possible whatever the row analysis made of it
 _ONE_ROW = 0.05  # the share of updates confined to one row: they are a safeguard, and mix slowly

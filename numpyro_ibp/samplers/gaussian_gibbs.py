@@ -5,13 +5,13 @@ from functools import partial
 import jax.numpy as jnp
 from jax import Array
 
-from numpyro_ibp import rng
-from numpyro_ibp.axes import ByRow, BySlot, Features, Seed
+from numpyro_ibp.core import rng
+from numpyro_ibp.core.axes import ByRow, BySlot, Features, Seed
+from numpyro_ibp.core.shard import Shard
 from numpyro_ibp.likelihoods import gaussian
 from numpyro_ibp.likelihoods.gaussian import Data, Factors, Scales
+from numpyro_ibp.process.odds import SlotOdds
 from numpyro_ibp.samplers import assignments, singletons
-from numpyro_ibp.samplers.slots import SlotOdds
-from numpyro_ibp.shard import Shard
 
 
 def step(

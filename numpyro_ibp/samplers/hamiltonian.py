@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from numpyro_ibp import rng
-from numpyro_ibp.axes import Fn, Pair, Seed
+from numpyro_ibp.core import rng
+from numpyro_ibp.core.axes import Fn, Pair, Seed
 
 _LEAPFROGS = 8  # a short path, since the target moves before the next one
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from numpyro_ibp.axes import AnyArray, Shape
+from numpyro_ibp.core.axes import AnyArray, Shape
 
 
 class Precision(NamedTuple):

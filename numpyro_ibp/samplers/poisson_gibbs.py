@@ -6,21 +6,20 @@ whole: Z is drawn from its exact conditional, and each positive value by a Metro
 proposal is what the conjugate update would be at the expected split.
 """
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from numpyro_ibp import rng
+from numpyro_ibp.core import rng
+from numpyro_ibp.core.axes import Arrays, BySlot, Pair, Seed
+from numpyro_ibp.core.parts import Parts
+from numpyro_ibp.core.shard import Shard
 from numpyro_ibp.likelihoods import poisson
 from numpyro_ibp.likelihoods.cells import Side
 from numpyro_ibp.likelihoods.conjugate import Gamma, positive
 from numpyro_ibp.likelihoods.poisson import Data
 from numpyro_ibp.samplers import rescale, slots
-from numpyro_ibp.shard import Shard
-
-State = dict[str, Array]
 
 
 class _Slot(NamedTuple):
@@ -30,7 +29,7 @@ class _Slot(NamedTuple):
     other: Array  # the other factor, cell by cell
     cost: Array  # each line's −log P(all zeros), for a unit of its own value
     overdispersion: Array | None
-    total: Callable[[Any], Any]
+    shard: Shard  # over which a line's cells lie
 
     def step(self, rate: Array, change: Array) -> Array:
         # Rounding must not take a rate to zero when the one slot that explains a cell leaves it.
@@ -41,18 +40,18 @@ class _Slot(NamedTuple):
         """Each line's gain from a change, and its share of the counts for a unit afterwards."""
         x, step = self.side.values, self.step(rate, change)
         gain = self.side.total(poisson.log_gain(x, rate, step, self.overdispersion))
-        gain, share = self.total((gain, self._shares(rate + step)))
+        gain, share = self.shard.sum((gain, self._shares(rate + step)))
         return gain - change * self.cost, share
 
     def share(self, rate: Array) -> Array:
-        return self.total(self._shares(rate))
+        return self.shard.sum(self._shares(rate))
 
     def _shares(self, rate: Array) -> Array:
         slope = poisson.slope(self.side.values, rate, self.overdispersion)
         return self.side.total(slope * self.other)
 
 
-def _move(seed: rng.Seed, slot: _Slot, rate: Array, old: Array, prior: Gamma) -> Array:
+def _move(seed: Seed, slot: _Slot, rate: Array, old: Array, prior: Gamma) -> Array:
     """A Metropolis step for each line's value.
 
     The counts that a split would give it are about Poisson. The proposal mixes the conjugate law
@@ -84,23 +83,18 @@ def _move(seed: rng.Seed, slot: _Slot, rate: Array, old: Array, prior: Gamma) ->
     return jnp.where(bar < log_ratio, new, old)
 
 
-def factors(data: Data, state: State) -> tuple[Array, Array]:
-    held = state["Z"] * state.get("V", 1.0)
-    return poisson.factors(held, state["A"], state["offset"], data.exposure)
+def factors(data: Data, parts: Parts[Array]) -> tuple[Array, Array]:
+    assert parts.offset is not None
+    held = parts.Z if parts.V is None else parts.Z * parts.V
+    return poisson.factors(held, parts.A, parts.offset, data.exposure)
 
 
 def step(
-    seed: rng.Seed,
-    data: Data,
-    state: State,
-    counts: Array,
-    priors: Mapping[str, Gamma],
-    overdispersion: Array | None,
-    odds: slots.SlotOdds,
-    shard: Shard,
-) -> tuple[State, Array]:
-    """Returns the state and the slots' counts. The background is fixed unless it has a prior."""
-    (held, features), seeds = factors(data, state), rng.stream(seed)
+    seed: Seed, data: Data, parts: Parts[Array], given: slots.Conditions[Gamma]
+) -> tuple[Parts[Array], BySlot]:
+    """Returns the parts and the slots' counts. The background is fixed unless it has a prior."""
+    counts, priors, overdispersion, odds, shard = given
+    (held, features), seeds = factors(data, parts), rng.stream(seed)
     held, num_slots = shard.real(held.T).T, len(counts)
     per_rate, missing = poisson.zero_slope(overdispersion), data.missing
 
@@ -108,47 +102,45 @@ def step(
     costs = per_rate * shard.sum(poisson.observed_sums(missing and missing.columns, held))
 
     def visit_feature(rate: Array, k: Array) -> tuple[Array, Array]:
-        pair = priors["A"], priors.get("offset", priors["A"])
+        pair = priors.A, priors.offset or priors.A
         prior = Gamma(*(jnp.where(k < num_slots, *each) for each in zip(*pair, strict=True)))
-        slot = _Slot(side, side.other(held[k]), costs[k], overdispersion, shard.sum)
+        slot = _Slot(side, side.other(held[k]), costs[k], overdispersion, shard)
         # An empty slot's old value is stale. No count falls to it, so its move is a prior draw.
         new = _move(rng.fold(next(seeds), k), slot, rate, positive(features[k]), prior)
         return rate + slot.step(rate, new - features[k]), new
 
-    visited = jnp.arange(num_slots + ("offset" in priors))
+    visited = jnp.arange(num_slots + bool(priors.offset))
     rate, new = lax.scan(visit_feature, poisson.rates(side, features, held), visited)
     features = features.at[: len(new)].set(new)
 
     side = data.counts.rows
     costs = per_rate * poisson.observed_sums(missing and missing.rows, features[:-1])
-    old, weights = state["Z"].T > 0, jnp.broadcast_to(data.exposure, held[:-1].shape)
-    if "V" in priors:
-        prior = Gamma(priors["V"].shape, priors["V"].rate / data.exposure)
+    old, weights = parts.Z.T > 0, jnp.broadcast_to(data.exposure, held[:-1].shape)
+    if priors.V:
+        prior = Gamma(priors.V.shape, priors.V.rate / data.exposure)
         weights = jnp.where(old, held[:-1], prior.draw(shard.own(next(seeds)), weights.shape))
 
-    def visit_rows(carry: Any, k: Any) -> tuple[Any, Any]:
+    def visit_rows(carry: Pair, k: Array) -> tuple[Pair, Arrays]:
         (rate, counts), weight = carry, weights[k]
-        slot = _Slot(side, side.other(features[k]), costs[k], overdispersion, lambda parts: parts)
+        slot = _Slot(side, side.other(features[k]), costs[k], overdispersion, Shard(len(weight)))
         sign = jnp.where(old[k], -1, 1)
         gain = sign * slot.evaluate(rate, sign * weight)[0]
         on, counts = slots.redraw(rng.fold(next(seeds), k), odds, counts, k, old[k], gain, shard)
         rate += slot.step(rate, jnp.where(on == old[k], 0, sign * weight))
-        if "V" in priors:
+        if priors.V:
             new = _move(shard.own(rng.fold(next(seeds), k)), slot, rate, weight, prior)
             rate, weight = rate + slot.step(rate, on * (new - weight)), jnp.where(on, new, weight)
         return (rate, counts), (on, weight)
 
-    start: Any = jnp.where(side.values > 0, side.adopt(rate), 1), counts
-    (_, counts), (Z, weights) = lax.scan(visit_rows, start, jnp.arange(num_slots))
-    state = state | {"Z": Z.T, "A": features[:-1]}
-    if "offset" in priors:
-        state["offset"] = features[-1]
-    if "V" in priors:
-        V, A = weights / data.exposure, state["A"]
+    start: Pair = jnp.where(side.values > 0, side.adopt(rate), 1), counts
+    (_, counts), (Z, weights) = lax.scan(visit_rows, start, visited[:num_slots])
+    parts = parts._replace(Z=Z.T, A=features[:-1], offset=features[-1])
+    if priors.V:
+        V, A = weights / data.exposure, parts.A
         factor = rescale.step(
             next(seeds),
-            counts * priors["V"].shape - jnp.broadcast_to(priors["A"].shape, A.shape).sum(1),
-            {1: shard.sum((Z * V).sum(1)) * priors["V"].rate, -1: (A * priors["A"].rate).sum(1)},
+            counts * priors.V.shape - jnp.broadcast_to(priors.A.shape, A.shape).sum(1),
+            {1: shard.sum((Z * V).sum(1)) * priors.V.rate, -1: (A * priors.A.rate).sum(1)},
         )[:, None]
-        state |= {"V": positive(V * factor).T, "A": positive(A / factor)}
-    return state, counts
+        parts = parts._replace(V=positive(V * factor).T, A=positive(A / factor))
+    return parts, counts

@@ -6,8 +6,8 @@ Updates of one given the other cross this ridge in steps as small as the noise.
 import jax.numpy as jnp
 from jax import Array
 
-from numpyro_ibp.axes import BySlot, Seed
-from numpyro_ibp.samplers import shrinkage
+from numpyro_ibp.core import shrinkage
+from numpyro_ibp.core.axes import BySlot, Seed
 
 
 def step(seed: Seed, surplus: BySlot, costs: dict[int, BySlot]) -> BySlot:

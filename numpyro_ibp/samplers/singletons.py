@@ -12,11 +12,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.nn import logsumexp
 
-from numpyro_ibp import rng
-from numpyro_ibp.axes import ByEntry, ByRow, BySlot, Pair, Seed, T
+from numpyro_ibp.core import rng
+from numpyro_ibp.core.axes import ByEntry, ByRow, BySlot, Pair, Seed, T
+from numpyro_ibp.core.shard import Shard
 from numpyro_ibp.likelihoods.cells import dot
-from numpyro_ibp.samplers.slots import SlotOdds
-from numpyro_ibp.shard import Shard
+from numpyro_ibp.process.odds import SlotOdds
 
 NO_ROW = -1
 

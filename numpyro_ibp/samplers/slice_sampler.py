@@ -12,11 +12,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.nn import log_sigmoid
 
-from numpyro_ibp import rng
-from numpyro_ibp.axes import Arrays, BySlot, Numbers, Pair, Seed, T
+from numpyro_ibp.core import rng
+from numpyro_ibp.core.axes import Arrays, BySlot, Numbers, Pair, Seed, T
+from numpyro_ibp.process.odds import SlotOdds, ibp
 from numpyro_ibp.process.special import as_floats, logit_from_log, logrel
-from numpyro_ibp.samplers import slots
-from numpyro_ibp.samplers.slots import SlotOdds
 
 Update = Callable[[Seed, T, Array, SlotOdds], tuple[T, Array]]
 
@@ -61,7 +60,7 @@ def step(
     returns the carry and the slot's count. An empty slot's parameters must follow their prior.
     """
     size, used, seeds = len(counts), counts > 0, rng.stream(seed)
-    logits = slots.ibp(next(seeds), counts, process.num_rows, *as_floats(*process[1:])).logits
+    logits = ibp(next(seeds), counts, *process).logits
     weights = log_sigmoid(logits)
     level = jnp.where(used, weights, 0).min() + jnp.log(rng.uniform(next(seeds)))
     room = size - used.sum()

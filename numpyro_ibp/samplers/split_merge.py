@@ -16,13 +16,14 @@ import numpy as np
 from jax import Array, lax
 from jax.nn import log_softmax
 
-from numpyro_ibp import rng
+from numpyro_ibp.core import rng
+from numpyro_ibp.core.axes import Seed
+from numpyro_ibp.core.shard import Shard
 from numpyro_ibp.likelihoods.cells import dot
 from numpyro_ibp.likelihoods.gaussian import Data, Factors, Scales, inverse_root
+from numpyro_ibp.process.odds import SlotOdds
 from numpyro_ibp.process.special import log_rising_ratio
 from numpyro_ibp.samplers import blocks
-from numpyro_ibp.samplers.slots import SlotOdds
-from numpyro_ibp.shard import Shard
 
 SPLIT, MERGE, EXCLUSIVE_OR, COMPLEMENT = range(4)
 _LAUNCH_ROUNDS = 3
@@ -37,7 +38,7 @@ def default_rate(cells: int) -> float:
 
 
 def step(
-    seed: rng.Seed,
+    seed: Seed,
     data: Data,
     state: State,
     scales: Scales,
@@ -78,7 +79,7 @@ def _log_prior(counts: Array, pair: Array, odds: SlotOdds, num_rows: int) -> Arr
 
 
 def _move(
-    seed: rng.Seed, data: Data, state: State, scales: Scales, odds: SlotOdds, shard: Shard
+    seed: Seed, data: Data, state: State, scales: Scales, odds: SlotOdds, shard: Shard
 ) -> State:
     ((Z, A, offset), counts, error), seeds = state, rng.stream(seed)
     (rows, slots), size = Z.shape, 2 if scales.offset is None else 3

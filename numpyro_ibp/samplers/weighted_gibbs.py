@@ -2,60 +2,62 @@
 
 Each entry of Z is drawn with its weight integrated out, and likewise each entry of Y. The feature
 of an empty slot is a draw from its prior, and a birth is a row's taking it up with a weight to fit.
-`state` and `priors` are keyed by role; Y and the offsets may be absent.
+Y and the offsets may be absent.
 """
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array
 
-from numpyro_ibp import rng
+from numpyro_ibp.core import rng
+from numpyro_ibp.core.axes import Seed, Shape
+from numpyro_ibp.core.parts import Parts
+from numpyro_ibp.core.shard import Shard
 from numpyro_ibp.likelihoods import weighted
 from numpyro_ibp.likelihoods.cells import Cells, Side, masked
 from numpyro_ibp.likelihoods.conjugate import Normal
 from numpyro_ibp.samplers import rescale, slots
-from numpyro_ibp.shard import Shard
 
-State = dict[str, Array]
-
-
-def _factors(state: State) -> tuple[Array, Array]:
-    features = state["A"] * state["Y"].T if "Y" in state else state["A"]
-    return (state["Z"] * state["V"]).T, features
+_Drawn = tuple[Array, Array | None]  # a slot's values, and where they are on
 
 
-def residual(cells: Cells, state: State, shard: Shard) -> Array:
+def _factors(parts: Parts[Array]) -> tuple[Array, Array]:
+    assert parts.V is not None
+    features = parts.A if parts.Y is None else parts.A * parts.Y.T
+    return (parts.Z * parts.V).T, features
+
+
+def residual(cells: Cells, parts: Parts[Array], shard: Shard) -> Array:
     """Laid out for the columns."""
-    side, (held, features) = cells.columns, _factors(state)
+    side, (held, features) = cells.columns, _factors(parts)
     R = side.values - side.product(features, held)
-    if "offset" in state:
-        R -= side.own(state["offset"])
-    if "row_offset" in state:
-        R -= side.other(state["row_offset"].ravel())
+    if parts.offset is not None:
+        R -= side.own(parts.offset)
+    if parts.row_offset is not None:
+        R -= side.other(parts.row_offset.ravel())
     return shard.real(masked(side, R))
 
 
-def errors(cells: Cells, R: Array, shape: tuple[int, ...], shard: Shard) -> tuple[Array, Array]:
+def errors(cells: Cells, R: Array, shape: Shape, shard: Shard) -> tuple[Array, Array]:
     """Squared residuals and numbers of cells, summed to the noise's shape. R is by rows."""
     by_rows = shape[1:] == (1,)
     side = cells.rows if by_rows else cells.columns
     R = R if by_rows else side.adopt(R)
     seen = shard.real(jnp.ones_like(R)) if side.stored is None else side.stored
-    parts = side.total(R**2), side.total(seen)
-    return shard.sum(tuple(x.reshape(shape) if shape else x.sum() for x in parts))
+    sums = side.total(R**2), side.total(seen)
+    return shard.sum(tuple(x.reshape(shape) if shape else x.sum() for x in sums))
 
 
 def _offset(
-    seed: rng.Seed,
+    seed: Seed,
     side: Side,
     R: Array,
     old: Array,
     prior: Normal,
     lines: Array,
     precisions: tuple[Array, Array],
-    total: Callable[[Any], Any],
+    total: Callable[[tuple[Array, Array]], tuple[Array, Array]],
 ) -> tuple[Array, Array]:
     """An offset is a slot in which the other side's values are all 1."""
 
@@ -69,49 +71,37 @@ def _offset(
 
 
 def step(
-    seed: rng.Seed,
-    cells: Cells,
-    state: State,
-    counts: Array,
-    priors: Mapping[str, Any],
-    noise_scale: Array,
-    odds: slots.SlotOdds,
-    shard: Shard,
-) -> tuple[State, Array, tuple[Array, Array]]:
-    """Returns the state, the slots' counts and `errors`. V is stale where Z is 0."""
-    state, (held, features), seeds = dict(state), _factors(state), rng.stream(seed)
+    seed: Seed, cells: Cells, parts: Parts[Array], given: slots.Conditions[Normal]
+) -> tuple[Parts[Array], Array, tuple[Array, Array]]:
+    """Returns the parts, the slots' counts and `errors`. V is stale where Z is 0."""
+    counts, priors, noise_scale, odds, shard = given
+    (held, features), seeds, weights_prior = _factors(parts), rng.stream(seed), priors.V
+    assert weights_prior is not None
     precision, one = jnp.ravel(noise_scale**-2), jnp.ones(())
     by_row, by_column = (precision, one) if noise_scale.shape[1:] == (1,) else (one, precision)
 
-    def draw_feature(_: None, k: Array, slope: Array, curvature: Array) -> tuple[None, Any]:
+    def draw_feature(_: None, k: Array, slope: Array, curvature: Array) -> tuple[None, _Drawn]:
         noise = rng.normal(rng.fold(next(seeds), k), slope.shape)
-        gain, value = weighted.slab(slope, curvature, priors["A"], noise)
-        if "Y" not in state:
+        gain, value = weighted.slab(slope, curvature, priors.A, noise)
+        if priors.Y is None:
             return None, (value, None)
-        on = gain + priors["Y"][k] + rng.logistic(rng.fold(next(seeds), k), slope.shape) > 0
+        on = gain + priors.Y[k] + rng.logistic(rng.fold(next(seeds), k), slope.shape) > 0
         return None, (on * value, on)
 
-    side, precisions = cells.columns, (by_column, by_row)
+    side, precisions, R = cells.columns, (by_column, by_row), residual(cells, parts, shard)
     R, _, (features, Y) = weighted.scan(
-        side,
-        residual(cells, state, shard),
-        features,
-        held,
-        precisions,
-        draw_feature,
-        total=shard.sum,
+        side, R, features, held, precisions, draw_feature, total=shard.sum
     )
-    if "offset" in state:
+    offset, row_offset, old = parts.offset, parts.row_offset, parts.Z.T > 0
+    if offset is not None and (prior := priors.offset):
         ones = shard.real(jnp.ones(held.shape[1]))
-        R, state["offset"] = _offset(
-            next(seeds), side, R, state["offset"], priors["offset"], ones, precisions, shard.sum
-        )
+        R, offset = _offset(next(seeds), side, R, offset, prior, ones, precisions, shard.sum)
 
-    old = state["Z"].T > 0
-
-    def draw_weights(counts: Array, k: Array, slope: Array, curvature: Array) -> tuple[Array, Any]:
+    def draw_weights(
+        counts: Array, k: Array, slope: Array, curvature: Array
+    ) -> tuple[Array, _Drawn]:
         noise = rng.normal(shard.own(rng.fold(next(seeds), k)), slope.shape)
-        gain, value = weighted.slab(slope, curvature, priors["V"], noise)
+        gain, value = weighted.slab(slope, curvature, weights_prior, noise)
         on, counts = slots.redraw(rng.fold(next(seeds), k), odds, counts, k, old[k], gain, shard)
         return counts, (on * value, on)
 
@@ -119,13 +109,13 @@ def step(
     R, counts, (held, Z) = weighted.scan(
         side, side.adopt(R), held, features, precisions, draw_weights, counts
     )
-    if "row_offset" in state:
-        ones, prior = jnp.ones(features.shape[1]), priors["row_offset"]
-        R, state["row_offset"] = _offset(
-            next(seeds), side, R, state["row_offset"], prior, ones, precisions, lambda parts: parts
+    if row_offset is not None and (prior := priors.row_offset):
+        ones = jnp.ones(features.shape[1])
+        R, row_offset = _offset(
+            next(seeds), side, R, row_offset, prior, ones, precisions, lambda x: x
         )
 
-    loc, scale = priors["V"]
+    loc, scale = weights_prior
     squares, sums = shard.sum(((held**2).sum(1), held.sum(1)))
     factor = rescale.step(
         next(seeds),
@@ -133,10 +123,10 @@ def step(
         {
             2: squares / (2 * scale**2),
             1: -loc * sums / scale**2,
-            -2: ((features / priors["A"].scale) ** 2).sum(1) / 2,
+            -2: ((features / priors.A.scale) ** 2).sum(1) / 2,
         },
     )[:, None]
-    state |= {"Z": Z.T, "V": (held * factor).T, "A": features / factor}
-    if Y is not None:
-        state["Y"] = Y.T
-    return state, counts, errors(cells, R, noise_scale.shape, shard)
+    assert Z is not None
+    parts = parts._replace(Z=Z.T, V=(held * factor).T, A=features / factor, offset=offset)
+    parts = parts._replace(Y=None if Y is None else Y.T, row_offset=row_offset)
+    return parts, counts, errors(cells, R, noise_scale.shape, shard)

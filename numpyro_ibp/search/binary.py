@@ -4,8 +4,6 @@ The linear search finds who holds what. But it also fits the link's curvature, w
 are the overlaps of true ones. A probit regression on its result shows those to be idle.
 """
 
-from typing import Any
-
 import numpy as np
 from scipy.special import betaln, log_ndtr, ndtr
 
@@ -13,8 +11,9 @@ from numpyro_ibp.search import linear
 from numpyro_ibp.search.score import Matrix
 from numpyro_ibp.search.spares import with_spares
 from numpyro_ibp.search.spectral import leading
+from numpyro_ibp.search.start import Start
 
-_MAX_ROWS = 4000
+_MAX_ROWS = 4000  # the search sees a sample of larger data, as the linear one does
 
 
 def _signs(X: Matrix) -> Matrix:
@@ -41,8 +40,8 @@ def _prune(Z: Matrix, modes: Matrix, covariance: Matrix, variance: float) -> np.
     keep, counts = np.ones(Z.shape[1], bool), Z.sum(0)
     prior = betaln(counts, len(Z) - counts + 1)
     while keep.any():
-        spread = np.diagonal(covariance, 0, 1, 2)[:, :-1][:, keep]
-        worth = (modes[:, :-1][:, keep] ** 2 / spread + np.log(spread / variance)).sum(0) / 2
+        variances = np.diagonal(covariance, 0, 1, 2)[:, :-1][:, keep]
+        worth = (modes[:, :-1][:, keep] ** 2 / variances + np.log(variances / variance)).sum(0) / 2
         worth += prior[keep]
         if worth.min() > 0:
             break
@@ -54,10 +53,10 @@ def _prune(Z: Matrix, modes: Matrix, covariance: Matrix, variance: float) -> np.
     return keep
 
 
-def _assign(signs: Matrix, Z: Matrix, start: dict[str, Any]) -> Matrix:
+def _assign(signs: Matrix, Z: Matrix, start: Start) -> Matrix:
     """Two greedy passes over the slots."""
-    Z, A, shares = Z.copy(), start["A"], (start["Z"].sum(0) + 0.5) / (len(start["Z"]) + 1)
-    predictor = Z @ A + start["offset"]
+    Z, A, shares = Z.copy(), start.A, (start.Z.sum(0) + 0.5) / (len(start.Z) + 1)
+    predictor = Z @ A + start.offset
     current = log_ndtr(signs * predictor).sum(1)
     for k in [*range(len(A))] * 2:
         step = 1 - 2 * Z[:, k]
@@ -76,16 +75,15 @@ def _settled(rng: np.random.Generator, X: Matrix, predictor: Matrix) -> bool:
     return bool(found <= 1.15 * null)
 
 
-def extend(X: Matrix, start: dict[str, Any]) -> dict[str, Any]:
+def extend(X: Matrix, start: Start) -> Start:
     parts = np.array_split(X, -(-len(X) // _MAX_ROWS))
-    found = [_assign(_signs(x), np.zeros((len(x), len(start["A"]))), start) for x in parts]
-    return {"Z": np.vstack(found) > 0, "V": np.vstack(found)}
+    found = [_assign(_signs(x), np.zeros((len(x), len(start.A))), start) for x in parts]
+    return start._replace(Z=np.vstack(found) > 0, V=np.vstack(found))
 
 
-def find(rng: np.random.Generator, X: Matrix, limit: int) -> dict[str, Any]:
+def find(rng: np.random.Generator, X: Matrix, limit: int) -> Start:
     if len(X) > _MAX_ROWS:
-        start = find(rng, X[rng.permutation(len(X))[:_MAX_ROWS]], limit)
-        return start | extend(X, start)
+        return extend(X, find(rng, X[rng.permutation(len(X))[:_MAX_ROWS]], limit))
     X = np.asarray(X, float)
     signs, Z, variance = _signs(X), linear.find(rng, X, True, limit).Z.astype(float), 1.0
     for turn in range(3):
@@ -94,9 +92,8 @@ def find(rng: np.random.Generator, X: Matrix, limit: int) -> dict[str, Any]:
         modes = _regress(signs, Z, variance)[0]
         A = modes[:, :-1].T
         variance = ((A**2).sum() + 1) / (A.size + 1)
-        start = {"Z": Z > 0, "A": A, "offset": modes[:, -1], "feature_scale": variance**0.5}
+        start = Start(Z > 0, A, modes[:, -1], 1.0 * (Z > 0), feature_scale=variance**0.5)
         Z = _assign(signs, Z, start) if turn < 2 else Z
-    start["V"] = 1.0 * start["Z"]
-    if _settled(rng, X, Z @ A + start["offset"]):
-        return start | {"weight_scale": 0.15}
-    return with_spares(rng, start | {"weight_scale": 1.0}, limit)
+    if _settled(rng, X, Z @ A + start.offset):
+        return start._replace(weight_scale=0.15)
+    return with_spares(rng, start._replace(weight_scale=1.0), limit)

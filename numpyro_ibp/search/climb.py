@@ -5,9 +5,9 @@ import numpy as np
 from numpyro_ibp.search import candidates
 from numpyro_ibp.search.score import Matrix, Model, Problem, evaluate, select
 
-_MAX_ROUNDS = 30
-_MAX_CLIMBS = 10
-_PATIENCE = 3
+# A climb ends when it stops gaining, so the first two only bound the time.
+_MAX_ROUNDS, _MAX_CLIMBS = 30, 10
+_PATIENCE = 3  # climbs that gain nothing; each drops other slots, so one failure says little
 
 
 def assign(Z: Matrix, A: Matrix, R: Matrix, observed: Matrix | None, costs: Matrix) -> Matrix:

@@ -3,17 +3,16 @@
 `X` holds the positive counts and `missing` has ones in the missing cells. Both stay sparse.
 """
 
-from typing import Any
-
 import numpy as np
 from scipy import sparse
 
 from numpyro_ibp.search.score import Matrix
 from numpyro_ibp.search.spectral import leading, sparse_rotation
+from numpyro_ibp.search.start import Start
 
 _MAX_COUNTS = 2**18  # the search sees a sample of the rows of larger data
 _LARGE = 50  # a median count above which multiplicative updates are too rough
-_TINY = 1e-12
+_TINY = 1e-12  # keeps rates and costs off zero, far below one count
 
 
 class _Table:
@@ -108,34 +107,37 @@ def _scores(rng: np.random.Generator, table: _Table, exposure: Matrix, limit: in
     return np.maximum(scores - np.median(scores, axis=0), 0)[:, :limit]
 
 
-def _with_background(H: Matrix, exposure: Any) -> Matrix:
+def _with_background(H: Matrix, exposure: Matrix) -> Matrix:
     return np.column_stack([H, np.ones(len(H))]) * np.reshape(exposure, (-1, 1))
 
 
-def _state(H: Matrix, exposure: Any) -> dict[str, Any]:
+def _weights(H: Matrix, exposure: Matrix) -> tuple[np.ndarray, Matrix]:
     V = H[:, :-1] / np.reshape(exposure, (-1, 1))
-    return {"Z": V > 0, "V": np.where(V > 0, V, 1)}
+    return V > 0, np.where(V > 0, V, 1)
 
 
-def extend(
-    X: sparse.csr_array, missing: sparse.csr_array, exposure: Any, start: dict[str, Any]
-) -> dict[str, Any]:
+def extend(X: sparse.csr_array, missing: sparse.csr_array, exposure: Matrix, start: Start) -> Start:
     """Z and V for these rows, with the features held."""
-    table, A = _Table(X, missing), np.vstack([start["A"], start["offset"]]).T.copy()
-    H = _with_background(np.tile(start["Z"].mean(0), (X.shape[0], 1)), exposure)
+    table, A = _Table(X, missing), np.vstack([start.A, start.offset]).T.copy()
+    H = _with_background(np.tile(start.Z.mean(0), (X.shape[0], 1)), exposure)
     table.fit(H, A, 15, features=False)
     table.thin(H, A)
-    return _state(H, exposure)
+    Z, V = _weights(H, exposure)
+    return start._replace(Z=Z, V=V)
 
 
 def find(
-    rng: np.random.Generator, X: sparse.csr_array, missing: Any, exposure: Any, limit: int
-) -> dict[str, Any]:
+    rng: np.random.Generator,
+    X: sparse.csr_array,
+    missing: sparse.csr_array,
+    exposure: Matrix,
+    limit: int,
+) -> Start:
     exposure = np.broadcast_to(exposure, X.shape[:1])
     if X.nnz > 2 * _MAX_COUNTS and X.shape[0] > 2000:
         rows = rng.permutation(X.shape[0])[: max(X.shape[0] * _MAX_COUNTS // X.nnz, 2000)]
         start = find(rng, X[rows], missing[rows], exposure[rows], limit)
-        return start | extend(X, missing, exposure, start)
+        return extend(X, missing, exposure, start)
 
     table = _Table(X, missing)
     scores = _scores(rng, table, exposure, limit)
@@ -150,18 +152,18 @@ def find(
         for turn in range(30):
             table.refine(H, A, locked=turn < 20)
         table.thin(H, A)
-    state = _state(H, exposure)
-    counts = state["Z"].sum(0)
+    Z, V = _weights(H, exposure)
+    counts = Z.sum(0)
     order = np.argsort(-counts)[: np.count_nonzero(counts)]
-    Z, V = state["Z"][:, order], state["V"][:, order]
+    Z, V = Z[:, order], V[:, order]
     unit = (Z * V).sum(0) / counts[order]
     # The mode has many exact zeros, which a sampler would take long to leave.
     A += 0.05 / (table.column_costs(H) + 1 / (A.mean(1, keepdims=True) + _TINY))
-    return {"Z": Z, "V": V / unit, "A": (A[:, order] * unit).T, "offset": A[:, -1]}
+    return Start(Z, (A[:, order] * unit).T, A[:, -1], V / unit)
 
 
-def without_weights(start: dict[str, Any]) -> dict[str, Any]:
+def without_weights(start: Start) -> Start:
     """The nearest start in which a row holds all of a feature or none."""
-    Z = start["Z"] * start["V"] > 0.5
-    unit = ((Z * start["V"]).sum(0) + 1e-3) / (Z.sum(0) + 1e-3)
-    return start | {"Z": Z, "A": start["A"] * unit[:, None]}
+    Z = start.held > 0.5
+    unit = ((Z * start.held).sum(0) + 1e-3) / (Z.sum(0) + 1e-3)
+    return start._replace(Z=Z, V=None, A=start.A * unit[:, None])

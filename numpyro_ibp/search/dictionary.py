@@ -6,35 +6,28 @@ adding features from the residual and dropping those that do not pay for themsel
 """
 
 import copy
-from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import sparse
 from scipy.special import expit, rel_entr
 
+from numpyro_ibp.core.axes import Matrix as Cells
 from numpyro_ibp.search.score import Matrix
 from numpyro_ibp.search.spares import with_spares
 from numpyro_ibp.search.spectral import leading, sparse_rotation
 from numpyro_ibp.search.splitting import split_bundles
+from numpyro_ibp.search.start import Outline, Start
 
 _MAX_CELLS = 2**20  # the search sees a sample of the rows of larger data
-_LEAST_ROWS = 4000
-
-
-class Shape(NamedTuple):
-    """Which parts the model has."""
-
-    offset: bool = False
-    row_offset: bool = False
-    noise: tuple[int, ...] = ()  # (), (columns,) or (rows, 1)
-    ratings: bool = False
+_LEAST_ROWS = 4000  # of that sample, so that a feature of one row in a hundred shows
 
 
 class _Bound:
     """A mean-field fit on data of unit scale, with the residual of its observed cells."""
 
-    def __init__(self, X: Any, shape: Shape) -> None:
-        self.shape, (rows, columns) = shape, X.shape
+    def __init__(self, X: Cells, outline: Outline) -> None:
+        self.outline, (rows, columns) = outline, X.shape
         if sparse.issparse(X):
             self.R = sparse.csr_array(X, dtype=np.float32, copy=True)
             self.cells, self.M = self.R.tocoo().coords, self.R.copy()
@@ -48,7 +41,7 @@ class _Bound:
         self.shift()
         self.fit_noise(np.zeros(rows), np.zeros(columns))
 
-    def subtract(self, H: Any, A: Any) -> None:
+    def subtract(self, H: ArrayLike, A: ArrayLike) -> None:
         H, A = np.asarray(H, np.float32), np.asarray(A, np.float32)
         if not sparse.issparse(self.R):
             self.R -= (H.T @ A) * self.M
@@ -58,25 +51,25 @@ class _Bound:
 
     def shift(self) -> None:
         """Fit the offsets. A rating's biases rest on few cells each, and need shrinking."""
-        (rows, columns), ridge = self.R.shape, 3.0 if self.shape.ratings else 1e-6
-        if self.shape.offset:
+        (rows, columns), ridge = self.R.shape, 3.0 if self.outline.ratings else 1e-6
+        if self.outline.offset:
             step = (self.R.sum(0) - ridge * self.offset) / (self.M.sum(0) + ridge)
             self.offset = self.offset + step
             self.subtract([np.ones(rows)], [step])
-        if self.shape.row_offset:
+        if self.outline.row_offset:
             step = (self.R.sum(1) - ridge * self.row_offset) / (self.M.sum(1) + ridge)
             self.row_offset = self.row_offset + step
             self.subtract([step], [np.ones(columns)])
 
     def fit_noise(self, row_extra: Matrix, column_extra: Matrix) -> float:
         """One noise for the rows, or nearly one. Returns the expected log likelihood."""
-        axis = 1 if self.shape.noise[1:] else 0
+        axis = 1 if self.outline.noise[1:] else 0
         errors = (self.R * self.R).sum(axis) + (row_extra if axis else column_extra)
         cells = self.M.sum(axis)
         shared = errors.sum() / max(cells.sum(), 1) + 1e-7
         # A line with next to no noise would otherwise take over the whole fit.
         variance = np.maximum((errors + 5 * shared) / (cells + 5), shared / 10)
-        variance = variance if self.shape.noise else np.full(len(cells), shared)
+        variance = variance if self.outline.noise else np.full(len(cells), shared)
         setattr(self, "by_row" if axis else "by_column", (1 / variance).astype(np.float32))
         return -float((cells * np.log(variance) + errors / variance).sum()) / 2
 
@@ -119,7 +112,7 @@ class _Bound:
                 self.H[k], self.A[k] = h, a
                 self.subtract([h, -old_h], [a, old_a])
                 H2, A2 = np.stack([h_squares, -(h**2)]), np.stack([a**2 + variances[k], a**2])
-                if self.shape.noise[1:]:
+                if self.outline.noise[1:]:
                     extras[0] += ((self.M @ A2.T).T * H2).sum(0)
                 else:
                     extras[1] += ((self.M.T @ H2.T).T * A2).sum(0)
@@ -130,7 +123,9 @@ class _Bound:
             self.shift()
             self.value = self.fit_noise(*extras) - cost
 
-    def replace(self, keep: Any, A: Matrix, H: Matrix | None = None, share: float = 1.0) -> None:
+    def replace(
+        self, keep: ArrayLike, A: Matrix, H: Matrix | None = None, share: float = 1.0
+    ) -> None:
         """Keep some slots, and add new ones."""
         dropped = np.setdiff1d(np.arange(len(self.A)), keep)
         H = np.zeros((len(A), self.H.shape[1])) if H is None else H
@@ -141,7 +136,7 @@ class _Bound:
             for old, more in zip((self.H, self.P, self.A), new, strict=True)
         )
 
-    def whitened(self) -> Any:
+    def whitened(self) -> Cells:
         return self.R * np.sqrt(self.by_row)[:, None] * np.sqrt(self.by_column)
 
 
@@ -159,12 +154,12 @@ def _span(rng: np.random.Generator, fit: _Bound, limit: int) -> None:
 
 def _rotate(rng: np.random.Generator, fit: _Bound, power: int) -> None:
     H, A = fit.H.astype(float), fit.A.astype(float)
-    centred = (H - H.mean(1, keepdims=True) * fit.shape.offset) * np.sqrt(fit.by_row)
+    centred = (H - H.mean(1, keepdims=True) * fit.outline.offset) * np.sqrt(fit.by_row)
     U, values, back = np.linalg.svd(centred.T, full_matrices=False)
     rotation, values = sparse_rotation(rng, U, power), np.maximum(values, 1e-6 * values[0] + 1e-12)
     H, A = rotation.T @ (back / values[:, None]) @ H, rotation.T @ (back * values[:, None]) @ A
     # If most rows lack a feature, then its median is what none of it looks like.
-    H -= np.median(H, axis=1, keepdims=True) * fit.shape.offset
+    H -= np.median(H, axis=1, keepdims=True) * fit.outline.offset
     unit = 2 * H.std(1, keepdims=True) + 1e-12
     fit.replace([], A * unit, H / unit, share=0.3)
     fit.shift()
@@ -214,64 +209,61 @@ def _search(rng: np.random.Generator, empty: _Bound, limit: int) -> tuple[_Bound
     return empty if empty.value > fit.value - (fit.value - rotated) / 2 else fit, False
 
 
-def _state(fit: _Bound) -> dict[str, Any]:
+def _weights(fit: _Bound) -> tuple[np.ndarray, Matrix]:
     Z = fit.P > 0.5
-    return {"Z": Z.T, "V": np.where(Z, fit.H / np.maximum(fit.P, 0.5), 0).T}
+    return Z.T, np.where(Z, fit.H / np.maximum(fit.P, 0.5), 0).T
 
 
-def extend(X: Any, start: dict[str, Any]) -> dict[str, Any]:
+def extend(X: Cells, start: Start) -> Start:
     """Z and V for these rows, with the features held."""
-    parts, unit = [], start["feature_scale"]
+    parts, unit = [], start.feature_scale
     for first in range(0, X.shape[0], _LEAST_ROWS):
-        fit = _Bound((X[first : first + _LEAST_ROWS] - start["offset"]) / unit, Shape())
-        fit.by_column[:] = (unit / start["noise_scale"]) ** 2
-        A = start["A"] / unit
+        fit = _Bound((X[first : first + _LEAST_ROWS] - start.offset) / unit, Outline(0))
+        fit.by_column[:] = (unit / start.noise_scale) ** 2
+        A = start.A / unit
         weighted = A * fit.by_column
         H = np.linalg.solve(weighted @ A.T + np.eye(len(A)), weighted @ fit.R.T)
         fit.replace([], A, H)
         for _ in range(6):
-            for k, share in enumerate(start["Z"].mean(0)):
+            for k, share in enumerate(start.Z.mean(0)):
                 fit.P[k] = share
                 h = fit.weigh(k, False, fit.A[k] ** 2)[0] * fit.P[k]
                 fit.subtract([h - fit.H[k]], [fit.A[k]])
                 fit.H[k] = h
-        parts.append(_state(fit))
-    return {name: np.vstack([part[name] for part in parts]) for name in parts[0]}
+        parts.append(_weights(fit))
+    Z, V = map(np.vstack, zip(*parts, strict=True))
+    return start._replace(Z=Z, V=V)
 
 
-def find(rng: np.random.Generator, X: Any, shape: Shape, limit: int) -> dict[str, Any]:
+def find(rng: np.random.Generator, X: Cells, outline: Outline) -> Start:
     """X is dense with NaN for a missing cell, or sparse with only the observed ones stored."""
     most = max(_MAX_CELLS // X.shape[1], _LEAST_ROWS)
-    rows_alike = not (shape.row_offset or shape.noise[1:])
+    rows_alike = not (outline.row_offset or outline.noise[1:])
     if X.shape[0] > most and rows_alike:
-        start, settled = _find(rng, X[rng.permutation(len(X))[:most]], shape, limit)
-        start |= extend(X, start)
+        start, settled = _find(rng, X[rng.permutation(len(X))[:most]], outline)
+        start = extend(X, start)
     else:
-        start, settled = _find(rng, X, shape, limit)
+        start, settled = _find(rng, X, outline)
     if not settled:
-        return with_spares(rng, start, limit)
-    return split_bundles(rng, X, start, limit // 2) if rows_alike else start
+        return with_spares(rng, start, outline.slots)
+    return split_bundles(rng, X, start, outline.slots // 2) if rows_alike else start
 
 
-def _find(rng: np.random.Generator, X: Any, shape: Shape, limit: int) -> tuple[dict, bool]:
+def _find(rng: np.random.Generator, X: Cells, outline: Outline) -> tuple[Start, bool]:
     # Sums of squares would cancel in float32 if the offset stayed in.
     centre, values = np.zeros(()), X.data if sparse.issparse(X) else X
-    if (shape.offset or shape.row_offset) and not np.isnan(values).all():
+    if (outline.offset or outline.row_offset) and not np.isnan(values).all():
         centre = np.nanmean(values, dtype=float)
     unit = float(np.sqrt(np.nansum((values - centre) ** 2) / max(values.size, 1))) or 1.0
     values = (values - centre) / unit
     X = sparse.csr_array((values, X.indices, X.indptr), X.shape) if sparse.issparse(X) else values
 
-    fit, settled = _search(rng, _Bound(X, shape), limit)
+    fit, settled = _search(rng, _Bound(X, outline), outline.slots)
     used = np.flatnonzero((fit.P > 0.5).any(1))
     fit.replace(used[np.argsort(-fit.P[used].sum(1))], fit.A[:0])
-    noise = unit / np.sqrt(fit.by_row[:, None] if shape.noise[1:] else fit.by_column)
-    start = _state(fit) | {
-        "A": unit * fit.A,
-        "Y": np.ones(fit.A.T.shape, bool),
-        "offset": unit * fit.offset + centre * shape.offset,
-        "row_offset": unit * fit.row_offset + centre * (not shape.offset),
-        "noise_scale": noise if shape.noise else noise[0],
-        "feature_scale": unit * np.sqrt(fit.feature_variance),
-    }
-    return start, settled
+    noise = unit / np.sqrt(fit.by_row[:, None] if outline.noise[1:] else fit.by_column)
+    (Z, V), noise = _weights(fit), noise if outline.noise else noise[0]
+    offset = unit * fit.offset + centre * outline.offset
+    row_offset = unit * fit.row_offset + centre * (not outline.offset)
+    feature = unit * np.sqrt(fit.feature_variance)
+    return Start(Z, unit * fit.A, offset, V, row_offset, noise, feature), settled

@@ -1,22 +1,13 @@
 """The search for X = Z A + noise: scaling, missing cells and large data, around `climb`."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from numpyro_ibp.search import candidates
 from numpyro_ibp.search.climb import assign, entry_costs, search
 from numpyro_ibp.search.score import Matrix, Problem, evaluate
+from numpyro_ibp.search.start import Start
 
 _MAX_ROWS = 4000  # the search sees a sample of larger data, and then assigns every row
-
-
-class Start(NamedTuple):
-    Z: np.ndarray  # (rows, features) of bool, the commonest feature first
-    A: Matrix
-    offset: Matrix
-    noise_scale: float
-    feature_scale: float
 
 
 def column_means(X: Matrix) -> Matrix:
@@ -51,13 +42,14 @@ def _fit(rng: np.random.Generator, X: Matrix, Z: Matrix, offset: bool, max_featu
     problem, model = search(rng, problem, Z)
     model = evaluate(whole if observed is None else problem, model.Z)
     rest = column_means(np.where(missing, np.nan, X - model.Z @ model.A)) * offset
-    return Start(model.Z, model.A, rest, model.noise_variance**0.5, model.feature_variance**0.5)
+    noise, feature = model.noise_variance**0.5, model.feature_variance**0.5
+    return Start(model.Z, model.A, rest, noise_scale=noise, feature_scale=feature)
 
 
 def extend(X: Matrix, start: Start) -> tuple[np.ndarray, Matrix]:
     """Assign all rows to features found on a sample. Returns Z and the rows' squared errors."""
     shares = start.Z.mean(0)
-    costs = entry_costs(start.Z, start.noise_scale**2)
+    costs = entry_costs(start.Z, float(start.noise_scale) ** 2)
     inverse = np.linalg.pinv(start.A, rcond=1e-2)
     Z, errors = np.empty((len(X), len(shares)), bool), np.empty(len(X))
     for first in range(0, len(X), _MAX_ROWS):
@@ -82,8 +74,9 @@ def find(rng: np.random.Generator, X: Matrix, offset: bool, max_features: int) -
     )
 
     def fit(rows: np.ndarray, Z: Matrix) -> Start:
-        Z, A, rest, noise, feature = _fit(rng, (X[rows] - center) / scale, Z, offset, max_features)
-        return Start(Z, A * scale, center + rest * scale, noise * scale, feature * scale)
+        x = _fit(rng, (X[rows] - center) / scale, Z, offset, max_features)
+        x = x._replace(noise_scale=x.noise_scale * scale, feature_scale=x.feature_scale * scale)
+        return x._replace(A=x.A * scale, offset=center + x.offset * scale)
 
     start = fit(rows, np.zeros((len(rows), 0)))
     Z = start.Z > 0

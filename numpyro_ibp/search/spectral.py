@@ -1,13 +1,12 @@
 """Leading singular vectors, and the rotations of them in which few rows hold each direction."""
 
-from typing import Any
-
 import numpy as np
 
+from numpyro_ibp.core import axes
 from numpyro_ibp.search.score import Matrix
 
 
-def leading(rng: np.random.Generator, M: Any, count: int) -> tuple[Matrix, Matrix, Matrix]:
+def leading(rng: np.random.Generator, M: axes.Matrix, count: int) -> tuple[Matrix, Matrix, Matrix]:
     """U, s and Vᵀ of a dense or sparse matrix, by subspace iteration."""
     Q = rng.standard_normal((M.shape[1], min(count + 6, *M.shape))).astype(M.dtype)
     for _ in range(5):

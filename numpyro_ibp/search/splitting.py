@@ -5,29 +5,26 @@ directions, and a sampler takes thousands of sweeps to part them. The sign of a 
 holders' residuals vary along some direction by more than noise can.
 """
 
-from typing import Any
-
 import numpy as np
 
 from numpyro_ibp.search.score import Matrix
 from numpyro_ibp.search.spectral import leading
+from numpyro_ibp.search.start import Start
 
 _MARGIN = 1.1  # over the largest eigenvalue that noise gives (Marchenko and Pastur 1967)
 _MAX_HOLDERS = 2**14  # of a feature, from which its direction is estimated
 
 
-def split_bundles(
-    rng: np.random.Generator, X: Matrix, start: dict[str, Any], most: int
-) -> dict[str, Any]:
+def split_bundles(rng: np.random.Generator, X: Matrix, start: Start, most: int) -> Start:
     """Split features, the clearest bundle first, until none is left or there are `most`."""
-    found, noise = len(start["A"]), start["noise_scale"]
+    found, noise = len(start.A), start.noise_scale
     if not 0 < found < most:
         return start
-    H = np.pad((start["Z"] * start["V"]).astype(np.float32), ((0, 0), (0, most - found)))
-    A = np.pad(start["A"], ((0, most - found), (0, 0)))
+    H = np.pad(start.held.astype(np.float32), ((0, 0), (0, most - found)))
+    A = np.pad(start.A, ((0, most - found), (0, 0)))
 
     def residuals(rows: np.ndarray) -> Matrix:
-        return np.nan_to_num(X[rows] - start["offset"] - H[rows] @ A)
+        return np.nan_to_num(X[rows] - start.offset - H[rows] @ A)
 
     def examine(k: int) -> tuple[float, Matrix]:
         """The largest variance of the residuals over what noise allows, and its direction."""
@@ -54,5 +51,4 @@ def split_bundles(
             A[slot] += weights[part] @ R[part] / (weights[part] @ weights[part] + 1)
         bundles |= {slot: examine(slot) for slot in (k, found)}
         found += 1
-    Y = np.ones((X.shape[1], found), bool)
-    return start | {"Z": H[:, :found] != 0, "V": H[:, :found], "A": A[:found], "Y": Y}
+    return start._replace(Z=H[:, :found] != 0, V=H[:, :found], A=A[:found])

@@ -11,7 +11,7 @@ from scipy.special import logsumexp
 
 from numpyro_ibp import IBP, FiniteIBP, StickBreakingIBP
 from numpyro_ibp.approximate import beam_search, coordinate_ascent, power_ep
-from numpyro_ibp.infer.matrix_prior import MatrixPrior
+from numpyro_ibp.distributions.counted import Counted
 from numpyro_ibp.likelihoods.gaussian import Scales
 from tests import cases
 from tests.linear_gaussian import FEATURE, NOISE, log_joints, marginal_errors, posed, tiny
@@ -87,7 +87,7 @@ def test_minibatches_reach_the_bound_of_full_passes():
     ],
 )
 def test_a_wide_beam_finds_the_most_probable_class(prior):
-    odds = jax.jit(MatrixPrior.odds)(MatrixPrior(prior, jnp.zeros(3)), jnp.zeros(2, jnp.uint32))
+    odds = jax.jit(Counted.odds)(Counted(prior, jnp.zeros(3)), jnp.zeros(2, jnp.uint32))
     scales, missed = Scales(NOISE, FEATURE, None, 0.0), 0
     keys = [patterns(Z) for Z in all_matrices(4, 3)]
     for seed in range(8):

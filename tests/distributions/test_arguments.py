@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import numpyro_ibp as ibp
-from numpyro_ibp.checks import check_count, check_positive
+from numpyro_ibp.core.checks import check_count, check_positive
 
 SIZES = {"num_rows": 4, "truncation": 3, "validate_args": False}
 IBP, FINITE = partial(ibp.IBP, **SIZES), partial(ibp.FiniteIBP, **SIZES)

@@ -48,7 +48,7 @@ def test_matches_the_enumerated_posterior(prior, X):
     assert collapsed_z(prior, X) < MAX_Z
 
 
-@slow
+@pytest.mark.exact
 @pytest.mark.parametrize(("prior", "X"), [("finite", COMPLETE), ("one", MISSING)])
 def test_matches_it_with_an_offset(prior, X):
     assert enumeration_z(prior, X, True, CollapsedGibbs) < MAX_Z

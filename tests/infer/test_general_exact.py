@@ -23,8 +23,8 @@ from numpyro_ibp import (
     StickBreaking,
     StickBreakingIBP,
 )
-from numpyro_ibp.infer.terms import Probe
 from numpyro_ibp.samplers import discrete
+from numpyro_ibp.tracing.terms import Probe
 from tests.monte_carlo import MAX_Z, run_chains, worst_matrix_z, z_scores
 from tests.oracles import all_matrices, matrix_index
 
@@ -247,7 +247,7 @@ def test_two_matrices_count_weights_and_a_categorical_site():
     assert z_scores(draws.mean(1), expected).max() < MAX_Z
 
 
-@pytest.mark.slow
+@pytest.mark.exact
 def test_gaussian_weights():
     def model():
         Z = numpyro.sample("Z", PRIORS["one"]())

@@ -18,8 +18,8 @@ from numpyro import handlers
 from numpyro.infer import HMC, MCMC, NUTS, DiscreteHMCGibbs, Gibbs, MixedHMC
 
 from numpyro_ibp import IBP, GaussianFactors, IBPGibbs, StickBreakingIBP, bitwise, models
-from numpyro_ibp.infer.analysis import analyse
-from numpyro_ibp.infer.program import Program
+from numpyro_ibp.tracing.program import Program
+from numpyro_ibp.tracing.structure import analyse
 from tests import cases
 from tests.monte_carlo import MAX_Z, z_scores
 from tests.oracles import all_matrices

@@ -49,8 +49,13 @@ def test_hardened_draws_have_exactly_the_prior_even_when_hot(prior):
     oracles.assert_frequencies(oracles.matrix_index(Z), tiny.prior_probs(prior))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("prior", slow_except({"three_parameter"}, tiny.PRIORS))
+@pytest.mark.parametrize(
+    "prior",
+    [
+        pytest.param(k, marks=pytest.mark.exact if k == "three_parameter" else pytest.mark.slow)
+        for k in tiny.PRIORS
+    ],
+)
 def test_nuts_samples_the_relaxed_posterior(prior):
     """NUTS uses the stand-ins' densities, and the reference uses only their draws."""
     Z = np.asarray(IBPReparam.harden(nuts(tiny.relaxed(0.3), prior))["Z"])

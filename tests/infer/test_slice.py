@@ -65,7 +65,7 @@ class ForGaussian(IBPGibbs):
         return slice_kernel.variant(super()._choose(program))
 
 
-@slow
+@pytest.mark.exact
 @pytest.mark.parametrize(("X", "offset"), [(COMPLETE, False), (MISSING, True)])
 def test_the_form_that_fit_uses_matches_it_too(X, offset):
     assert enumeration_z("one", X, offset, ForGaussian) < MAX_Z
@@ -83,7 +83,7 @@ def logistic(X, slots=6):
     numpyro.sample("X", dist.Bernoulli(logits=Z @ A).to_event(2), obs=X)
 
 
-@slow
+@pytest.mark.exact
 def test_joint_distribution_of_a_model_that_is_not_conjugate():
     blank = np.zeros((4, 3), np.int32)
     inner = HMC(logistic, step_size=0.3, trajectory_length=1.0, adapt_step_size=False)

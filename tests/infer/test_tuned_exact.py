@@ -21,7 +21,8 @@ from numpyro_ibp import (
     StickBreakingIBP,
     models,
 )
-from numpyro_ibp.samplers import blocks, slots
+from numpyro_ibp.process import odds
+from numpyro_ibp.samplers import blocks
 from tests.monte_carlo import MAX_Z, each_key, run_chains, worst_matrix_z, z_scores
 from tests.oracles import all_matrices, matrix_index
 
@@ -93,8 +94,8 @@ def test_matches_it_in_overlapping_blocks_of_rows(X, monkeypatch):
 
 
 def test_enumeration_catches_births_that_are_a_tenth_too_likely(monkeypatch):
-    right = slots.log_singleton_weight
-    monkeypatch.setattr(slots, "log_singleton_weight", lambda *args: right(*args) + 0.1)
+    right = odds.log_singleton_weight
+    monkeypatch.setattr(odds, "log_singleton_weight", lambda *args: right(*args) + 0.1)
     assert enumeration_z("one", COMPLETE, False) > MAX_Z
 
 
@@ -144,10 +145,14 @@ def joint_z(
     return z_scores(np.asarray(means, float) - reference, 0).max()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("prior", "missing"),
-    [("three_parameter", False), ("ibp", True), ("finite", False), ("stick_breaking", False)],
+    [
+        pytest.param("three_parameter", False, marks=pytest.mark.exact),
+        pytest.param("ibp", True, marks=pytest.mark.exact),
+        pytest.param("finite", False, marks=pytest.mark.slow),
+        pytest.param("stick_breaking", False, marks=pytest.mark.slow),
+    ],
 )
 def test_joint_distribution_with_free_hyperparameters(prior, missing):
     assert joint_z(prior, missing) < MAX_Z

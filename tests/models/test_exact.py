@@ -16,6 +16,7 @@ from numpyro_ibp import IBP, IBPGibbs, PoissonFactors, models
 from numpyro_ibp.likelihoods import cells, poisson, weighted
 from numpyro_ibp.samplers import rescale
 from tests.monte_carlo import MAX_Z, each_key, z_scores
+from tests.test_own_likelihood import censored
 
 ROWS, COLUMNS, SLOTS = 5, 3, 4
 UNIT = {"location": 0.0, "scale": 1.0}
@@ -40,6 +41,7 @@ TEMPLATES = {
     "large counts": partial(models.poisson, column_rates=np.array([1e3, 1e4, 1e5])),
     "ratings with sticks": partial(models.ratings, prior="stick_breaking", **UNIT),
     "unweighted counts": unweighted_counts,
+    "censored": partial(censored, prior=lambda n, k: IBP(1.0, num_rows=n, truncation=k)),
 }
 
 
@@ -87,8 +89,13 @@ def joint_z(name, chains=1500, steps=25):
     return z_scores(np.asarray(means, float) - reference, 0).max()
 
 
+MARKS = {"sparse_coding": []} | dict.fromkeys(
+    ["shared noise", "large counts", "ratings with sticks", "unweighted counts"], slow
+)
+
+
 @pytest.mark.parametrize(
-    "name", [k if k == "sparse_coding" else pytest.param(k, marks=slow) for k in TEMPLATES]
+    "name", [pytest.param(k, marks=MARKS.get(k, pytest.mark.exact)) for k in TEMPLATES]
 )
 def test_joint_distribution(name):
     assert joint_z(name) < MAX_Z
@@ -115,8 +122,8 @@ def test_it_catches_a_wrong_proposal_density(monkeypatch):
     assert joint_z("poisson") > MAX_Z
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["ratings", pytest.param("overdispersed", marks=slow)])
+@pytest.mark.exact
+@pytest.mark.parametrize("name", ["ratings", "overdispersed"])
 def test_sparse_and_dense_layouts_take_the_same_step_at_the_templates_density(name, monkeypatch):
     """The joint test traces the data, and so reaches only the dense layout."""
     rng = np.random.default_rng(0)

@@ -10,7 +10,7 @@ import numpyro.distributions as dist
 import pytest
 from numpyro.infer import MCMC, NUTS
 
-from numpyro_ibp import IBP, CollapsedGaussian, Fit, IBPGibbs, IBPReparam
+from numpyro_ibp import IBP, CollapsedGaussian, Fit, GaussianFactors, IBPGibbs, IBPReparam
 from numpyro_ibp.results.external import from_draws
 from tests import cases
 from tests.approximate import textbook, tiny
@@ -115,3 +115,90 @@ def test_the_factors_are_read_from_the_likelihood(likelihood):
     terms = result.to_arviz().log_likelihood["X"][0, 0]
     np.testing.assert_allclose(terms, fn.log_prob(X)[:, 1:].ravel(), atol=1e-3)
     assert np.isfinite(result.score(X[:3])).all()
+
+
+def at_the_truth(likelihood, X, **more):
+    """A fit of two draws of the planted features, under this law of (Z, A, the other sites)."""
+
+    def model():
+        Z = numpyro.sample("Z", IBP(1.0, num_rows=N, truncation=4))
+        A = numpyro.sample("A", dist.Normal().expand([4, D]))
+        rest = {k: numpyro.sample(k, dist.Normal().expand(np.shape(x))) for k, x in more.items()}
+        numpyro.sample("X", likelihood(Z, A, **rest), obs=X)
+
+    point = {"Z": CASE.Z.astype(int), "A": CASE.A} | more
+    draws = {name: np.broadcast_to(x, (1, 2, *np.shape(x))) for name, x in point.items()}
+    return Fit(from_draws(model, draws, (), {}))
+
+
+class Shifted(dist.Normal):
+    @property
+    def mean(self):
+        return self.loc + 3
+
+
+class NoMean(dist.Laplace):
+    mean = dist.Distribution.mean
+
+
+@pytest.mark.parametrize(
+    "law",
+    [
+        lambda x: dist.LogNormal(x, 0.5),
+        lambda x: dist.LogNormal(x, np.linspace(0.1, 1, N)[:, None]),
+        lambda x: dist.Gumbel(x, 2.0),
+        lambda x: dist.AsymmetricLaplace(x, 1.0, 3.0),
+        lambda x: dist.Gamma(2.0, 2 / (1 + x)),
+        lambda x: dist.Normal(x, np.linspace(0.1, 1, N)[:, None]),
+        Shifted,
+    ],
+)
+def test_predictions_are_the_laws_own_mean(law, tmp_path):
+    fn = law(CASE.Z @ CASE.A)
+    result = at_the_truth(lambda Z, A: law(Z @ A), np.array(fn.sample(jax.random.key(0))))
+    result.save(tmp_path / "fit")
+    for each in (result, Fit.load(tmp_path / "fit")):
+        assert CASE.found(each.features).all()
+        np.testing.assert_allclose(each.impute(), fn.mean, atol=1e-4)
+        np.testing.assert_allclose(each.predict([3], [1]), fn.mean[3, 1], atol=1e-4)
+
+
+@pytest.mark.parametrize("law", [dist.Cauchy, NoMean])
+def test_a_law_with_no_mean_is_refused(law, tmp_path):
+    at_the_truth(lambda Z, A: law(Z @ A), CASE.X).save(tmp_path / "fit")
+    result = Fit.load(tmp_path / "fit")
+    for ask in (result.impute, lambda: result.predict([0], [0])):
+        with pytest.raises(ValueError, match="Use NumPyro's Predictive"):
+            ask()
+
+
+@pytest.mark.parametrize("more", [{}, {"weights": np.ones((N, 4))}], ids=["plain", "weighted"])
+@pytest.mark.parametrize("shape", [(N, D), (N, 1), (1, D), (D,), ()])
+def test_a_known_offset_of_any_shape(shape, more, tmp_path):
+    offset = np.random.default_rng(0).normal(0, 5, shape)
+    X, rows = CASE.X + offset, {"offset": offset[:7]} if shape[:1] == (N,) else {}
+    plain, result = (
+        at_the_truth(partial(GaussianFactors, noise_scale=0.5, offset=known), data, **more)
+        for known, data in ((0.0, CASE.X), (offset, X))
+    )
+    result.save(tmp_path / "fit")
+    for each in (result, Fit.load(tmp_path / "fit")):
+        mean = CASE.Z @ CASE.A + offset
+        for found in (each.impute(), each.weights @ each.features + each.offset):
+            np.testing.assert_allclose(found, mean, atol=1e-4)
+        np.testing.assert_allclose(each.predict([3, 0], [1, 7]), mean[[3, 0], [1, 7]], atol=1e-4)
+        for ask in (Fit.transform, Fit.score):
+            np.testing.assert_allclose(ask(each, X[:7], **rows), ask(plain, CASE.X[:7]), atol=1e-3)
+        new = each.sample_predictive(num_rows=7, **rows) - np.broadcast_to(offset, X.shape)[:7]
+        np.testing.assert_allclose(new, plain.sample_predictive(num_rows=7), atol=1e-4)
+    with pytest.raises(ValueError, match="Pass offset" if rows else "Leave it out"):
+        result.transform(X[:7], offset=None if rows else X[:7])
+
+
+def test_a_known_offset_when_the_rows_of_z_have_noise_of_their_own():
+    offset, noise = np.random.default_rng(0).normal(0, 5, (N, D)), np.linspace(0.4, 1, N)[:, None]
+    law = partial(GaussianFactors, noise_scale=noise, offset=offset)
+    result = at_the_truth(law, CASE.X + offset, weights=np.ones((N, 4)))
+    np.testing.assert_allclose(result.impute().T, CASE.Z @ CASE.A + offset, atol=1e-4)
+    np.testing.assert_allclose(result.predict([3], [50]), result.impute()[3, 50], atol=1e-4)
+    assert result.transform((CASE.X + offset).T, offset=offset.T).shape == (D, 4)

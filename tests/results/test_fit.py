@@ -72,8 +72,11 @@ def test_a_rows_result_depends_on_no_other_row():
 def test_new_rows_bring_new_features_at_the_rate_of_the_process():
     result = fitted("gaussian")[1]
     posterior = result._posterior
-    for draw in (draws := [d._replace(values=dict(d.values)) for d in posterior.draws]):
-        draw.values.update(A=0 * draw.A, offset=np.zeros(36), spread=np.array(1e-6))
+    nothing = {"offset": np.zeros(36), "dispersion": np.array(1e-6)}
+    draws = [
+        draw._replace(parameters=draw.parameters._replace(A=0 * draw.A, **nothing))
+        for draw in posterior.draws
+    ]
     chains = [posterior.chains[0]._replace(draws=draws)]
     silent = type(result).__new__(type(result))
     silent._posterior = posterior._replace(chains=chains, units=type(posterior.units)())

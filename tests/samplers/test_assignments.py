@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from numpyro_ibp import rng
+from numpyro_ibp.core import rng
+from numpyro_ibp.core.shard import Shard
 from numpyro_ibp.likelihoods import gaussian
 from numpyro_ibp.samplers import assignments
-from numpyro_ibp.shard import Shard
 from tests import cases
 
 SEED = jnp.array([1, 2], jnp.uint32)

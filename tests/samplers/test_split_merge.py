@@ -7,12 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from numpyro_ibp import IBPGibbs, rng
-from numpyro_ibp.infer.families.gaussian import Gaussian, factors_of, scales_of, state_of
+from numpyro_ibp import IBPGibbs
+from numpyro_ibp.core import rng
+from numpyro_ibp.core.shard import Shard
+from numpyro_ibp.families.gaussian import Gaussian
 from numpyro_ibp.likelihoods import gaussian
 from numpyro_ibp.likelihoods.gaussian import Factors, Scales
-from numpyro_ibp.samplers import gaussian_gibbs, slots, split_merge
-from numpyro_ibp.shard import Shard
+from numpyro_ibp.process import odds as slot_odds
+from numpyro_ibp.samplers import gaussian_gibbs, split_merge
 from tests import cases
 from tests.infer.test_tuned_exact import COMPLETE, MISSING, enumeration_z, joint_z
 from tests.monte_carlo import MAX_Z
@@ -21,38 +23,36 @@ slow = pytest.mark.slow
 
 
 class MovesAlone(Gaussian):
-    def sweep(self, seed, data, state, counts, given):
+    def sweep(self, seed, data, parts, given):
         plain, (odds, shard) = data.data, (given.odds, given.shard)
-        factors, scales = factors_of(plain, state), scales_of(plain, given)
+        factors, scales, seeds = data.factors(parts), data.scales(given), rng.stream(seed)
         errors = shard.real((gaussian.residual(plain, factors) ** 2).sum(1))
         born = gaussian_gibbs.births_and_deaths(
-            rng.fold(seed, 0), plain, factors, errors, scales, odds, shard
+            next(seeds), plain, factors, errors, scales, odds, shard
         )
-        factors, counts, error = split_merge.step(
-            rng.fold(seed, 1), plain, born, scales, odds, shard, 3
-        )
-        return state_of(plain, state, factors), counts, (error, shard.sum(plain.row_cells.sum()))
+        factors, counts, error = split_merge.step(next(seeds), plain, born, scales, odds, shard, 3)
+        return data.parts(parts, factors), counts, (error, shard.sum(plain.row_cells.sum()))
 
 
 class OnTwoShards(MovesAlone):
     """Three rows as two and one, with `vmap` standing in for the devices."""
 
-    def sweep(self, seed, data, state, counts, given):
+    def sweep(self, seed, data, parts, given):
         seen, alone = data.data.observed, super().sweep
         X = jnp.where(True if seen is None else seen > 0, data.data.X + data.data.center, jnp.nan)
 
         def own(X, Z, size):
             plain = gaussian.prepare(X, complete=seen is None, centered=False)
             part = given._replace(shard=Shard(3, "rows", size))
-            return alone(seed, data._replace(data=plain), state | {"Z": Z}, counts, part)
+            return alone(seed, data._replace(data=plain), parts._replace(Z=Z), part)
 
         X, Z = (
             jnp.pad(x, ((0, 1), (0, 0)), constant_values=padding).reshape(2, 2, -1)
-            for x, padding in ((X, jnp.nan), (state["Z"], 0))
+            for x, padding in ((X, jnp.nan), (parts.Z, 0))
         )
         both = jax.vmap(own, axis_name="rows")(X, Z, jnp.array([2, 1]))
-        state, counts, summary = jax.tree.map(lambda x: x[0], both)
-        return state | {"Z": both[0]["Z"].reshape(4, -1)[:3]}, counts, summary
+        parts, counts, summary = jax.tree.map(lambda x: x[0], both)
+        return parts._replace(Z=both[0].Z.reshape(4, -1)[:3]), counts, summary
 
 
 class Moves(IBPGibbs):
@@ -114,7 +114,7 @@ def _run(key, Z, rate):
 
     def sweep(state, i):
         seeds = rng.stream(rng.fold(rng.split(key)[1], i))
-        odds = slots.ibp(next(seeds), state[1], 300, 0.01, 1.0, 0.0)
+        odds = slot_odds.ibp(next(seeds), state[1], 300, 0.01, 1.0, 0.0)
         state = gaussian_gibbs.step(next(seeds), data, *state[:2], scales, odds, shard)
         return split_merge.step(next(seeds), data, state, scales, odds, shard, rate), None
 

@@ -1,0 +1,1 @@
+"""Types, checks, random numbers and shards, which every other folder uses."""

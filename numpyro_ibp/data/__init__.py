@@ -1,0 +1,1 @@
+"""Users' containers in, checked matrices out. No other folder reads a table."""

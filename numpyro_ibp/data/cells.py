@@ -1,0 +1,56 @@
+"""Checks of a matrix's shape and cells, which name the first cell at fault."""
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy import sparse
+
+from numpyro_ibp.core.axes import Matrix
+from numpyro_ibp.core.checks import is_traced
+
+
+def refuse_cells(
+    name: str, X: Matrix, bad: Callable[[np.ndarray], np.ndarray], problem: str, fix: str
+) -> None:
+    """Name the first cell, row by row, that fails a test which absent cells pass."""
+    if is_traced(X):
+        return
+    if sparse.issparse(X):
+        cells = X.tocoo()
+        found = np.flatnonzero(bad(cells.data))
+        if not len(found):
+            return
+        first = found[np.lexsort((cells.col[found], cells.row[found]))[0]]
+        row, column, value = cells.row[first], cells.col[first], cells.data[first]
+    else:
+        failed = bad(np.asarray(X))
+        if not failed.any():
+            return
+        row, column = np.unravel_index(failed.argmax(), failed.shape)
+        value = np.asarray(X)[row, column]
+    raise ValueError(f"{name} is {problem.format(value)} in row {row}, column {column}. {fix}")
+
+
+def check_data(name: str, X: Matrix, allow_no_rows: bool = False) -> None:
+    """Require a non-empty matrix with no infinity. NaN is allowed: it marks a missing cell."""
+    if len(shape := np.shape(X)) != 2:
+        fix = f"Use {name}[None] for one row, or {name}[:, None] for one column."
+        raise ValueError(
+            f"{name} must be a 2-D matrix of rows by columns, but has shape {shape}. "
+            + (fix if len(shape) == 1 else "Reshape it.")
+        )
+    if 0 in shape[allow_no_rows:]:
+        raise ValueError(f"{name} is empty, with shape {shape}. It needs a row and a column.")
+    fix = "Replace infinite cells with finite values, or with NaN to mark them missing."
+    refuse_cells(name, X, np.isinf, "infinite", fix)
+
+
+def check_counts(name: str, X: Matrix) -> None:
+    fix = "Counts must be whole numbers from 0 up, or NaN if missing. Round them, or use a "
+    fix += 'Gaussian model such as "sparse_coding".'
+    refuse_cells(name, X, lambda x: (x < 0) | (x % 1 > 0), "{}", fix)
+
+
+def check_binary(name: str, X: Matrix) -> None:
+    fix = "Binary data must be 0 or 1, or NaN if missing. Recode it, or use another model."
+    refuse_cells(name, X, lambda x: (x != 0) & (x != 1) & (x == x), "{}", fix)

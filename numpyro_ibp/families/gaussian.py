@@ -1,0 +1,111 @@
+"""`GaussianFactors` with no weights and one noise scale."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from numpyro.distributions import Distribution
+
+from numpyro_ibp import search
+from numpyro_ibp.core import rng
+from numpyro_ibp.core.axes import Seed
+from numpyro_ibp.core.checks import is_traced
+from numpyro_ibp.core.parts import Parts
+from numpyro_ibp.data.observed import Observed
+from numpyro_ibp.distributions import GaussianFactors
+from numpyro_ibp.families import base
+from numpyro_ibp.families.base import Conditions, Sweep, dense, require, require_law
+from numpyro_ibp.families.normal import Errors, NormalNoise
+from numpyro_ibp.likelihoods import conjugate, gaussian
+from numpyro_ibp.likelihoods.gaussian import Data, Factors, Scales
+from numpyro_ibp.samplers import gaussian_gibbs, split_merge
+from numpyro_ibp.search.start import Outline, Start
+from numpyro_ibp.tracing.program import Trace
+
+_prepare = jax.jit(gaussian.prepare, static_argnames=("complete", "centered"))
+
+
+@jax.jit
+def _statistics(X: Array) -> Data:
+    return gaussian.prepare(X, complete=True, centered=False)._replace(X=X[:0])
+
+
+class Prepared(NamedTuple):
+    data: Data
+    complete: Array | None = None  # if only the running program can tell
+
+    def factors(self, parts: Parts[Array]) -> Factors:
+        offset = 0.0 if parts.offset is None else parts.offset
+        return Factors(parts.Z, parts.A, offset - self.data.center)
+
+    def parts(self, old: Parts[Array], new: Factors) -> Parts[Array]:
+        offset = None if old.offset is None else new.offset + self.data.center
+        return Parts(new.Z, new.A, offset=offset)
+
+    def scales(self, given: Conditions) -> Scales:
+        loc, scale = given.priors.offset or (0.0, None)
+        return Scales(given.dispersion, given.priors.A.scale, scale, loc - self.data.center)
+
+
+class Gaussian(NormalNoise[Prepared]):
+    has_weights = False
+
+    def covers(self, fn: Distribution) -> bool:
+        return type(fn) is GaussianFactors and fn.weights is None
+
+    def roles(self, trace: Trace, X: str) -> Parts[str]:
+        fn = trace[X]["fn"]
+        require(base.is_one_number(fn.noise_scale), f"{X!r} has more than one noise scale")
+        roles = base.factor_roles(trace, X)
+        require_law(trace[roles.A], conjugate.Normal)
+        if roles.offset:
+            require_law(trace[roles.offset], conjugate.Normal, centred=False)
+            require(np.shape(fn.offset) == fn.event_shape[1:], "the offset is not a vector")
+        return roles
+
+    def prepare(self, observed: Observed, complete: bool | None = None) -> Prepared:
+        X = dense(observed)
+        # Shards could not agree on a centre, and `fit` has centred their data already.
+        prepare = partial(_prepare, centered=observed.offset is None and complete is None)
+        if is_traced(X):
+            return Prepared(prepare(X.astype(float), complete=False), ~jnp.isnan(X).any())
+        X = np.asarray(X, jnp.result_type(float))
+        means = X.mean(0, dtype=float)  # NaN wherever a cell is
+        complete = not np.isnan(means).any() if complete is None else complete
+        with jax.core.eval_context():
+            if complete and abs(means).max() < 1e-3 * X[:1000].std():
+                # It needs no centring, and on a CPU it then needs no copy.
+                X = jax.device_put(X)
+                return Prepared(_statistics(X)._replace(X=X))
+            return Prepared(prepare(X, complete=complete))
+
+    def search(self, rng: np.random.Generator, observed: Observed, outline: Outline) -> Start:
+        return search.linear.find(rng, dense(observed), outline.offset, outline.slots)
+
+    def extend(self, observed: Observed, start: Start) -> Start:
+        return start._replace(Z=search.linear.extend(dense(observed), start)[0])
+
+    def sweep(self, seed: Seed, data: Prepared, parts: Parts[Array], given: Conditions) -> Sweep:
+        plain, seeds, (counts, _, _, odds, shard) = data.data, rng.stream(seed), given
+        scales = data.scales(given)
+        run = partial(gaussian_gibbs.step, next(seeds))
+        rest = data.factors(parts), counts, scales, odds, shard
+        if data.complete is None:
+            swept = run(plain, *rest)
+        else:
+            whole = plain._replace(observed=None)
+            swept = lax.cond(data.complete, lambda: run(whole, *rest), lambda: run(plain, *rest))
+        # These moves integrate out the slots' weights, so they must come after all that uses them.
+        rate = split_merge.default_rate(shard.num_rows * plain.X.shape[1])
+        new, counts, error = split_merge.step(next(seeds), plain, swept, scales, odds, shard, rate)
+        return data.parts(parts, new), counts, (error, shard.sum(plain.row_cells.sum()))
+
+    def summarise(self, data: Prepared, parts: Parts[Array], given: Conditions) -> Errors:
+        R = given.shard.real(gaussian.residual(data.data, data.factors(parts)))
+        return given.shard.sum(((R**2).sum(), data.data.row_cells.sum()))
+
+
+GAUSSIAN = Gaussian()

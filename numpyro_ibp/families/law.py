@@ -1,0 +1,140 @@
+"""What results need of a likelihood: a cell's law given its predictor, and new rows under it.
+
+This is NumPy in float64, since shapes change from call to call.
+"""
+
+from collections.abc import Callable
+from typing import Generic, NamedTuple, NoReturn
+
+import numpy as np
+from scipy import sparse, special
+
+from numpyro_ibp.core.axes import Matrix, T
+from numpyro_ibp.data.observed import Observed
+
+Numbers = np.ndarray | float
+
+
+class Description(NamedTuple, Generic[T]):
+    """All of a draw but Z and V. A prior is a mean and a scale, or a gamma's shape and rate."""
+
+    A: T  # (slots, columns), times Y where there is one
+    offset: T  # (columns,)
+    counts: T  # (slots,)
+    next_row: T  # (slots,): the chance that a new row holds each
+    new_rate: T  # of the features that it brings
+    process: T  # N + β, the discount, and whether the slots' weights are random
+    A_prior: T
+    V_prior: T | None = None
+    row_offset: T | None = None
+    row_offset_prior: T | None = None
+    dispersion: T | None = None  # the noise scale, or the overdispersion
+    df: T | None = None
+
+
+Parameters = Description[np.ndarray]
+
+
+class Law:
+    """A law of which nothing is known. Subclasses answer what they can."""
+
+    linear = True  # whether the mean is the predictor
+    counts = False  # whether A and V are gamma, and rows may have exposures
+    keeps_sparse = False
+    absent = 0.0  # the value of a cell that a sparse matrix lacks
+    least_dispersion = 0.0  # that the templates allow
+    refusal = (
+        "This needs the likelihood's law, which Fit knows for the factor likelihoods, Normal, "
+        "StudentT, Poisson and Bernoulli(logits=...), with one scale for each column at most. "
+        "Use NumPyro's Predictive and log_likelihood on the draws."
+    )
+
+    def _refuse(self) -> NoReturn:
+        raise ValueError(self.refusal)
+
+    def read(self, name: str, X: Matrix) -> Matrix:
+        """The checked matrix in one form, whether it came dense or sparse."""
+        return X.toarray() if sparse.issparse(X) else X
+
+    def mean(self, predictor: np.ndarray, given: Parameters) -> np.ndarray:
+        self._refuse()
+
+    def variance(self, predictor: np.ndarray, given: Parameters) -> np.ndarray:
+        self._refuse()
+
+    def log_prob(self, x: np.ndarray, predictor: np.ndarray, given: Parameters) -> np.ndarray:
+        self._refuse()
+
+    def sample(
+        self, rng: np.random.Generator, predictor: np.ndarray, given: Parameters
+    ) -> np.ndarray:
+        self._refuse()
+
+    def new_rows(self, observed: Observed, given: Parameters) -> "Rows":
+        return Rows(observed.X, given, self)
+
+
+class Slab(NamedTuple):
+    """A slot's law in each row, if the row holds it."""
+
+    gain: np.ndarray  # in log likelihood, over not holding it
+    mean: Numbers = 1.0
+    # From a uniform number: the weight, and the log of its prior density over this law's.
+    draw: Callable[[float], tuple[Numbers, Numbers]] = lambda u: (1.0, 0.0)
+
+
+class Rows:
+    """What each new row would gain from a slot: under any law, with Gaussian weights or none."""
+
+    burn = 4  # sweeps; few, since they follow a cooling and each is costly
+
+    def __init__(self, X: Matrix, given: Parameters, law: Law) -> None:
+        self.X, self.seen = np.nan_to_num(X), ~np.isnan(X)
+        self.given, self.law, self.A = given, law, given.A.astype(float)
+        self.held = np.zeros((len(self.A), len(X)))
+        self.predictor = np.zeros(X.shape) + given.offset
+        # The noise of a probit is 1, and that of a logit 1.8.
+        scale = 1.5 if given.dispersion is None else given.dispersion
+        self.strength = ((self.A / scale) ** 2).sum(1).max(initial=1)
+
+    def heats(self) -> np.ndarray:
+        """Powers of the likelihood, from one at which no feature stands out."""
+        span = np.log(max(self.strength / 4, 1))
+        return np.exp(np.linspace(-span, 0, 2 + int(self.burn / 2 * span)))
+
+    def _log_likelihood(self, predictor: np.ndarray) -> np.ndarray:
+        return np.where(self.seen, self.law.log_prob(self.X, predictor, self.given), 0).sum(1)
+
+    def slab(self, k: int, heat: float) -> Slab:
+        without = self.predictor - np.outer(self.held[k], self.A[k])
+        zero = self._log_likelihood(without)
+
+        def gain(weight: Numbers) -> np.ndarray:
+            return heat * (self._log_likelihood(without + np.outer(weight, self.A[k])) - zero)
+
+        if self.given.V_prior is None:
+            return Slab(gain(1.0))
+        # Two Newton steps, on differences, find a Normal to stand in for the weight's law.
+        (loc, scale), step = self.given.V_prior.astype(float), 0.05 / self.strength**0.5
+        mode = np.where(self.held[k] == 0, loc, self.held[k])
+        for _ in range(2):
+            below, at, above = (gain(mode + each) for each in (-step, 0, step))
+            precision = np.maximum(2 * at - below - above, 0) / step**2 + scale**-2
+            slope = (above - below) / (2 * step) - (mode - loc) / scale**2
+            peak = at - ((mode - loc) / scale) ** 2 / 2 + slope**2 / (2 * precision)
+            mode = mode + slope / precision
+        narrowing = np.log(precision * scale**2) / 2
+
+        def draw(u: float) -> tuple[np.ndarray, np.ndarray]:
+            weight = mode + special.ndtri(u) / np.sqrt(precision)
+            return weight, (special.ndtri(u) ** 2 - ((weight - loc) / scale) ** 2) / 2 - narrowing
+
+        return Slab(peak - narrowing, mode, draw)
+
+    def set(self, k: int, held: np.ndarray) -> None:
+        self.predictor += np.outer(held - self.held[k], self.A[k])
+        self.held[k] = held
+
+    def evaluate(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's log likelihood, and its weights."""
+        return self._log_likelihood(self.predictor), self.held

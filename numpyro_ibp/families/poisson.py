@@ -1,0 +1,209 @@
+"""`PoissonFactors` with gamma features, weights and background."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from jax import Array
+from numpyro.distributions import Distribution
+from scipy import sparse, special
+
+from numpyro_ibp import search
+from numpyro_ibp.core import rng, shrinkage
+from numpyro_ibp.core.axes import Matrix, Seed
+from numpyro_ibp.core.parts import Parts
+from numpyro_ibp.core.shard import Shard
+from numpyro_ibp.data.cells import check_counts
+from numpyro_ibp.data.observed import Observed
+from numpyro_ibp.distributions import PoissonFactors
+from numpyro_ibp.families import base
+from numpyro_ibp.families.base import Conditions, Family, Sweep, require, require_law
+from numpyro_ibp.families.law import Parameters, Rows, Slab
+from numpyro_ibp.likelihoods import conjugate, poisson
+from numpyro_ibp.samplers import poisson_gibbs
+from numpyro_ibp.search.start import Outline, Start
+from numpyro_ibp.tracing.program import Trace
+
+
+class Prepared(NamedTuple):
+    data: poisson.Data
+    background: Matrix | None  # if it is fixed
+
+    def filled(self, parts: Parts[Array]) -> Parts[Array]:
+        return parts if self.background is None else parts._replace(offset=self.background[0])
+
+    def rows(self, parts: Parts[Array], shard: Shard) -> Callable[[Array], Array]:
+        """Each row's log likelihood, as a function of the overdispersion."""
+        factors = poisson_gibbs.factors(self.data, self.filled(parts))
+        rows = poisson.row_log_likelihood(self.data, *factors)
+        return lambda overdispersion: shard.real(rows(overdispersion))
+
+
+def _exposure(observed: Observed) -> Matrix:
+    return np.ones(observed.X.shape[0]) if observed.exposure is None else observed.exposure
+
+
+def _excess(given: Parameters) -> np.ndarray | float:
+    return 0.0 if given.dispersion is None else given.dispersion
+
+
+def _zero_slope(given: Parameters) -> np.ndarray | float:
+    return np.log1p(_excess(given)) / _excess(given) if _excess(given) else 1.0
+
+
+class Poisson(Family[Prepared, Array]):
+    """Poisson counts, or negative binomial ones where there is a dispersion."""
+
+    counts = keeps_sparse = True
+    run_length = 0.5  # an iteration on sparse cells costs several dense ones
+
+    def read(self, name: str, X: Matrix) -> Matrix:
+        X = sparse.csr_array(X, dtype=float, copy=True)
+        X.sum_duplicates()
+        X.eliminate_zeros()
+        check_counts(name, X)
+        return X
+
+    def mean(self, predictor: np.ndarray, given: Parameters) -> np.ndarray:
+        return predictor
+
+    def variance(self, predictor: np.ndarray, given: Parameters) -> np.ndarray:
+        return predictor * (1 + _excess(given))
+
+    def log_prob(self, x: np.ndarray, predictor: np.ndarray, given: Parameters) -> np.ndarray:
+        rate, excess = np.maximum(np.asarray(predictor, float), 1e-300), float(_excess(given))
+        if not excess:
+            return special.xlogy(x, rate) - rate - special.gammaln(x + 1)
+        ways = -np.log(x + rate / excess) - special.betaln(rate / excess, x + 1)
+        return ways - x * np.log1p(1 / excess) - _zero_slope(given) * rate
+
+    def sample(
+        self, rng: np.random.Generator, predictor: np.ndarray, given: Parameters
+    ) -> np.ndarray:
+        rate, excess = np.maximum(predictor, 0), _excess(given)
+        return 1.0 * rng.poisson(rng.gamma(rate / excess, excess) if excess else rate)
+
+    def new_rows(self, observed: Observed, given: Parameters) -> Rows:
+        return CountRows(observed, given)
+
+    def covers(self, fn: Distribution) -> bool:
+        return type(fn) is PoissonFactors
+
+    def roles(self, trace: Trace, X: str) -> Parts[str]:
+        check_counts(X, trace[X]["value"])
+        roles, fn = base.factor_roles(trace, X), trace[X]["fn"]
+        shapes = [fn.event_shape[1:], *([] if roles.offset else [()])]
+        require(np.shape(fn.offset) in shapes, "the background is not a vector over the columns")
+        for name in filter(None, (roles.A, roles.V, roles.offset)):
+            require_law(trace[name], conjugate.Gamma, by_column=name != roles.V)
+        dispersion = base.swept_dispersion(trace, fn.overdispersion, "overdispersion")
+        return roles._replace(dispersion=dispersion)
+
+    def dispersion(self, fn: Distribution) -> Array:
+        return fn.overdispersion
+
+    def prepare(self, observed: Observed, complete: bool | None = None) -> Prepared:
+        return Prepared(poisson.prepare(observed.X, _exposure(observed), complete), observed.offset)
+
+    def search(self, rng: np.random.Generator, observed: Observed, outline: Outline) -> Start:
+        counts, missing = poisson.split(observed.X)
+        start = search.counts.find(rng, counts, missing, _exposure(observed), outline.slots)
+        return search.counts.without_weights(start) if outline.weight_mean is None else start
+
+    def extend(self, observed: Observed, start: Start) -> Start:
+        return search.counts.extend(*poisson.split(observed.X), _exposure(observed), start)
+
+    def sweep(self, seed: Seed, data: Prepared, parts: Parts[Array], given: Conditions) -> Sweep:
+        seeds, (_, priors, dispersion, _, shard) = rng.stream(seed), given
+        new, counts = poisson_gibbs.step(next(seeds), data.data, data.filled(parts), given)
+        parts = new if priors.offset else new._replace(offset=None)
+        rows = data.rows(parts, shard)
+        if priors.dispersion:
+            before = rows(dispersion)
+
+            def gain(x: Array) -> Array:
+                return shard.sum((rows(x) - before).sum())
+
+            dispersion = shrinkage.positive(next(seeds), priors.dispersion, gain, dispersion, False)
+            parts = parts._replace(dispersion=dispersion)
+        return parts, counts, shard.sum(rows(dispersion).sum())
+
+    def summarise(self, data: Prepared, parts: Parts[Array], given: Conditions) -> Array:
+        return given.shard.sum(data.rows(parts, given.shard)(given.dispersion).sum())
+
+
+POISSON = Poisson()
+
+
+class CountRows(Rows):
+    """A gamma law with the right mode and curvature stands in for each weight's."""
+
+    def __init__(self, observed: Observed, given: Parameters) -> None:
+        (self.counts, missing), exposure = poisson.split(observed.X), _exposure(observed)
+        self.cells, self.given, self.per_rate = (
+            self.counts.tocoo().coords,
+            given,
+            _zero_slope(given),
+        )
+        self.A = np.vstack([given.A, given.offset]).astype(float)
+        self.costs = np.maximum(self.A.sum(1) - missing @ self.A.T, 0).T * exposure
+        self.exposure, self.held = exposure[self.cells[0]], np.zeros(self.costs[:-1].shape)
+        self.rates = self.background = self._feature(-1)
+        self.strength = 400.0  # so that the cooling starts at a hundredth of the counts
+
+    def _feature(self, k: int) -> np.ndarray:
+        return self.A[k, self.cells[1]] * self.exposure
+
+    def _total(self, cells: np.ndarray) -> np.ndarray:
+        return np.bincount(self.cells[0], cells, self.held.shape[1])
+
+    def _without(self, k: int, feature: np.ndarray) -> np.ndarray:
+        return np.maximum(self.rates - self.held[k, self.cells[0]] * feature, self.background)
+
+    def _cells(self, rates: np.ndarray) -> np.ndarray:
+        """The positive counts' log likelihood, less what they would have as zeros."""
+        terms = POISSON.log_prob(self.counts.data, rates, self.given)
+        return self._total(terms + self.per_rate * rates)
+
+    def slab(self, k: int, heat: float) -> Slab:
+        feature, x, rows = self._feature(k), self.counts.data, self.cells[0]
+        rest = self._without(k, feature)
+
+        def gain(weight: np.ndarray) -> np.ndarray:
+            step, cost = weight[rows] * feature, self.per_rate * weight * self.costs[k]
+            if self.given.dispersion is not None:
+                return heat * (self._cells(rest + step) - self._cells(rest) - cost)
+            return heat * (self._total(x * np.log1p(step / rest)) - cost)
+
+        if self.given.V_prior is None:
+            return Slab(gain(np.ones(self.held.shape[1])))
+        shape, rate = self.given.V_prior.astype(float)
+        power = heat / (1 + _excess(self.given))
+        cost = rate + power * self.costs[k]
+        mode = (shape + power * self._total(x)) / cost
+        for _ in range(7):
+            share = 1 - rest / (rest + mode[rows] * feature)
+            first, second = (power * self._total(x * each) for each in (share, share**2))
+            mode = mode * (shape + second) / np.maximum(cost * mode - first + second, shape)
+
+        def log_ratio(weight: np.ndarray) -> np.ndarray:
+            size = shape + second
+            prior = shape * np.log(rate * weight) - rate * weight - special.gammaln(shape)
+            scaled = size * weight / mode
+            return prior - (size * np.log(scaled) - scaled - special.gammaln(size))
+
+        def draw(u: float) -> tuple[np.ndarray, np.ndarray]:
+            weight = np.maximum(special.gammaincinv(shape + second, u), 1e-100)
+            weight *= mode / (shape + second)
+            return weight, log_ratio(weight)
+
+        return Slab(gain(mode) + log_ratio(mode), mode, draw)
+
+    def set(self, k: int, held: np.ndarray) -> None:
+        feature = self._feature(k)
+        self.rates = self._without(k, feature) + held[self.cells[0]] * feature
+        self.held[k] = held
+
+    def evaluate(self) -> tuple[np.ndarray, np.ndarray]:
+        whole = (self.held * self.costs[:-1]).sum(0) + self.costs[-1]
+        return self._cells(self.rates) - self.per_rate * whole, self.held

@@ -1,0 +1,82 @@
+"""Zeros and ones: a cell is 1 if its hidden value is positive."""
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax import Array
+from jax.scipy.special import log_ndtr, ndtr, ndtri
+from jax.typing import ArrayLike
+from numpyro.distributions import Distribution
+from scipy import special
+
+from numpyro_ibp import search
+from numpyro_ibp.core.axes import Matrix
+from numpyro_ibp.data.cells import check_binary
+from numpyro_ibp.data.observed import Observed
+from numpyro_ibp.families.base import dense
+from numpyro_ibp.families.latent_gaussian import LatentGaussian
+from numpyro_ibp.families.law import Law, Parameters
+from numpyro_ibp.search.start import Outline, Start
+
+_FAR = 12.0  # the normal tail beyond this is near the least float32
+
+
+class Bernoulli(Law):
+    """With the logistic link."""
+
+    linear = False
+    link, log_link = special.expit, special.log_expit
+
+    def read(self, name: str, X: Matrix) -> Matrix:
+        check_binary(name, X)
+        return Law.read(self, name, X)
+
+    def mean(self, predictor: np.ndarray, given: Parameters) -> np.ndarray:
+        return self.link(np.asarray(predictor, float))
+
+    def variance(self, predictor: np.ndarray, given: Parameters) -> np.ndarray:
+        return self.mean(predictor, given) * self.mean(-predictor, given)
+
+    def log_prob(self, x: np.ndarray, predictor: np.ndarray, given: Parameters) -> np.ndarray:
+        return self.log_link((2 * x - 1) * predictor)
+
+    def sample(
+        self, rng: np.random.Generator, predictor: np.ndarray, given: Parameters
+    ) -> np.ndarray:
+        return 1.0 * (rng.random(predictor.shape) < self.mean(predictor, given))
+
+
+class _Sign(dist.BernoulliProbs):
+    """Its density keeps the tails, where a probability would round to 0 or 1."""
+
+    def __init__(self, predictor: Array) -> None:
+        self.predictor = predictor
+        super().__init__(ndtr(predictor))
+
+    def log_prob(self, value: Array) -> Array:
+        return log_ndtr(jnp.where(value > 0, self.predictor, -self.predictor))
+
+
+class Probit(Bernoulli, LatentGaussian):
+    link, log_link = special.ndtr, special.log_ndtr
+
+    def cell(self, predictor: Array, scale: ArrayLike) -> Distribution:
+        return _Sign(predictor)
+
+    def latent(self, uniform: Array, x: Array, predictor: Array, scale: ArrayLike) -> Array:
+        """By inverting the truncated normal's law (Albert and Chib 1993)."""
+        sign = jnp.where(x > 0, 1.0, -1.0)
+        margin = sign * predictor
+        share = jnp.maximum(uniform * ndtr(margin), jnp.finfo(uniform.dtype).tiny)
+        # Far out, the tail is Rayleigh's to within 1%.
+        far = jnp.sqrt(margin**2 - 2 * jnp.log(uniform))
+        return predictor + sign * jnp.where(margin > -_FAR, -ndtri(share), far)
+
+    def search(self, rng: np.random.Generator, observed: Observed, outline: Outline) -> Start:
+        return search.binary.find(rng, dense(observed), outline.slots)
+
+    def extend(self, observed: Observed, start: Start) -> Start:
+        return search.binary.extend(dense(observed), start)
+
+
+PROBIT = Probit()

@@ -1,0 +1,1 @@
+"""`fit` and `Fit`: methods, growth, checkpoints, and placement on devices."""

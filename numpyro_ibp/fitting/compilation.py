@@ -1,0 +1,39 @@
+"""XLA's options for the sampler's own program. No global setting is changed."""
+
+import math
+from functools import cache
+
+import jax
+
+# A sweep is hundreds of tiny kernels, and launching them singly takes longer than running them. By
+# default XLA joins only runs of five or more into a CUDA graph.
+_GRAPHS: dict[str, object] = {"xla_gpu_graph_min_graph_size": 1}
+# Trying out kernels is most of the compilation, and pays only for products along a long axis.
+_UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+_LONG_AXIS = 4096
+# On a CPU, small data takes longer to compile for than to sample. These save a third of that.
+_PLAIN: dict[str, object] = {
+    "xla_cpu_use_fusion_emitters": False,
+    "xla_backend_optimization_level": 1,
+}
+_FEW_CELLS = 2**16
+
+
+def options(shape: tuple[int, ...]) -> dict[str, object]:
+    """`compiler_options` for a sampler on data of this shape."""
+    wanted: dict[str, object] = {}
+    if jax.default_backend() == "gpu":
+        wanted = _GRAPHS | (_UNTUNED if max(shape) < _LONG_AXIS else {})
+    elif jax.default_backend() == "cpu" and math.prod(shape) < _FEW_CELLS:
+        wanted = _PLAIN
+    return {name: value for name, value in wanted.items() if _is_known(name, value)}
+
+
+@cache
+def _is_known(name: str, value: object) -> bool:
+    """XLA's options come and go between versions, and these affect only speed."""
+    try:
+        jax.jit(lambda x: x, compiler_options={name: value}).lower(0.0).compile()
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True

@@ -1,0 +1,95 @@
+"""Warming up and sampling in stages, between which a run can grow, stop and carry on."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from numpyro_ibp.fitting.ensemble import Ensemble, Variant
+from numpyro_ibp.fitting.job import Job
+from numpyro_ibp.results.draws import MAX_DRAWS, WARN_ABOVE, Chain, pressure
+from numpyro_ibp.results.run import Progress, State
+
+_STAGE = 50  # iterations between looks at the truncation, and between chances to checkpoint
+_DRAW_BYTES = 2**28  # for all chains together: a quarter of what JAX itself takes
+_GROW_ABOVE = 0.02  # in warm-up; below `WARN_ABOVE`, since growing later throws the draws away
+
+
+def slots_for(features: float) -> int:
+    """Room for three standard deviations of a count that is Poisson with a rate learned from it."""
+    return max(16 * math.ceil((features + 3 * math.sqrt(2 * (features + 1))) / 16), 32)
+
+
+def more_slots(slots: int, limit: int) -> int:
+    return min(16 * math.ceil(1.5 * slots / 16), limit)
+
+
+def thinning(job: Job, states: list[State], truncation: int, num_samples: int) -> int:
+    """Keep as many draws as the budget allows, but at least ten of each chain."""
+    V, width = states[0].parts.V, states[0].parts.A.shape[1]
+    weights = sum(job.placement.gather(0 if V is None else V.size))
+    rows, columns = job.placement.num_rows, job.X.shape[1]
+    size = truncation * (rows / 8 + 4 * width) + 4 * (weights + columns)
+    return math.ceil(num_samples / min(max(_DRAW_BYTES // (len(states) * size), 10), MAX_DRAWS))
+
+
+def _joined(old: Chain, new: Chain) -> Chain:
+    traces = {name: np.concatenate([x, new.traces[name]]) for name, x in old.traces.items()}
+    return Chain(old.draws + new.draws, traces)
+
+
+def advance(
+    job: Job,
+    run: Progress,
+    variant: Variant,
+    bar: tqdm,
+    due: Callable[[], bool] = lambda: False,
+    save: Callable[[Progress], None] = lambda run: None,
+) -> None:
+    """Finish a run. The draws that count all come from one truncation."""
+    ensemble = Ensemble(job, run.states, run.truncation, variant)
+
+    def stage(phase: str, iterations: int, keep: dict[int, int]) -> list[Chain]:
+        def progress(steps: int, features: int) -> None:
+            bar.set_postfix(features=int(features), slots=run.truncation, refresh=False)
+            bar.update(steps)
+
+        bar.set_description(phase)
+        bar.total = bar.n + len(run.states) * (run.num_warmup + run.num_samples - run.sampled)
+        chains = ensemble.run(iterations, keep, progress)
+        check_finite(chains)
+        return chains
+
+    def grew(chains: list[Chain], threshold: float) -> bool:
+        if run.truncation == run.limit or pressure(chains, run.truncation) <= threshold:
+            return False
+        run.truncation = more_slots(run.truncation, run.limit)
+        ensemble.restart(ensemble.states(), run.truncation)
+        return True
+
+    while run.num_warmup or run.sampled < run.num_samples:
+        if run.num_warmup:
+            steps = min(run.num_warmup, _STAGE)
+            again = grew(stage("warming up", steps, {}), _GROW_ABOVE)
+            run.num_warmup = max(run.num_warmup - steps, steps * again)
+        else:
+            run.thin = run.thin or thinning(job, ensemble.states(), run.truncation, run.num_samples)
+            done, steps = run.sampled, min(run.num_samples - run.sampled, _STAGE)
+            ends = (i for i in range(1, steps + 1) if (run.num_samples - done - i) % run.thin == 0)
+            new = stage("sampling", steps, {i: done + i - 1 for i in ends})
+            run.chains = list(map(_joined, run.chains, new)) if run.chains else new
+            if run.sampled == run.num_samples and grew(run.chains, WARN_ABOVE):
+                run.chains, run.num_warmup, run.thin = [], _STAGE, 0
+        if due():
+            run.states = ensemble.states()
+            save(run)
+    run.states = ensemble.states()
+
+
+def check_finite(chains: list[Chain]) -> None:
+    if not all(np.isfinite(chain.traces["log_density"]).all() for chain in chains):
+        raise FloatingPointError(
+            "The log density is not finite. If prior is a function, check that its parameters "
+            "are valid for every value of the sites that it samples."
+        )

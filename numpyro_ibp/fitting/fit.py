@@ -1,0 +1,216 @@
+"""`fit`: from a matrix to its features, with nothing to tune."""
+
+import math
+import os
+import warnings
+from functools import partial
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from tqdm.auto import tqdm
+
+from numpyro_ibp.core.axes import Matrix, Shape
+from numpyro_ibp.core.checks import check_between, check_count, check_positive
+from numpyro_ibp.core.memory import at_once, check_memory
+from numpyro_ibp.data.containers import Table, as_matrix
+from numpyro_ibp.data.observed import Observed, checked_exposure
+from numpyro_ibp.families.base import Family
+from numpyro_ibp.fitting import exact
+from numpyro_ibp.fitting.approximate import Task
+from numpyro_ibp.fitting.checkpoint import Checkpoint
+from numpyro_ibp.fitting.job import Job
+from numpyro_ibp.fitting.methods import METHODS, Method
+from numpyro_ibp.fitting.placement import Devices, check_shardable, place
+from numpyro_ibp.fitting.result import Fit
+from numpyro_ibp.models import TEMPLATES, name_of, template_of
+from numpyro_ibp.models.priors import Prior
+from numpyro_ibp.models.template import Template
+from numpyro_ibp.results.alignment import Form, align
+from numpyro_ibp.results.draws import WARN_ABOVE, pressure
+from numpyro_ibp.results.posterior import Posterior
+from numpyro_ibp.results.run import Origin, Progress
+from numpyro_ibp.tracing.program import Kwargs
+
+_FULL_LENGTH_CELLS = 5e5  # the posterior of larger data is narrower, and gets fewer iterations
+
+
+def fit(
+    X: Table,
+    model: str | Template = "gaussian",
+    method: str = "gibbs",
+    *,
+    prior: Prior = "ibp",
+    truncation: int | None = None,
+    max_truncation: int = 128,
+    num_warmup: int | None = None,
+    num_samples: int | None = None,
+    num_chains: int | None = None,
+    seed: int = 0,
+    progress_bar: bool = True,
+    checkpoint: str | os.PathLike | None = None,
+    checkpoint_seconds: float = 60.0,
+    devices: Devices = None,
+    max_memory: float | None = None,
+    **options: Any,
+) -> Fit:
+    """Find the hidden features of a matrix, however many there are.
+
+    :param X: rows by columns: an array, nested lists, a sparse matrix or a DataFrame. NaN marks a
+        missing cell.
+    :param model: the name of a template in `numpyro_ibp.models`, or a `Template`.
+    :param method: "gibbs" is exact. docs/methods.md compares the others, and lists the defaults of
+        `num_warmup`, `num_samples` and `num_chains` for each.
+    :param prior: "ibp", "two_parameter", "three_parameter", "stick_breaking" or "finite", each of
+        which learns its parameters; or a function `(num_rows, truncation) -> distribution`, which
+        may sample its own.
+    :param truncation: a fixed number of slots. By default the number grows whenever it binds.
+    :param max_truncation: how far it may grow.
+    :param num_warmup: iterations of each chain to discard after the search, or optimiser steps.
+    :param num_samples: iterations of each chain to summarise, before any thinning.
+    :param num_chains: independent chains, each with a search of its own.
+    :param seed: the same seed and data give the same result.
+    :param progress_bar: whether to show progress.
+    :param checkpoint: a file in which to save the run as it goes. If it exists, the run resumes.
+    :param checkpoint_seconds: the least time between saves.
+    :param devices: shard the rows over these: a number, a list, or "all". Under `jax.distributed`,
+        with "all", X is this process's own rows.
+    :param max_memory: refuse a problem that would need more bytes; by default, the machine's.
+    :param options: `noise` for "sparse_coding"; `exposure` and `overdispersed` for "poisson";
+        `batch_size` for "variational"; `beam_width` for "map"; `power` and `nonnegative` for "ep".
+
+    >>> rng = np.random.default_rng(0)
+    >>> X = (rng.random((100, 2)) < 0.3) @ rng.normal(size=(2, 36)) + rng.normal(0, 0.3, (100, 36))
+    >>> fit(X, progress_bar=False).features.shape
+    (2, 36)
+    """
+    template = template_of(model)
+    family, how = template.family, _choose(template, method, options, checkpoint)
+    limit = check_count("max_truncation", max_truncation)
+    limit = limit if truncation is None else check_count("truncation", truncation)
+    num_chains = check_count("num_chains", how.num_chains if num_chains is None else num_chains)
+    rng = np.random.default_rng(check_count("seed", seed, minimum=0))
+    check_between("checkpoint_seconds", checkpoint_seconds, 0, math.inf)
+    if max_memory is not None:
+        check_positive("max_memory", max_memory)
+
+    def check_size(cells: int, shape: Shape, slots: int) -> None:
+        needed = _bytes(family, cells, shape, slots, num_chains)
+        fix = "Use fewer rows, chains or slots, or split the rows over machines with devices."
+        check_memory(f"Fitting X of shape {shape} with {slots} slots", needed, fix, max_memory)
+
+    if len(shape := getattr(X, "shape", ())) == 2:
+        check_size(_cells(family, X), shape, truncation or min(32, limit))
+    X, labels = as_matrix("X", X)
+    X, placement = family.read("X", X), place(devices, X.shape)
+    cells = _cells(family, X)
+    check_size(cells, X.shape, truncation or min(32, limit))
+    if all(placement.gather(_nothing_observed(X, family))):
+        raise ValueError("Every cell of X is missing (NaN), so there is nothing to fit.")
+    shorter = np.clip((_FULL_LENGTH_CELLS / max(sum(placement.gather(cells)), 1)) ** 0.5, 0.2, 1)
+    shorter = 1 if how.chains else min(shorter, family.run_length)
+    num_warmup = round(how.num_warmup * shorter) if num_warmup is None else num_warmup
+    num_samples = round(how.num_samples * shorter) if num_samples is None else num_samples
+    num_warmup = check_count("num_warmup", num_warmup, minimum=0)
+    num_samples = check_count("num_samples", num_samples)
+
+    arguments = {name: x for name, x in options.items() if name not in how.options}
+    if (exposure := checked_exposure(arguments.get("exposure"), X.shape[0])) is not None:
+        arguments["exposure"] = exposure
+    X, units, scaled = template.scaling(Observed(X, exposure), placement.gather)
+    job = Job(template, prior, X, arguments | scaled, placement)
+    plan, program = job.plan(limit), job.program(limit)
+    check_shardable(devices, method, plan)
+    program.read(lambda trace: how.check_prior(method, trace[plan.roles.Z]["fn"]))
+    if template not in TEMPLATES.values():
+        job.check_priors(limit)
+    settings = {"method": method, "truncation": truncation and limit, "max_truncation": limit}
+    settings |= {"num_warmup": num_warmup, "num_samples": num_samples, "num_chains": num_chains}
+    saver = checkpoint and Checkpoint(
+        checkpoint, checkpoint_seconds, job, settings | {"seed": int(seed)}
+    )
+
+    with tqdm(total=1, desc="searching", disable=not progress_bar) as bar:
+        run = saver.load() if saver else None
+        if run is None:
+            states = job.search(rng, num_chains, limit)
+            slots = truncation or exact.slots_for(max(state.slots for state in states))
+            run = Progress(states, min(int(slots), limit), limit, num_warmup, num_samples)
+        check_size(cells, X.shape, run.truncation)
+        if how.chains:
+            _approximate(job, run, how, rng, bar)
+        else:
+            exact.advance(job, run, how.variant, bar, *((saver.due, saver.save) if saver else ()))
+
+    form, known = Form.of(plan), program.read(plan.known)._replace(X=X)
+    if options.get("nonnegative"):  # a complement would have the other sign
+        form = form._replace(complement=False)
+    rows = X.shape[1] if form.transposed else placement.num_rows
+    alignment = align(run.chains, form, placement.gather)
+    posterior = Posterior(form, known, units, labels, run.chains, alignment, run.truncation, rows)
+    how_run = job.arguments, truncation is not None, run.thin, run.states
+    origin = Origin(name_of(template), template, method, prior, *how_run)
+    result = Fit(posterior, origin)
+    for problem in result.diagnostics().problems:
+        warnings.warn(problem, stacklevel=2)
+    return result
+
+
+def _choose(template: Template, method: str, options: Kwargs, checkpoint: object) -> Method:
+    """The method, with its own options checked and bound."""
+    if method not in [*METHODS]:
+        raise ValueError(f"method must be one of {list(METHODS)}, but got {method!r}.")
+    how, model = METHODS[method], name_of(template)
+    if unknown := sorted(set(options) - {*template.options, *how.options}):
+        raise TypeError(
+            f"fit has no argument {unknown[0]!r} for model={model!r}, whose own options are "
+            f"{list(template.options)}, or for method={method!r}, whose are {list(how.options)}."
+        )
+    if how.needs and model != "gaussian":
+        raise ValueError(
+            f'method={method!r} covers only model="gaussian", not {model!r}. Use method="gibbs".'
+        )
+    if checkpoint is not None and how.chains:
+        raise ValueError(f'method={method!r} has no checkpoint. Use method="gibbs", or drop it.')
+    own = {
+        name: check(name, options[name]) for name, check in how.options.items() if name in options
+    }
+    return how._replace(chains=how.chains and partial(how.chains, **own))
+
+
+def _cells(family: Family, X: Matrix) -> int:
+    return X.nnz if sparse.issparse(X) and family.keeps_sparse else math.prod(X.shape)
+
+
+def _nothing_observed(X: Matrix, family: Family) -> bool:
+    if not sparse.issparse(X):
+        return bool(np.isnan(X).all())
+    return not X.nnz if np.isnan(family.absent) else np.isnan(X.data).sum() == math.prod(X.shape)
+
+
+def _bytes(family: Family, cells: int, shape: Shape, slots: int, chains: int) -> float:
+    """A rough peak, besides X itself and the 1 GB or so that JAX takes."""
+    running = at_once(chains, cells)
+    per_cell = 100 + 40 * running if family.keeps_sparse else 12 + 8 * running
+    per_entry = (5 * chains + 30 * running) if family.has_weights else (chains + 16 * running)
+    return per_cell * cells + per_entry * slots * sum(shape)
+
+
+def _approximate(job: Job, run: Progress, how: Method, rng: np.random.Generator, bar: tqdm) -> None:
+    """Fill in the run's chains, again with more slots for as long as they bind."""
+    assert how.chains
+    num_warmup, num_samples = run.num_warmup, run.num_samples
+    if how.gibbs_first:
+        run.num_warmup, run.num_samples = how.gibbs_first, 0
+        exact.advance(job, run, lambda plan: plan, bar)
+    while True:
+        bar.set_description("fitting")
+        bar.total = bar.n + len(run.states) * (num_warmup + num_samples)
+        run.thin = exact.thinning(job, run.states, run.truncation, num_samples)
+        schedule = num_warmup, num_samples, run.thin, bar.update
+        run.chains = how.chains(Task(job, run.truncation, run.states, rng, *schedule))
+        exact.check_finite(run.chains)
+        if run.truncation == run.limit or pressure(run.chains, run.truncation) <= WARN_ABOVE:
+            run.states = []
+            return
+        run.truncation = exact.more_slots(run.truncation, run.limit)

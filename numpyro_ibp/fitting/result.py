@@ -1,0 +1,322 @@
+"""`Fit`, the result of `fit`."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+from numpyro.infer import MCMC
+from numpyro.infer.autoguide import AutoGuide
+
+from numpyro_ibp.core.axes import Matrix, Shape
+from numpyro_ibp.core.checks import check_count
+from numpyro_ibp.data.containers import Labelled, Names, Table, as_matrix, in_columns
+from numpyro_ibp.data.observed import Observed, checked_exposure, checked_offset
+from numpyro_ibp.fitting import resuming
+from numpyro_ibp.fitting.placement import Devices
+from numpyro_ibp.models import template_of
+from numpyro_ibp.models.priors import Prior
+from numpyro_ibp.models.template import Template
+from numpyro_ibp.results import export, external, new_rows, plots, prediction
+from numpyro_ibp.results.diagnostics import Diagnostics, diagnose
+from numpyro_ibp.results.format import read_fit, write_fit
+from numpyro_ibp.results.posterior import Posterior, summarise
+from numpyro_ibp.results.run import Origin
+from numpyro_ibp.tracing.program import Values
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from xarray import DataTree
+
+
+class Fit:
+    """A posterior, summarised in X's units: the predictor is about `weights @ features + offset`.
+
+    If X was a DataFrame, arrays that run along its rows or columns carry their labels.
+
+    :ivar features: (features, columns). Those that exist with probability above ½, commonest first.
+    :ivar existence: (features,). That probability.
+    :ivar assignments: (rows of Z, features). The probability that a row holds a feature.
+    :ivar weights: (rows, features). How much of each feature a row of X has, on average.
+    :ivar offset: (columns,). The predictor of a row that holds no feature.
+    :ivar noise_scale: the noise's standard deviation, perhaps for each column; None without noise.
+    :ivar overdispersion: of counts, if it was learned; else None.
+    :ivar item_assignments: (columns, features), for ratings; else None.
+    :ivar row_offset: (rows,). Each person's bias, for ratings; else None.
+    :ivar traces: the feature count, the densities and each scalar site, as (chains, iterations).
+        They are those of the standardised data.
+    :ivar truncation: the number of slots that the run ended with.
+    :ivar columns: a DataFrame's column labels; else None.
+
+    >>> from numpyro_ibp import fit
+    >>> rng = np.random.default_rng(0)
+    >>> X = (rng.random((100, 2)) < 0.3) @ rng.normal(size=(2, 36)) + rng.normal(0, 0.3, (100, 36))
+    >>> fit(X, progress_bar=False).transform(X[:5]).shape
+    (5, 2)
+    """
+
+    def __init__(self, posterior: Posterior, origin: Origin | None = None) -> None:
+        self._posterior, self._origin = posterior, origin
+        self._summary = summary = summarise(posterior)
+        (location, scale), form, mean = posterior.units, posterior.form, summary.parameters
+        self._index, self.columns = posterior.labels
+        held, features, offset = summary.held, mean.A, mean.offset
+        if form.transposed:
+            held, features, offset = features.T, held.T, np.asarray(mean.row_offset)
+
+        self.features = self._frame(features * scale, None, self.columns)
+        self.existence: np.ndarray = summary.existence
+        self._holders = self.columns if form.transposed else self._index
+        self.assignments = self._frame(summary.assignments, self._holders)
+        self.weights = self._frame(held, self._index)
+        self.offset = self._frame(location + scale * offset, self.columns)
+        if (known := posterior.observed.offset) is not None:
+            self.offset = self._frame(
+                location + scale * (offset + known), self._index, self.columns
+            )
+        self.noise_scale = self.overdispersion = self.item_assignments = self.row_offset = None
+        if mean.dispersion is not None and form.law.counts:
+            self.overdispersion = float(mean.dispersion)
+        elif mean.dispersion is not None:
+            noise = scale * (mean.dispersion.ravel() if mean.dispersion.ndim else mean.dispersion)
+            self.noise_scale = self._frame(noise, self.columns) if np.ndim(noise) else float(noise)
+        if form.columns_hold:
+            self.item_assignments = self._frame(summary.columns_held.T, self.columns)
+            self.row_offset = self._frame(scale * np.asarray(mean.row_offset), self._index)
+        chains, self.truncation = posterior.chains, posterior.truncation
+        self.traces = {k: np.array([chain.traces[k] for chain in chains]) for k in chains[0].traces}
+
+    @staticmethod
+    def _frame(values: Matrix, index: Names, columns: Names = None) -> Labelled:
+        if index is None and columns is None:
+            return values
+        pandas = export.optional("pandas", "pandas")
+        if values.ndim == 1:
+            return pandas.Series(values, index)
+        return pandas.DataFrame(values, index, columns)
+
+    def _bounds(self, both: np.ndarray, index: Names) -> tuple[Labelled, Labelled]:
+        return self._frame(both[0], index, self.columns), self._frame(both[1], index, self.columns)
+
+    @classmethod
+    def from_mcmc(cls, mcmc: MCMC, *args: Any, **kwargs: Any) -> Fit:
+        """From a finished `MCMC` run of any factor model, given the model's arguments."""
+        if getattr(mcmc, "last_state", None) is None:
+            raise ValueError("mcmc must be a numpyro.infer.MCMC that has run. Call its run first.")
+        draws = mcmc.get_samples(group_by_chain=True)
+        return cls(external.from_draws(mcmc.sampler.model, draws, args, kwargs))
+
+    @classmethod
+    def from_svi(cls, guide: AutoGuide, params: Values, *args: Any, **kwargs: Any) -> Fit:
+        """From 100 draws of a trained autoguide, given its parameters and the model's arguments."""
+        draws = guide.sample_posterior(
+            jax.random.key(0), params, *args, sample_shape=(1, 100), **kwargs
+        )
+        return cls(external.from_draws(guide.model, draws, args, kwargs))
+
+    # Summaries
+
+    @property
+    def num_features(self) -> int:
+        return len(self.features)
+
+    def num_features_posterior(self) -> np.ndarray:
+        """Entry k is the probability of k slots in use, counting passing one-row features."""
+        counts = self.traces["num_features"].ravel()
+        return np.bincount(counts, minlength=self.truncation + 1) / len(counts)
+
+    def feature_interval(self, probability: float = 0.9) -> tuple[Labelled, Labelled]:
+        """The lower and upper credible bounds of `features`, given that each exists."""
+        levels, (members, draws) = prediction.tails(probability), self._posterior.agreeing()
+        found = np.stack(
+            [self._posterior.features_in(m, d) for m, d in zip(members.T, draws, strict=True)]
+        )
+        bounds = np.empty((2, *found.shape[1:]))
+        for k, member in enumerate(members):
+            bounds[:, k] = np.quantile(found[member != 0, k], levels, axis=0)
+        return self._bounds(bounds, None)
+
+    def best_assignments(self) -> Labelled:
+        """The binary Z, over the aligned features, with the fewest expected wrong entries."""
+        best = self._summary.assignments * self.existence > 0.5
+        return self._frame(best.astype(np.int32), self._holders)
+
+    def diagnostics(self) -> Diagnostics:
+        """R-hat, effective sample sizes, the chains' agreement, and any problems in words."""
+        grown = self._origin and not self._origin.fixed_truncation
+        return diagnose(self._posterior, "max_truncation" if grown else "truncation")
+
+    def to_arviz(self, pointwise: str | None = "cell") -> DataTree:
+        """The kept draws, with a log likelihood for each "cell", each "row", or none."""
+        return export.to_arviz(self._posterior, pointwise)
+
+    def __repr__(self) -> str:
+        (rows, columns), found = self._posterior.observed.X.shape, self.diagnostics()
+        how = f"{self._origin.name} by {self._origin.method}: " if self._origin else ""
+        noise = "" if self.noise_scale is None else f", noise scale {np.mean(self.noise_scale):.3g}"
+        health = "see diagnostics() for problems" if found.problems else "no problem found"
+        return (
+            f"Fit({how}{self.num_features} features of {rows} rows and {columns} columns{noise}; "
+            f"{len(found.agreeing_chains)} of {found.num_chains} chains agree, {health})"
+        )
+
+    # Prediction
+
+    def impute(self) -> Labelled:
+        """The posterior predictive mean of every cell, observed or missing."""
+        return self._frame(prediction.means(self._posterior), self._index, self.columns)
+
+    def impute_interval(self, probability: float = 0.9) -> tuple[Labelled, Labelled]:
+        """The lower and upper bounds of each cell's predictive interval, noise included."""
+        return self._bounds(prediction.intervals(self._posterior, probability), self._index)
+
+    def predict(self, rows: ArrayLike, columns: ArrayLike) -> np.ndarray:
+        """`impute()[rows, columns]`, by position, without making the whole matrix."""
+        both = np.broadcast_arrays(rows, columns)
+        for name, index, size in zip(
+            ("rows", "columns"), both, self._posterior.observed.X.shape, strict=True
+        ):
+            if index.size and (
+                index.dtype.kind not in "iu" or index.min() < 0 or index.max() >= size
+            ):
+                raise ValueError(f"{name} must be positions: integers from 0 to {size - 1}.")
+        i, j = (index.ravel().astype(int) for index in both)
+        return prediction.means_at(self._posterior, i, j).reshape(both[0].shape)
+
+    def _companions(self, X: Matrix, **given: ArrayLike | None) -> Observed:
+        """New rows, with whatever the fit's own rows had beside X."""
+        for name, value in given.items():
+            had = getattr(self._posterior.observed, name) is not None
+            if had and value is None:
+                raise ValueError(
+                    f"Each row of the fit had its {name}, so new rows need one. Pass {name}."
+                )
+        exposure, offset = checked_exposure(given["exposure"], X.shape[0]), given["offset"]
+        if exposure is not None and not self._posterior.form.law.counts:
+            raise ValueError("exposure is for counts alone. Leave it out.")
+        if offset is not None and self._posterior.observed.offset is None:
+            raise ValueError("offset is for a model with a known offset in each row. Leave it out.")
+        return Observed(X, exposure, checked_offset(offset, X.shape))
+
+    def _read(self, X_new: Table, **given: ArrayLike | None) -> tuple[Observed, Names]:
+        posterior, width = self._posterior, self._posterior.observed.X.shape[1]
+        X, labels = as_matrix("X_new", in_columns("X_new", X_new, self.columns), True)
+        if X.shape[1] != width:
+            raise ValueError(f"X_new must have the fit's {width} columns, but has {X.shape[1]}.")
+        X = posterior.units.remove(posterior.form.law.read("X_new", X))
+        return self._companions(X, **given), labels.rows
+
+    def transform(
+        self,
+        X_new: Table,
+        *,
+        weighted: bool = False,
+        exposure: ArrayLike | None = None,
+        offset: ArrayLike | None = None,
+    ) -> Labelled:
+        """New rows' `assignments` or, if `weighted`, their `weights`. NaN is a missing cell.
+
+        In factor analysis every row has every factor, so the result is always the weights.
+        """
+        (new, index), posterior = (
+            self._read(X_new, exposure=exposure, offset=offset),
+            self._posterior,
+        )
+        assignments, weights = new_rows.transform(posterior, self._summary, new)
+        weighted = posterior.form.transposed or (weighted and posterior.draws[0].V is not None)
+        return self._frame(weights if weighted else assignments, index)
+
+    def score(
+        self, X_new: Table, *, exposure: ArrayLike | None = None, offset: ArrayLike | None = None
+    ) -> Labelled:
+        """The log predictive density of each new row's observed cells, if it brings no feature."""
+        new, index = self._read(X_new, exposure=exposure, offset=offset)
+        return self._frame(new_rows.score(self._posterior, new), index)
+
+    def sample_predictive(
+        self,
+        num_draws: int = 1,
+        *,
+        num_rows: int | None = None,
+        exposure: ArrayLike | None = None,
+        offset: ArrayLike | None = None,
+        seed: int = 0,
+    ) -> np.ndarray:
+        """(draws, rows, columns): replicates of X, or new rows, which may bring new features."""
+        rng, new = np.random.default_rng(check_count("seed", seed, minimum=0)), None
+        if num_rows is not None:
+            shape = check_count("num_rows", num_rows), self._posterior.observed.X.shape[1]
+            new = self._companions(np.broadcast_to(np.nan, shape), exposure=exposure, offset=offset)
+        elif exposure is not None or offset is not None:
+            raise ValueError("exposure and offset are for new rows. Pass num_rows too, or neither.")
+        return prediction.samples(self._posterior, check_count("num_draws", num_draws), new, rng)
+
+    def covariance(self) -> Labelled:
+        """The posterior mean of the covariance between the columns of a new row."""
+        return self._frame(prediction.covariance(self._posterior), self.columns, self.columns)
+
+    def covariance_interval(self, probability: float = 0.9) -> tuple[Labelled, Labelled]:
+        """The lower and upper credible bounds of each entry of the covariance."""
+        return self._bounds(prediction.covariance(self._posterior, probability), self.columns)
+
+    # Plots. Each returns its axes.
+
+    def plot_assignments(self, ax: Axes | None = None) -> Axes:
+        """`assignments`, with the features in the left-ordered form of `best_assignments()`."""
+        what = "column of X" if self._posterior.form.transposed else "row"
+        best = np.asarray(self.best_assignments())
+        return plots.assignments(ax, self._summary.assignments, best, self._holders, what)
+
+    def plot_features(
+        self,
+        axes: np.ndarray | None = None,
+        *,
+        image_shape: Shape | None = None,
+        top: int = 8,
+        max_features: int = 32,
+    ) -> np.ndarray:
+        """A feature on each axes: as an image of this shape, or as its `top` largest columns."""
+        values, shares = np.asarray(self.features), self._summary.assignments.mean(0)
+        return plots.features(axes, values, shares, self.columns, image_shape, top, max_features)
+
+    def plot_num_features(self, axes: np.ndarray | None = None) -> np.ndarray:
+        """The number of slots in use: its trace on one axes, and its histogram on another."""
+        return plots.num_features(axes, self.traces["num_features"])
+
+    def plot_covariance(self, ax: Axes | None = None) -> Axes:
+        return plots.covariance(ax, np.asarray(self.covariance()), self.columns)
+
+    # Keeping it
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Write one file at exactly this path. It holds the data too."""
+        write_fit(path, self._posterior, self._origin)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike, *, model: str | Template | None = None) -> Fit:
+        """Raises `ValueError` if the file is damaged, foreign, or of a newer format.
+
+        :param model: the `Template`, if it was your own. A file holds no code.
+        """
+        return cls(*read_fit(path, None if model is None else template_of(model)))
+
+    def resume(
+        self,
+        num_samples: int = 500,
+        *,
+        prior: Prior | None = None,
+        devices: Devices = None,
+        progress_bar: bool = True,
+    ) -> Fit:
+        """A new fit, with so many more iterations of each chain.
+
+        :param prior: the original function, if the prior was one and this fit was loaded.
+        :param devices: as in `fit`.
+        """
+        count = check_count("num_samples", num_samples)
+        return Fit(
+            *resuming.resume(self._posterior, self._origin, count, prior, devices, progress_bar)
+        )

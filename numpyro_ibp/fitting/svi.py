@@ -1,0 +1,103 @@
+"""`fit(method="svi")`: train `AutoIBP` from each start, and draw from it."""
+
+from functools import lru_cache, partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.stages import Wrapped
+from numpyro.optim import Adam
+
+from numpyro_ibp.fitting import approximate
+from numpyro_ibp.fitting.approximate import Record, Shared, Task
+from numpyro_ibp.infer.elbo import IBP_ELBO
+from numpyro_ibp.infer.guide import AutoIBP
+from numpyro_ibp.infer.guide_layout import label, site_kinds
+from numpyro_ibp.infer.guide_start import parameters_at
+from numpyro_ibp.results.draws import Chain
+from numpyro_ibp.tracing.program import Values
+from numpyro_ibp.tracing.sites import unconstrain
+
+_BySite = dict[str, Values]
+# Adam's steps, in posterior deviations: first enough to leave the start, and at last to settle.
+_FIRST_RATE, _LAST_RATE = 0.1, 0.005
+_STAGE = 50  # steps between reports of progress
+
+
+@lru_cache(maxsize=2)
+def _compiled(shared: Shared, num_steps: int) -> tuple[Wrapped, Wrapped, Wrapped]:
+    plan, kinds = shared.plan, site_kinds(shared.fixed)
+
+    def model(X: Array | None) -> None:
+        program = shared.program(X)
+        program.model(*program.args, **program.kwargs)
+
+    guide, elbo = AutoIBP(model), IBP_ELBO()
+
+    def rate(step: Array) -> Array:
+        return _FIRST_RATE * (_LAST_RATE / _FIRST_RATE) ** (step / max(num_steps, 1))
+
+    # The first gradients are huge where the noise is faint. Remembering them would stall the rest.
+    adam = Adam(rate, b2=0.9)
+
+    @jax.jit
+    def begin(key: Array, values: Values, X: Array | None) -> tuple[tuple, _BySite]:
+        program = shared.program(X)
+        values = approximate.completed(key, plan, program, values)
+        trace = program.trace(values)
+        free = {k: unconstrain(trace[k]) for k, kind in kinds.items() if kind == "continuous"}
+        curvatures = approximate.curvatures(
+            plan, partial(approximate.energy, program, values), free
+        )
+        start = parameters_at(trace, kinds, list(kinds), 0.1)
+        for name, curvature in curvatures.items():
+            start[name]["scale"] = curvature**-0.5
+        return adam.init(jax.tree.map(jnp.zeros_like, start)), start
+
+    def parameters(moves: _BySite, start: _BySite) -> Values:
+        # Adam's steps have one size. Measured in each entry's own scale, one size fits all.
+        found = {}
+        for name, own in start.items():
+            for role, x in own.items():
+                move = moves[name][role] * (
+                    jnp.minimum(5 * own["scale"], 1) if role == "loc" else 1
+                )
+                found[label(name, guide.prefix, role)] = (
+                    x * jnp.exp(move) if role == "scale" else x + move
+                )
+        return found
+
+    @jax.jit
+    def advance(key: Array, state: tuple, start: _BySite, steps: int, X: Array | None) -> tuple:
+        def loss(moves: _BySite, key: Array) -> Array:
+            return elbo.loss(key, parameters(moves, start), model, guide, X)
+
+        def step(i: Array, state: tuple) -> tuple:
+            slopes = jax.grad(loss)(adam.get_params(state), jax.random.fold_in(key, i))
+            return adam.update(slopes, state)
+
+        return jax.lax.fori_loop(0, steps, step, state)
+
+    @jax.jit
+    def draw(key: Array, state: tuple, start: _BySite, X: Array | None) -> Record:
+        values = guide.sample_posterior(key, parameters(adam.get_params(state), start), X)
+        return approximate.record(plan, shared.program(X), values)
+
+    return begin, advance, draw
+
+
+def chains(task: Task) -> list[Chain]:
+    shared, X = Shared.of(task.job, task.truncation)
+    begin, advance, draw = _compiled(shared, task.num_warmup)
+
+    def run(values: dict[str, np.ndarray]) -> Chain:
+        state, start = begin(task.key(), values, X)
+        for done in range(0, task.num_warmup, _STAGE):
+            steps = min(_STAGE, task.num_warmup - done)
+            state = jax.block_until_ready(advance(task.key(), state, start, steps, X))
+            task.progress(steps)
+        draws = (draw(task.key(), state, start, X) for _ in range(task.num_samples))
+        return task.collect(draws)
+
+    return list(map(run, task.starts()))

@@ -1,0 +1,52 @@
+"""The template for sparse factor analysis, after Knowles and Ghahramani (2011)."""
+
+from functools import partial
+
+import numpyro
+import numpyro.distributions as dist
+from jax.typing import ArrayLike
+
+from numpyro_ibp.core.axes import Matrix
+from numpyro_ibp.distributions import GaussianFactors
+from numpyro_ibp.distributions.arguments import as_array
+from numpyro_ibp.models import scaling
+from numpyro_ibp.models.priors import Prior, entries, feature_scale, sample_matrix
+from numpyro_ibp.models.template import Template
+
+
+def factor_analysis(
+    X: Matrix,
+    *,
+    prior: Prior = "ibp",
+    truncation: int = 32,
+    location: ArrayLike | None = None,
+    scale: ArrayLike | None = None,
+    noise_floor: ArrayLike | None = None,
+) -> None:
+    """Xᵀ = (Z ⊗ V) A + offset + noise: Z has a row for each column of X. NaN is a missing cell.
+
+    Z ⊗ V are the loadings, and A holds the rows' standard normal factors. Every site is in the
+    units of the standardised columns, (X − location) / scale, whose transpose is the site `X`.
+    The others are the prior's own, `Z`, `loading_scale`, `V`, `A`, `offset` and `noise_scale`.
+
+    :param location: by default, each column's mean.
+    :param scale: by default, each column's standard deviation.
+    :param noise_floor: as in `sparse_coding`.
+    """
+    data = scaling.dense(X)
+    rows, columns = data.shape
+    centre, unit = scaling.units(location, scale, data, by_column=True)
+    floor = scaling.rounding(data, unit) if noise_floor is None else as_array(noise_floor)
+    floor = floor[:, None] if getattr(floor, "ndim", 0) else floor
+
+    Z = sample_matrix(prior, columns, truncation)
+    V = entries("V", dist.Normal(0.0, feature_scale(1.0, "loading_scale")), columns, truncation)
+    A = entries("A", dist.Normal(), truncation, rows)
+    offset = entries("offset", dist.Normal(0.0, 10.0), columns, 1)
+    noise_scale = entries("noise_scale", dist.Uniform(floor, 3.0), columns, 1)
+    likelihood = GaussianFactors(Z, A, noise_scale, weights=V, offset=offset)
+    numpyro.sample("X", likelihood, obs=((data - centre) / unit).T)
+
+
+_scaling = partial(scaling.with_floor, by_column=True)
+FACTOR_ANALYSIS = Template(factor_analysis, "weighted", scaling=_scaling)

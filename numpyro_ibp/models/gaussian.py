@@ -1,0 +1,49 @@
+"""The linear-Gaussian template."""
+
+import numpyro
+import numpyro.distributions as dist
+from jax.typing import ArrayLike
+
+from numpyro_ibp.core.axes import Matrix
+from numpyro_ibp.core.shard import Gather
+from numpyro_ibp.data.observed import Observed, Units
+from numpyro_ibp.distributions import GaussianFactors
+from numpyro_ibp.families.normal import NOISE_FLOOR
+from numpyro_ibp.models import scaling
+from numpyro_ibp.models.priors import Prior, entries, feature_scale, sample_matrix
+from numpyro_ibp.models.template import Template
+
+
+def gaussian(
+    X: Matrix,
+    *,
+    prior: Prior = "ibp",
+    truncation: int = 32,
+    location: ArrayLike | None = None,
+    scale: ArrayLike | None = None,
+) -> None:
+    """X = Z A + offset + noise. NaN in X is a missing cell.
+
+    The sites are the prior's own, `Z`, `feature_scale`, `A`, `offset`, `noise_scale` and `X`.
+
+    :param prior: a name, or a function `(num_rows, truncation) -> distribution`.
+    :param truncation: the number of slots.
+    :param location: where the offset's prior is centred; by default, X's column means.
+    :param scale: the unit of all the priors; by default, X's deviation about its column means.
+    """
+    data = scaling.dense(X)
+    rows, columns = data.shape
+    centre, unit = scaling.units(location, scale, data)
+
+    Z = sample_matrix(prior, rows, truncation)
+    A = entries("A", dist.Normal(0.0, feature_scale(unit)), truncation, columns)
+    offset = entries("offset", dist.Normal(centre, 10 * unit), columns)
+    noise_scale = numpyro.sample("noise_scale", dist.Uniform(NOISE_FLOOR * unit, 3 * unit))
+    numpyro.sample("X", GaussianFactors(Z, A, noise_scale, offset=offset), obs=data)
+
+
+def _scaling(observed: Observed, gather: Gather) -> tuple[Matrix, Units, scaling.Arguments]:
+    return *scaling.standard(observed, gather)[:2], scaling.AT_UNIT_SCALE
+
+
+GAUSSIAN = Template(gaussian, "gaussian", scaling=_scaling)

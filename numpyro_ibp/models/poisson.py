@@ -1,0 +1,91 @@
+"""The template for counts."""
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from jax.typing import ArrayLike
+from scipy import sparse
+
+from numpyro_ibp.core.axes import AnyArray, Matrix
+from numpyro_ibp.core.checks import check_positive, is_traced
+from numpyro_ibp.core.shard import Gather
+from numpyro_ibp.data.cells import check_counts, check_data
+from numpyro_ibp.data.observed import Observed, Units, checked_exposure
+from numpyro_ibp.distributions import PoissonFactors
+from numpyro_ibp.distributions.arguments import as_array
+from numpyro_ibp.likelihoods.poisson import split
+from numpyro_ibp.models import scaling
+from numpyro_ibp.models.priors import Prior, entries, feature_scale, sample_matrix
+from numpyro_ibp.models.template import Template
+
+
+def _column_totals(X: Matrix, exposure: AnyArray | None) -> AnyArray:
+    """Each column's count, and the exposure behind it."""
+    exposure = np.ones(X.shape[0]) if exposure is None else exposure
+    if is_traced(X, exposure) and not sparse.issparse(X):
+        return jnp.stack([jnp.nansum(X, 0), exposure @ ~jnp.isnan(X)])
+    counts, missing = split(X)
+    return np.stack([counts.sum(0), np.maximum(exposure.sum() - exposure @ missing, 0)])
+
+
+def _rates(counts: AnyArray, exposure: AnyArray) -> AnyArray:
+    # Half a count at the overall rate keeps an empty or missing column's rate positive.
+    return (counts + 0.5) / (exposure + 0.5 * (exposure.sum() + 1e-30) / (counts.sum() + 0.5))
+
+
+def poisson(
+    X: Matrix,
+    *,
+    prior: Prior = "ibp",
+    truncation: int = 32,
+    exposure: ArrayLike | None = None,
+    overdispersed: bool = False,
+    column_rates: ArrayLike | None = None,
+) -> None:
+    """Counts with rate exposure · ((Z ⊗ V) A + background), where V, A and background are gamma.
+
+    X may be a SciPy sparse matrix, whose absent cells are zeros. NaN is a missing cell. The sites
+    are the prior's own, `Z`, `weight_shape`, `V`, `feature_shape`, `feature_scale`, `A`,
+    `background_scale`, `background`, `overdispersion` if asked for, and `X`.
+
+    :param exposure: a known positive factor for each row, such as its length or area.
+    :param overdispersed: make the counts negative binomial, with variance rate · (1 + φ).
+    :param column_rates: the unit of each column's priors; by default its mean rate in X.
+    """
+    if not isinstance(overdispersed, bool | np.bool_):
+        raise TypeError(f"overdispersed must be True or False, but got {overdispersed!r}.")
+    data = X if sparse.issparse(X) else as_array(X)
+    check_data("X", data)
+    check_counts("X", data)
+    rows, columns = data.shape
+    known = checked_exposure(exposure, rows)
+    if column_rates is None:
+        column_rates = _rates(*_column_totals(data, known))
+    unit = as_array(column_rates)
+    check_positive("column_rates", unit)
+
+    def shape(name: str) -> AnyArray:
+        # Below this, too many gamma values would be less than the least float32.
+        return numpyro.sample(name, dist.LogUniform(0.15, 20.0))
+
+    Z = sample_matrix(prior, rows, truncation)
+    weight_shape = shape("weight_shape")
+    V = entries("V", dist.Gamma(weight_shape, weight_shape), rows, truncation)
+    feature_shape = shape("feature_shape")
+    law = dist.Gamma(feature_shape, feature_shape / (feature_scale(0.5) * unit))
+    A = entries("A", law, truncation, columns)
+    share = numpyro.sample("background_scale", dist.LogUniform(1e-4, 10.0))
+    background = entries("background", dist.Gamma(1.0, 1 / (share * unit)), columns)
+    excess = numpyro.sample("overdispersion", dist.LogNormal(0.0, 3.0)) if overdispersed else None
+    factor = 1.0 if known is None else known
+    likelihood = PoissonFactors(Z, A, background, weights=V, exposure=factor, overdispersion=excess)
+    numpyro.sample("X", likelihood, obs=data)
+
+
+def _scaling(observed: Observed, gather: Gather) -> tuple[Matrix, Units, scaling.Arguments]:
+    totals = np.sum(gather(_column_totals(observed.X, observed.exposure)), axis=0)
+    return observed.X, Units(), {"column_rates": _rates(*totals)}
+
+
+POISSON = Template(poisson, "poisson", scaling=_scaling, options=["exposure", "overdispersed"])

@@ -1,0 +1,45 @@
+"""`Template`: all that `fit` needs to know of a model."""
+
+from collections.abc import Sequence
+
+from numpyro_ibp.families import FAMILIES
+from numpyro_ibp.families.base import Family
+from numpyro_ibp.models.scaling import SCALINGS, Scaling
+from numpyro_ibp.tracing.program import Model, check_model
+
+
+class Template:
+    """A model function with its family and scaling, for `fit(X, model=template)`.
+
+    :param model: `model(X, prior, truncation)`, which takes Z's law from `prior(rows, truncation)`
+        and observes X unchanged. Its priors may depend on X's shape, but not on its values.
+    :param family: a `LatentGaussian`; or "gaussian" or "weighted" for `GaussianFactors` without or
+        with weights; or "poisson" for `PoissonFactors`.
+    :param scaling: "none"; or "standard", under which the model sees X with its columns centred
+        and a standard deviation of 1 over all cells. Results are in X's units either way.
+    :param options: further keywords of the model that `fit` passes on.
+
+    >>> from numpyro_ibp import models
+    >>> Template(models.sparse_coding, "weighted", scaling="standard", options=["noise"]).name
+    'sparse_coding'
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        family: str | Family,
+        *,
+        scaling: str | Scaling = "none",
+        options: Sequence[str] = (),
+    ) -> None:
+        if not isinstance(family, Family) and family not in [*FAMILIES]:
+            raise ValueError(
+                f"family must be an instance of a LatentGaussian, or one of {list(FAMILIES)}, but "
+                f"got {family!r}."
+            )
+        if not callable(scaling) and scaling not in [*SCALINGS]:
+            raise ValueError(f"scaling must be one of {list(SCALINGS)}, but got {scaling!r}.")
+        self.model, self.name = check_model(model), getattr(model, "__name__", "model")
+        self.family = family if isinstance(family, Family) else FAMILIES[family]
+        self.scaling = scaling if callable(scaling) else SCALINGS[scaling]
+        self.options = (options,) if isinstance(options, str) else tuple(options)

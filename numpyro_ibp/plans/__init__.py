@@ -1,0 +1,1 @@
+"""An iteration on a whole model: the tuned plan, the plans for any model, and their starts."""

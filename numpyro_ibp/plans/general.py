@@ -1,0 +1,182 @@
+"""The plans for any model: Gibbs on each discrete site in turn, then HMC on the continuous ones."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpyro.distributions import constraints
+from numpyro.infer import HMC
+
+from numpyro_ibp.core import rng
+from numpyro_ibp.distributions.counted import Counted
+from numpyro_ibp.plans.continuous import Continuous, ContinuousState
+from numpyro_ibp.plans.state import IBPGibbsState
+from numpyro_ibp.plans.warm_start import warm_start
+from numpyro_ibp.samplers import discrete
+from numpyro_ibp.tracing import sites
+from numpyro_ibp.tracing.program import Program, Trace, Values
+from numpyro_ibp.tracing.structure import DiscreteSite, Structure
+from numpyro_ibp.tracing.terms import all_terms, row_terms
+
+
+class Auxiliary(NamedTuple):
+    sticks: dict[str, Array | None]
+    continuous: ContinuousState | None
+
+
+class GeneralPlan:
+    def __init__(self, structure: Structure, kernel: HMC, why_not_tuned: str) -> None:
+        self._structure = structure
+        self._continuous = (
+            Continuous(kernel, structure.continuous) if structure.continuous else None
+        )
+        main = [s for s in structure.discrete if s.name in structure.matrices] or structure.discrete
+        self.name = "entry-by-entry" if any(s.row_axes is None for s in main) else "row-parallel"
+        reasons = [site.reason for site in structure.discrete]
+        self.reason = "; ".join([*reasons, f"the tuned plan is out because {why_not_tuned}"])
+
+    def init(
+        self, key: Array, num_warmup: int, program: Program, given: Values, search: bool
+    ) -> IBPGibbsState:
+        key, start_key, hmc_key = jax.random.split(key, 3)
+        trace = program.trace(warm_start(start_key, program, given, search))
+        priors = {
+            site.name: Counted.start(trace[site.name]["fn"], trace[site.name]["value"].sum(0))
+            for site in self._structure.discrete
+            if site.counted
+        }
+        continuous = None
+        if self._continuous:
+            holders = self._holders(trace)
+            continuous = self._continuous.init(hmc_key, num_warmup, program, trace, priors, holders)
+        state = self._state(key, trace, priors, continuous, {})
+        # The kernel refuses a start whose density is not finite; so too for the gradient.
+        slopes = jax.tree.leaves(continuous and continuous.hmc.z_grad)
+        return state._replace(log_density=state.log_density + sum(0 * g.sum() for g in slopes))
+
+    def step(self, state: IBPGibbsState, program: Program) -> IBPGibbsState:
+        key, hmc_key = jax.random.split(state.rng_key)
+        values, sticks = state.z, dict(state.auxiliary.sticks)
+        flips = {}
+        for site in self._structure.discrete:
+            key, seed = rng.split(key)
+            seeds = rng.stream(seed)
+            trace = program.trace(values)
+            prior = self._priors(trace, sticks).get(site.name)
+            new = sweep(next(seeds), program, trace, site, prior)
+            flips[site.name] = new != values[site.name]
+            values = values | {site.name: new}
+            if prior is not None and prior.sticks is not None:
+                prior = prior._replace(counts=new.sum(0)).redraw_last_stick(next(seeds))
+                values, sticks[site.name] = self._reorder(next(seeds), program, values, site, prior)
+
+        trace, continuous = program.trace(values), state.auxiliary.continuous
+        priors = self._priors(trace, sticks)
+        if self._continuous:
+            holders = self._holders(trace)
+            continuous, trace = self._continuous.step(
+                hmc_key, continuous, program, trace, priors, holders
+            )
+            priors = {name: prior.move_to(trace[name]["fn"]) for name, prior in priors.items()}
+        return self._state(key, trace, priors, continuous, flips)
+
+    @staticmethod
+    def _priors(trace: Trace, sticks: dict[str, Array | None]) -> dict[str, Counted]:
+        return {k: Counted(trace[k]["fn"], trace[k]["value"].sum(0), v) for k, v in sticks.items()}
+
+    def _state(
+        self,
+        key: Array,
+        trace: Trace,
+        priors: dict[str, Counted],
+        continuous: ContinuousState | None,
+        flips: Values,
+    ) -> IBPGibbsState:
+        matrices = self._structure.matrices
+        sampled = sites.sample_sites(trace)
+        densities = jnp.stack(
+            [
+                priors[k].log_density() if k in priors else sites.log_prob(s)
+                for k, s in sampled.items()
+            ]
+        )
+        observed = np.array([site["is_observed"] for site in sampled.values()])
+        size = sum(trace[name]["value"].size for name in matrices)
+        return IBPGibbsState(
+            z=sites.latent_values(trace),
+            rng_key=key,
+            auxiliary=Auxiliary({name: prior.sticks for name, prior in priors.items()}, continuous),
+            num_features=jnp.asarray(sum(trace[k]["value"].any(-2).sum() for k in matrices), int),
+            log_density=densities.sum(),
+            log_likelihood=densities[observed].sum(),
+            flip_rate=jnp.asarray(
+                sum(flips[k].sum() / size for k in matrices if k in flips), float
+            ),
+            tail_mass=jnp.stack([jnp.zeros(()), *(p.tail_mass() for p in priors.values())]).max(),
+            diverging=continuous.hmc.diverging if continuous else jnp.array(False),
+            accept_prob=continuous.hmc.accept_prob if continuous else jnp.ones(()),
+        )
+
+    def _holders(self, trace: Trace) -> Values:
+        """How many rows bear on each entry of each continuous site, as far as Z shows."""
+        holders = {}
+        for name in self._structure.continuous:
+            ndim = len(sites.free_shape(trace[name]))
+            axes = self._structure.slot_axes[name]
+            held = jnp.full((1,) * ndim, float(bool(axes)))
+            for matrix, axis, by_entry in axes:
+                Z = trace[matrix]["value"]
+                others = [a for a in range(ndim) if a != axis]
+                held *= Z if by_entry else jnp.expand_dims(Z.sum(0), others)
+            holders[name] = held
+        return holders
+
+    def _reorder(
+        self, seed: Array, program: Program, values: Values, site: DiscreteSite, prior: Counted
+    ) -> tuple[Values, Array]:
+        """Let sticks pass each other, and carry every slot's values along.
+
+        The Metropolis test covers a model that is not symmetric in its slots. There, moving only
+        a few sticks is more often accepted.
+        """
+        seeds = rng.stream(seed)
+        draws = rng.uniform(next(seeds), (3 + len(prior.counts),))
+        share = jnp.where(draws[0] < 0.5, 1, len(prior.counts) ** -draws[1])
+        moved, order = prior.redraw_sticks(next(seeds), draws[3:] < share)
+        new = values | {site.name: values[site.name][:, order]}
+        for name, axes in self._structure.slot_axes.items():
+            for axis in (each.axis for each in axes if each.matrix == site.name):
+                new[name] = jnp.take(new[name], order, axis)
+        before, after = program.trace(values), program.trace(new)
+        rest = [name for name in sites.sample_sites(before) if name != site.name]
+        accept = jnp.log(draws[2]) < (all_terms(after, rest) - all_terms(before, rest)).sum()
+        return jax.tree.map(
+            lambda a, b: jnp.where(accept, a, b), (new, moved.sticks), (values, prior.sticks)
+        )
+
+
+def sweep(
+    seed: Array, program: Program, trace: Trace, site: DiscreteSite, prior: Counted | None
+) -> Array:
+    """Update every entry of one discrete site."""
+    values, support = sites.latent_values(trace), sites.entry_support(trace[site.name])
+    old, seeds = values[site.name], rng.stream(seed)
+    offers = 1 - old
+    if support is not constraints.boolean:
+        high = getattr(support, "upper_bound", None)
+        offers = discrete.offer_integers(next(seeds), old, support.lower_bound, high)
+    shape = (np.shape(old) or (1,))[0], -1
+
+    def terms(Z: Array) -> Array:
+        trace = program.trace(values | {site.name: Z.reshape(old.shape)})
+        if site.row_axes is None:
+            return all_terms(trace, site.terms)
+        return jnp.zeros(len(Z)) + row_terms(trace, site.row_axes)
+
+    update = discrete.by_entries if site.row_axes is None else discrete.by_rows
+    odds = None if prior is None else prior.odds(next(seeds))
+    return update(next(seeds), old.reshape(shape), offers.reshape(shape), terms, odds).reshape(
+        old.shape
+    )

@@ -1,0 +1,82 @@
+"""Calling the warm-up search from JAX, and checking the initial values that a user gives."""
+
+from collections.abc import Callable, Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from numpyro_ibp.core.axes import T
+from numpyro_ibp.core.checks import is_traced
+from numpyro_ibp.core.parts import Parts, in_slots
+from numpyro_ibp.search import linear, one_blas_thread
+from numpyro_ibp.tracing.program import Program, Site, Values
+from numpyro_ibp.tracing.sites import is_latent, neutral_value
+
+
+def on_host(
+    key: Array,
+    find: Callable[[np.random.Generator, T], Parts[np.ndarray]],
+    inputs: T,
+    like: Parts[Array],
+) -> Parts[Array]:
+    """Run a NumPy search from traced code. The result has the parts, shapes and types of `like`."""
+    leaves, tree = jax.tree.flatten(inputs)
+    traced = {i: leaf for i, leaf in enumerate(leaves) if is_traced(leaf)}
+    known = [np.asarray(x) if isinstance(x, Array) and not is_traced(x) else x for x in leaves]
+    # The callback may run in a thread that has not enabled 64-bit types, and would narrow them.
+    # So the results travel as bytes.
+    types = like.map(lambda _, x: x.dtype)
+    shapes = like.map(lambda _, x: jax.ShapeDtypeStruct((*x.shape, x.dtype.itemsize), np.uint8))
+
+    def run(words: Array, traced: dict[int, Array]) -> Parts[np.ndarray]:
+        given = [np.asarray(traced[i]) if i in traced else x for i, x in enumerate(known)]
+        with one_blas_thread():
+            found = find(np.random.default_rng(np.asarray(words)), jax.tree.unflatten(tree, given))
+        typed = types.map(lambda part, dtype: np.ascontiguousarray(getattr(found, part), dtype))
+        return jax.tree.map(lambda x, raw: x.view(np.uint8).reshape(raw.shape), typed, shapes)
+
+    raw = jax.pure_callback(run, shapes, jax.random.key_data(key), traced, vmap_method="sequential")
+    return jax.tree.map(lambda x, y: x.view(y.dtype).reshape(y.shape), raw, like)
+
+
+def search_slots(key: Array, X: Array, slots: int, offset: bool) -> Array:
+    """Z from the linear-Gaussian search, with the features in the first slots."""
+
+    def find(generator: np.random.Generator, X: Array) -> Parts[np.ndarray]:
+        return in_slots(linear.find(generator, np.asarray(X), offset, slots).parts(), slots)
+
+    like = Parts(jnp.zeros((len(X), slots), jnp.int32), jnp.zeros((slots, X.shape[1])))
+    return on_host(key, find, X, like).Z
+
+
+def checked_values(program: Program, given: Mapping[str, ArrayLike] | None) -> Values:
+    """`init_params` in each site's own type, or an error that names the one at fault."""
+    if not given:
+        return {}
+    shapes = program.shapes()
+    for name, value in given.items():
+        if name not in shapes:
+            raise ValueError(f"init_params has {name!r}, but the latent sites are {list(shapes)}.")
+        if np.shape(value) != shapes[name].shape:
+            raise ValueError(
+                f"init_params[{name!r}] must have shape {shapes[name].shape}, but has shape "
+                f"{np.shape(value)}."
+            )
+
+    def checked(site: Site) -> Array:
+        name = site["name"]
+        if name not in given:
+            return neutral_value(site, jnp.zeros(()))
+        inside = site["fn"].support(jnp.asarray(given[name], float))
+        if not is_traced(inside) and not np.all(inside):
+            raise ValueError(
+                f"init_params[{name!r}] lies outside the site's support, {site['fn'].support}. "
+                "Give each value as the model sees it, not on NUTS's unconstrained scale."
+            )
+        return jnp.asarray(given[name]).astype(shapes[name].dtype)
+
+    trace = program.trace({}, checked)
+    return {k: site["value"] for k, site in trace.items() if is_latent(site) and k in given}

@@ -1,0 +1,297 @@
+"""The tuned plan, for a model built on one of the factor likelihoods.
+
+The likelihood's family sweeps Z and the other large sites. Every other site is slice-sampled
+against the model's own densities, so any prior on them is honoured. For that step the large sites
+are reduced to a few sums, with the entries that the data cannot see integrated out.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.flatten_util import ravel_pytree
+
+from numpyro_ibp.core import rng, shrinkage
+from numpyro_ibp.core.axes import BySlot, Seed
+from numpyro_ibp.core.checks import is_traced
+from numpyro_ibp.core.parts import SLOT_AXES, Parts, Priors, T, in_slots
+from numpyro_ibp.core.shard import Shard
+from numpyro_ibp.data.observed import Observed
+from numpyro_ibp.distributions.counted import Counted
+from numpyro_ibp.families.base import Conditions, Family, law_of
+from numpyro_ibp.plans.starts import on_host
+from numpyro_ibp.plans.state import IBPGibbsState
+from numpyro_ibp.search.start import Outline
+from numpyro_ibp.tracing import sites
+from numpyro_ibp.tracing.program import Program, Trace, Values
+from numpyro_ibp.tracing.sites import latent_values
+from numpyro_ibp.tracing.terms import site_terms
+
+_SETTLING_SWEEPS = 40  # each can move a scale by a factor of a few, and data has any units
+
+
+class _Sums(NamedTuple):
+    """All that the sliced sites need to know of the large ones."""
+
+    counts: BySlot
+    likelihood: object
+    laws: dict[str, tuple[Array, ...]]  # for A and V
+
+
+Swept = tuple[Parts[Array], _Sums]
+# (data, parts, what all shards share, the shard) -> the new parts, and sums over all shards. It
+# must close over no traced value: JAX cannot index one inside a shard.
+ShardStep = Callable[[object, Parts[Array], tuple, Shard], Swept]
+OnShards = Callable[[ShardStep, object, Parts[Array], tuple], Swept]
+
+
+def in_one_piece(step: ShardStep, data: object, parts: Parts[Array], shared: tuple) -> Swept:
+    return step(data, parts, shared, Shard(len(parts.Z)))
+
+
+def _active(parts: Parts[Array], counts: BySlot) -> dict[str, Array]:
+    """The entries of A and V that reach the data."""
+    features = (counts > 0)[:, None] & (True if parts.Y is None else parts.Y.T > 0)
+    return {"A": features} | ({} if parts.V is None else {"V": parts.Z > 0})
+
+
+def _sums(parts: Parts[Array], counts: BySlot, summary: object, given: Conditions) -> _Sums:
+    active = _active(parts, counts).items()
+    laws = {k: getattr(given.priors, k).sums(getattr(parts, k), on) for k, on in active}
+    return _Sums(counts, summary, laws | ({"V": given.shard.sum(laws["V"])} if "V" in laws else {}))
+
+
+@dataclass(frozen=True)
+class TunedPlan:
+    name: ClassVar[str] = "tuned"
+
+    family: Family
+    X: str
+    roles: Parts[str]
+    sliced: tuple[str, ...]
+    transposed: bool  # whether the rows of Z are what a user calls columns, with noise of their own
+
+    @property
+    def reason(self) -> str:
+        X, A = self.X, self.roles.A
+        return f"{X!r} is a factor likelihood, and its features {A!r} have a conjugate prior"
+
+    # Reading a trace
+
+    def observed(self, trace: Trace) -> Observed:
+        """The data and its fixed companions, as concrete as the model's arguments are."""
+        X, fn, roles = trace[self.X]["value"], trace[self.X]["fn"], self.roles
+        given = fn.offset, getattr(fn, "exposure", np.ones(()))
+        offset, exposure = (x if is_traced(x) else np.asarray(x) for x in given)
+        latent, plain = roles.offset or roles.row_offset, not is_traced(exposure)
+        offset = None if latent else offset.reshape((1, 1, *offset.shape)[-2:])
+        plain = plain and not exposure.ndim and exposure == 1
+        return Observed(X, None if plain else exposure * np.ones(X.shape[0]), offset)
+
+    def known(self, trace: Trace) -> Observed:
+        """The same as a user holds it, with only the companions that differ between its rows."""
+        X, exposure, offset = self.observed(trace)
+        if self.transposed:
+            X, offset = X.T, None if offset is None else offset.T
+        return Observed(X, **Observed(X, exposure, offset).companions())
+
+    def outline(self, trace: Trace) -> Outline:
+        Z, _, V, Y, offset, row_offset, _ = self.roles
+        mean = (
+            float(np.mean(np.asarray(getattr(sites.unwrap(trace[V]["fn"]), "loc", 1))))
+            if V
+            else None
+        )
+        slots, noise = trace[Z]["fn"].truncation, np.shape(self.dispersion(trace))
+        return Outline(slots, bool(offset), bool(row_offset), noise, bool(Y), mean)
+
+    def dispersion(self, trace: Trace) -> Array:
+        return self.family.dispersion(trace[self.X]["fn"])
+
+    def parts(self, values: Values) -> Parts[Array]:
+        return self.roles.map(lambda _, name: values[name].astype(float))
+
+    def named(self, parts: Parts[T]) -> dict[str, T]:
+        """The parts that the model has, under their sites' names."""
+        return {
+            name: x for name, x in zip(self.roles, parts, strict=True) if name and x is not None
+        }
+
+    def priors(self, trace: Trace) -> Priors:
+        special = {
+            "Y": lambda site: site["fn"].logits,
+            "dispersion": lambda s: sites.unwrap(s["fn"]),
+        }
+        return Priors(**{k: special.get(k, law_of)(trace[x]) for k, x in self.roles.items()[1:]})
+
+    # Starting
+
+    def state(self, key: Array, program: Program, values: Values) -> IBPGibbsState:
+        """A state at the given values, with neutral ones for the other sites."""
+        zero = 0.0 * values[self.roles.A][0, 0]
+        trace = program.trace(values, lambda site: sites.neutral_value(site, zero))
+        prior = Counted.start(trace[self.roles.Z]["fn"], values[self.roles.Z].sum(0))
+        return _state(latent_values(trace), key, prior, zero, zero, zero)
+
+    def init(
+        self, key: Array, num_warmup: int, program: Program, given: Values, search: bool
+    ) -> IBPGibbsState:
+        key, search_key = jax.random.split(key)
+        trace = program.trace(given, lambda site: sites.neutral_value(site, jnp.zeros(())))
+        values, outline = latent_values(trace), program.read(self.outline)
+        if not search or self.roles.Z in given:
+            return self.state(key, program, values)
+
+        def find(generator: np.random.Generator, observed: Observed) -> Parts[np.ndarray]:
+            return in_slots(self.family.search(generator, observed, outline).parts(), outline.slots)
+
+        like = self.roles._replace(dispersion=None).map(lambda _, name: values[name])
+        found = self.named(on_host(search_key, find, self.observed(trace), like))
+        return self._settle(self.state(key, program, values | found | given), program, given)
+
+    def _settle(self, state: IBPGibbsState, program: Program, given: Values) -> IBPGibbsState:
+        """Fit the small sites to the search. A first sweep at the wrong noise would undo it."""
+        trace, parts, (key, seed) = (
+            program.trace(state.z),
+            self.parts(state.z),
+            rng.split(state.rng_key),
+        )
+        fn, counts, seeds = (
+            trace[self.roles.Z]["fn"],
+            state.z[self.roles.Z].sum(0),
+            rng.stream(seed),
+        )
+        odds = Counted(fn, counts, state.auxiliary).odds(seed)
+        fixed = Conditions(
+            counts, self.priors(trace), self.dispersion(trace), odds, Shard(fn.num_rows)
+        )
+        summary = self.family.summarise(self.family.prepare(self.observed(trace)), parts, fixed)
+        sums, noise = _sums(parts, counts, summary, fixed), self.roles.dispersion
+        free = tuple(name for name in self.sliced if name not in given)
+
+        def sweep(i: Array, carry: tuple[Values, Array | None]) -> tuple[Values, Array | None]:
+            values, trace = dict(carry[0]), program.trace(carry[0])
+            if noise and noise not in given:
+                gain = partial(self.family.change, summary, old := values[noise])
+                law = self.priors(trace).dispersion
+                values[noise] = shrinkage.positive(rng.fold(next(seeds), i), law, gain, old)
+            prior, seed = Counted(trace[self.roles.Z]["fn"], counts, carry[1]), next(seeds)
+            trace, prior = self._slice(rng.fold(seed, i), program, values, prior, sums, free)
+            return latent_values(trace), prior.sticks
+
+        z, sticks = lax.fori_loop(0, _SETTLING_SWEEPS, sweep, (state.z, state.auxiliary))
+        z = z | self.fill(next(seeds), program.trace(z), counts)[0] | given
+        return state._replace(z=z, auxiliary=sticks, rng_key=key)
+
+    # An iteration
+
+    def step(
+        self,
+        state: IBPGibbsState,
+        program: Program,
+        data: object = None,
+        on_shards: OnShards = in_one_piece,
+    ) -> IBPGibbsState:
+        """A caller that passes the prepared `data` owns the state.
+
+        The entries that the data cannot see are then left stale, and out of the log density, and
+        no flip rate is computed.
+        """
+        (key, seed), trace, Z = rng.split(state.rng_key), program.trace(state.z), self.roles.Z
+        seeds, whole = rng.stream(seed), data is None
+        data = self.family.prepare(self.observed(trace)) if whole else data
+        prior = Counted(trace[Z]["fn"], state.z[Z].sum(0).astype(int), state.auxiliary)
+        fixed = self.priors(trace), self.dispersion(trace), prior.odds(next(seeds))
+
+        def sweep(data: object, parts: Parts[Array], shared: tuple, shard: Shard) -> Swept:
+            seed, counts, (priors, dispersion, odds) = shared
+            given = Conditions(counts, priors, dispersion, odds, shard)
+            parts, counts, summary = self.family.sweep(seed, data, parts, given)
+            return parts, _sums(parts, counts, summary, given)
+
+        parts, sums = on_shards(
+            sweep, data, self.parts(state.z), (next(seeds), prior.counts, fixed)
+        )
+        flip_rate = (state.z[Z] != parts.Z).mean(dtype=float) if whole else jnp.zeros(())
+        prior = prior._replace(counts=sums.counts.astype(int))
+        if prior.sticks is not None:
+            prior, order = prior.redraw_last_stick(next(seeds)).redraw_sticks(next(seeds))
+            parts = parts.map(lambda k, x: x.take(order, SLOT_AXES[k]) if k in SLOT_AXES else x)
+
+        values = state.z | {k: x.astype(state.z[k].dtype) for k, x in self.named(parts).items()}
+        trace, prior = self._slice(next(seeds), program, values, prior, sums, self.sliced)
+        values, laws = latent_values(trace), sums.laws
+        if whole:
+            filled, laws = self.fill(next(seeds), trace, prior.counts)
+            values |= filled
+
+        priors = self.priors(trace)
+        likelihood = self.family.log_likelihood(sums.likelihood, self.dispersion(trace))
+        log_density = (
+            likelihood
+            + prior.log_density()
+            + sum(getattr(priors, part).log_density(*each) for part, each in laws.items())
+            + sum(terms.sum() for terms in self._other_terms(trace))
+        )
+        return _state(values, key, prior, log_density, likelihood, flip_rate)
+
+    def fill(
+        self, seed: Seed, trace: Trace, counts: BySlot
+    ) -> tuple[Values, dict[str, tuple[Array, ...]]]:
+        """A and V with their unseen entries drawn from the prior, and the sums of all entries."""
+        parts, values, sums = self.parts(latent_values(trace)), {}, {}
+        for (part, on), own in zip(_active(parts, counts).items(), rng.stream(seed), strict=False):
+            name, old = getattr(self.roles, part), getattr(parts, part)
+            law = law_of(trace[name])
+            values[name] = jnp.where(on, old, law.draw(own, old.shape))
+            sums[part] = law.sums(values[name], jnp.array(True))
+        return values, sums
+
+    def _other_terms(self, trace: Trace) -> list[Array]:
+        summed = (self.X, self.roles.Z, self.roles.A, self.roles.V)
+        return [site_terms(s) for k, s in sites.sample_sites(trace).items() if k not in summed]
+
+    def _slice(
+        self,
+        seed: Seed,
+        program: Program,
+        values: Values,
+        prior: Counted,
+        sums: _Sums,
+        names: tuple[str, ...],
+    ) -> tuple[Trace, Counted]:
+        """Redraw the named sites. The density is taken relative to its present value."""
+        trace = program.trace(values)
+        if not names:
+            return trace, prior
+        dispersion, priors, terms = (
+            self.dispersion(trace),
+            self.priors(trace),
+            self._other_terms(trace),
+        )
+        start, unravel = ravel_pytree({name: sites.unconstrain(trace[name]) for name in names})
+
+        def log_density(x: Array) -> Array:
+            trace, total = program.constrain(values, unravel(x))
+            total += prior.log_kernel(trace[self.roles.Z]["fn"])
+            total += self.family.change(sums.likelihood, dispersion, self.dispersion(trace)).sum()
+            for part, each in sums.laws.items():
+                law = law_of(trace[getattr(self.roles, part)])
+                total += law.change(getattr(priors, part), *each)
+            pairs = zip(self._other_terms(trace), terms, strict=True)
+            # A start outside a site's support must not bar the way in.
+            return total + sum((a - jnp.where(jnp.isfinite(b), b, 0)).sum() for a, b in pairs)
+
+        trace, _ = program.constrain(values, unravel(shrinkage.sweep(seed, log_density, start)))
+        return trace, prior.move_to(trace[self.roles.Z]["fn"])
+
+
+def _state(values: Values, key: Array, prior: Counted, *fields: Array) -> IBPGibbsState:
+    used, no_hmc = (prior.counts > 0).sum(), (jnp.array(False), jnp.ones(()))
+    density, likelihood, flips, tail = (jnp.asarray(x, float) for x in (*fields, prior.tail_mass()))
+    return IBPGibbsState(values, key, prior.sticks, used, density, likelihood, flips, tail, *no_hmc)

@@ -1,0 +1,215 @@
+"""The reader and the writer of fits and checkpoints. docs/format.md describes their content.
+
+Every key of a file is spelled out here, so no change to a type elsewhere can change a file.
+Version 2 only adds to version 1, and a file that needs none of its additions is written as 1.
+"""
+
+import os
+import warnings
+
+import numpy as np
+
+from numpyro_ibp.core.parts import Parts
+from numpyro_ibp.data.containers import Labels
+from numpyro_ibp.data.observed import Observed, Units
+from numpyro_ibp.families import GAUSSIAN, POISSON, RATINGS
+from numpyro_ibp.families.law import Description, Law, Parameters
+from numpyro_ibp.families.normal import NormalNoise
+from numpyro_ibp.families.probit import PROBIT
+from numpyro_ibp.families.stock import LOGISTIC, STUDENT_T, UNKNOWN
+from numpyro_ibp.models import TEMPLATES, name_of
+from numpyro_ibp.models.template import Template
+from numpyro_ibp.results import archive
+from numpyro_ibp.results.alignment import Alignment, Form
+from numpyro_ibp.results.archive import Record
+from numpyro_ibp.results.draws import Chain, Draw
+from numpyro_ibp.results.labels import read_index, write_index
+from numpyro_ibp.results.posterior import Posterior
+from numpyro_ibp.results.run import Origin, Progress, State
+
+
+class _Unrecorded(Law):
+    def mean(self, predictor: np.ndarray, given: Parameters) -> np.ndarray:
+        warnings.warn(
+            "This file does not record its likelihood, so these are the values of its loc, which "
+            "for a law such as LogNormal is not the mean. Call Fit.from_mcmc again.",
+            stacklevel=4,
+        )
+        return predictor
+
+
+class _Absent(Law):
+    refusal = "A file cannot hold a likelihood of your own. Use Fit.load(path, model=template)."
+
+
+_LAWS = Record(normal=GAUSSIAN, poisson=POISSON, probit=PROBIT, logistic=LOGISTIC)
+_LAWS |= {"student_t": STUDENT_T, "unknown": _Unrecorded(), "external": UNKNOWN, "own": _Absent()}
+# A file's key, and the field that it holds.
+_DRAW = {"A": "A", "offset": "offset", "counts": "counts", "next_row": "next_row"}
+_DRAW |= {"new_rate": "new_rate", "process": "process", "A_prior": "A_prior"}
+_OPTIONAL = {"V_prior": "V_prior", "row_offset": "row_offset", "spread": "dispersion", "df": "df"}
+_OPTIONAL |= {"row_offset_prior": "row_offset_prior"}
+_PARTS = {"A": "A", "V": "V", "Y": "Y", "offset": "offset", "row_offset": "row_offset"}
+_PARTS |= {"spread": "dispersion"}
+_SITE = "site "  # before the name of a site that would pass for a part
+
+
+def _write_chains(chains: list[Chain]) -> list[object]:
+    def draw(x: Draw) -> list[object]:
+        values = {key: getattr(x.parameters, field) for key, field in (_DRAW | _OPTIONAL).items()}
+        values |= {"V": x.V, "iteration": np.array(x.iteration)}
+        return [x.bits, {key: value for key, value in values.items() if value is not None}]
+
+    return [[list(map(draw, chain.draws)), chain.traces] for chain in chains]
+
+
+def _read_chains(chains: list) -> list[Chain]:
+    def draw(bits: np.ndarray, values: Record) -> Draw:
+        fields = {field: values[key] for key, field in _DRAW.items()}
+        fields |= {field: values.get(key) for key, field in _OPTIONAL.items()}
+        return Draw(bits, values.get("V"), Description(**fields), int(values["iteration"]))
+
+    return [Chain([draw(*each) for each in draws], dict(traces)) for draws, traces in chains]
+
+
+def _write_state(state: State) -> dict[str, object]:
+    parts = {key: getattr(state.parts, field) for key, field in _PARTS.items()}
+    values = {key: x for key, x in parts.items() if x is not None}
+    values |= {_SITE + k if _is_taken(k) else k: x for k, x in state.sites.items()}
+    rest = {"key": state.key, "slots": state.slots, "sticks": state.sticks}
+    return rest | {"bits": state.parts.Z, "values": values}
+
+
+def _is_taken(name: str) -> bool:
+    return name in _PARTS or name.startswith(_SITE)
+
+
+def _read_state(state: Record, model: str) -> State:
+    # In version 1 a prior's site could have the name of a part that its template lacks.
+    lacking = ("spread", "row_offset") if model in ("gaussian", "binary") else ()
+    values, keys = state["values"], _PARTS.keys() - lacking
+    parts = Parts(state["bits"], **{_PARTS[key]: values.get(key) for key in keys})
+    sites = {name.removeprefix(_SITE): x for name, x in values.items() if name not in keys}
+    return State(state["key"], parts, sites, state["sticks"])
+
+
+def _version(model: str | None, states: list[State], more: bool = False) -> int:
+    taken = any(_is_taken(name) for state in states for name in state.sites)
+    return 2 if more or taken or model not in (None, *TEMPLATES) else 1
+
+
+def write_fit(path: str | os.PathLike, posterior: Posterior, origin: Origin | None) -> None:
+    (X, exposure, offset), form, labels = posterior.observed, posterior.form, posterior.labels
+    same = GAUSSIAN if isinstance(form.law, NormalNoise) else form.law
+    observation = next((name for name, law in _LAWS.items() if law is same), "own")
+    weights = "gamma" if form.law.counts else "normal"
+    content: dict[str, object] = {
+        "form": {
+            "observation": observation,
+            "weights": None if posterior.draws[0].V is None else weights,
+            "complement": form.complement,
+            "transposed": form.transposed,
+            "ratings": form.columns_hold,
+        },
+        "X": X,
+        "exposure": exposure,
+        "units": {"location": posterior.units.location, "scale": posterior.units.scale},
+        "labels": None if labels.rows is None else [write_index(x) for x in labels],
+        "chains": _write_chains(posterior.chains),
+        "alignment": {
+            "members": posterior.alignment.members,
+            "agreeing": posterior.alignment.agreeing,
+        },
+        "truncation": posterior.truncation,
+        "num_rows": posterior.num_rows,
+        "origin": origin
+        and {
+            "model": origin.name,
+            "method": origin.method,
+            "prior": origin.prior if isinstance(origin.prior, str) else None,
+            "arguments": dict(origin.arguments),
+            "fixed_truncation": origin.fixed_truncation,
+            "thin": origin.thin,
+            "states": list(map(_write_state, origin.states)),
+        },
+    }
+    added = {k: x for k, x in (("offset", offset), ("means", posterior.means)) if x is not None}
+    more = bool(added) or observation in ("external", "own")
+    version = _version(origin.name, origin.states, more) if origin else _version(None, [], more)
+    archive.write(path, "fit", content | added, version)
+
+
+def _known_offset(chains: list[Chain], transposed: bool) -> tuple[list[Chain], np.ndarray | None]:
+    """Version 1 kept a known offset for each row in every draw. It belongs with the data."""
+    first = chains[0].draws[0].parameters
+    by_row = first.row_offset is not None and first.row_offset_prior is None and not transposed
+    if first.offset.ndim < 2 and not by_row:
+        return chains, None
+    known = first.offset if first.row_offset is None else first.row_offset[:, None]
+    zero = np.zeros(first.A.shape[1], first.A.dtype)
+
+    def without(draw: Draw) -> Draw:
+        return draw._replace(parameters=draw.parameters._replace(offset=zero, row_offset=None))
+
+    chains = [chain._replace(draws=list(map(without, chain.draws))) for chain in chains]
+    return chains, known.T if transposed else known
+
+
+def _read_origin(origin: Record, template: Template | None) -> Origin:
+    name, states = origin["model"], [_read_state(x, origin["model"]) for x in origin["states"]]
+    rest = (origin[key] for key in ("method", "prior", "arguments", "fixed_truncation", "thin"))
+    return Origin._make([name, template or TEMPLATES.get(name), *rest, states])
+
+
+def read_fit(path: str | os.PathLike, template: Template | None) -> tuple[Posterior, Origin | None]:
+    def build(content: Record) -> tuple[Posterior, Origin | None]:
+        origin = content["origin"] and _read_origin(content["origin"], template)
+        if template and name_of(template) != (saved := origin and origin.name):
+            raise ValueError(
+                f"model is {name_of(template)!r}, but the file's template is {saved!r}. Pass the "
+                "template that made it, or none."
+            )
+        flags, units, alignment = content["form"], content["units"], content["alignment"]
+        law = RATINGS if flags["ratings"] else _LAWS[flags["observation"]]
+        law = template.family if template else law
+        form = Form(law, flags["complement"], flags["transposed"], flags["ratings"])
+        chains, offset = _known_offset(_read_chains(content["chains"]), form.transposed)
+        return Posterior(
+            form,
+            Observed(content["X"], content["exposure"], content.get("offset", offset)),
+            Units(units["location"], units["scale"]),
+            Labels(*map(read_index, content["labels"] or ())),
+            chains,
+            Alignment(alignment["members"], alignment["agreeing"]),
+            content["truncation"],
+            content["num_rows"],
+            content.get("means"),
+        ), origin
+
+    return archive.read(path, "fit", build)
+
+
+def write_checkpoint(path: os.PathLike, number: int, settings: dict, run: Progress) -> None:
+    content = {
+        "states": list(map(_write_state, run.states)),
+        "truncation": run.truncation,
+        "limit": run.limit,
+        "num_warmup": run.num_warmup,
+        "num_samples": run.num_samples,
+        "thin": run.thin,
+        "chains": _write_chains(run.chains),
+    }
+    version = _version(settings["model"], run.states)
+    archive.write(
+        path, "checkpoint", {"number": number, "settings": settings, "run": content}, version
+    )
+
+
+def read_checkpoint(path: os.PathLike) -> tuple[int, dict, Progress]:
+    def build(content: Record) -> tuple[int, dict, Progress]:
+        run, settings = content["run"], content["settings"]
+        states = [_read_state(state, settings["model"]) for state in run["states"]]
+        sizes = run["truncation"], run["limit"], run["num_warmup"], run["num_samples"], run["thin"]
+        return content["number"], settings, Progress(states, *sizes, _read_chains(run["chains"]))
+
+    return archive.read(path, "checkpoint", build)

@@ -1,0 +1,41 @@
+"""What a search is told, and what it returns."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from numpyro_ibp.core.parts import Parts
+from numpyro_ibp.search.score import Matrix
+
+
+class Outline(NamedTuple):
+    """Which parts the model has to fit."""
+
+    slots: int
+    offset: bool = False
+    row_offset: bool = False
+    noise: tuple[int, ...] = ()  # (), (columns,) or (rows, 1)
+    ratings: bool = False
+    weight_mean: float | None = None  # None without weights
+
+
+class Start(NamedTuple):
+    """The commonest feature comes first. A scale is NaN if the search has no guess at it."""
+
+    Z: np.ndarray  # (rows, features) of bool
+    A: Matrix
+    offset: Matrix
+    V: Matrix | None = None
+    row_offset: Matrix | None = None
+    noise_scale: Matrix | float = math.nan
+    feature_scale: float = math.nan
+    weight_scale: float = math.nan
+
+    @property
+    def held(self) -> Matrix:
+        return self.Z * (1.0 if self.V is None else self.V)
+
+    def parts(self) -> Parts[np.ndarray]:
+        everywhere = np.ones(self.A.T.shape, bool)
+        return Parts(self.Z, self.A, self.V, everywhere, self.offset, self.row_offset)

@@ -1,0 +1,1 @@
+"""Running a NumPyro model at given values, and reading its structure."""

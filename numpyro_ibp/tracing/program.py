@@ -1,0 +1,177 @@
+"""Running a NumPyro model at given values of its sites, and reading its structure."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from numpyro import handlers
+from numpyro.distributions import (
+    biject_to,
+)
+from numpyro.infer.gibbs import GIBBS_SITES_KWARG
+from numpyro.ops.provenance import eval_provenance
+from numpyro.primitives import Messenger
+
+from numpyro_ibp.core.axes import T
+from numpyro_ibp.core.checks import is_traced
+from numpyro_ibp.distributions import BinaryMatrix
+from numpyro_ibp.tracing import sites
+from numpyro_ibp.tracing.sites import Site, Trace, Values
+
+Model = Callable[..., object]
+Args = tuple[Any, ...]  # a model's own, which may be anything
+Kwargs = Mapping[str, Any]  # its keyword args
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Keep all the bits in a model's matrix products, unless the user has set their precision.
+
+    By default a recent GPU keeps ten, and where the noise is faint that changes the posterior.
+    """
+    chosen = getattr(jax.config, "jax_default_matmul_precision", None)
+    with jax.default_matmul_precision(chosen or "highest"):
+        yield
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """A model with its arguments."""
+
+    model: Model
+    args: Args
+    kwargs: Kwargs
+
+    def trace(self, values: Values, rest: Callable[[Site], Array] | None = None) -> Trace:
+        """The sample and deterministic sites. `rest` gives the latent values not in `values`."""
+
+        def substitute(site: Site) -> Array | None:
+            undrawn = site["type"] == "plate" and site["value"] is None
+            if undrawn and site["args"][1] not in (None, site["args"][0]):
+                raise ValueError(
+                    f"The plate {site['name']!r} subsamples, but MCMC needs all the data. Remove "
+                    "subsample_size, or use SVI."
+                )
+            if not sites.is_latent(site) or site["value"] is not None:
+                return None
+            _check_not_in_row_plate(site)
+            if site["name"] in values or rest is None:
+                return values[site["name"]]
+            return rest(site)
+
+        # What follows from the arguments alone stays concrete, and so is computed only once.
+        with jax.ensure_compile_time_eval():
+            model = handlers.substitute(self.model, substitute_fn=substitute)
+            trace = handlers.trace(model).get_trace(*self.args, **self.kwargs)
+        return {k: site for k, site in trace.items() if site["type"] in ("sample", "deterministic")}
+
+    def constrain(self, values: Values, free: Values) -> tuple[Trace, Array]:
+        """The trace with the sites in `free` mapped onto their supports, and the log Jacobian."""
+        jacobians = []
+
+        def rest(site: Site) -> Array:
+            transform, x = biject_to(site["fn"].support), free[site["name"]]
+            value = transform(x)
+            jacobians.append(jnp.sum(transform.log_abs_det_jacobian(x, value)))
+            return value
+
+        trace = self.trace({k: v for k, v in values.items() if k not in free}, rest)
+        return trace, sum(jacobians, jnp.zeros(()))
+
+    def shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
+        """The shape and type of each latent site, in the model's order."""
+        order: list[str] = []
+
+        def run(zero: Array) -> Values:
+            values = sites.latent_values(
+                self.trace({}, lambda site: sites.neutral_value(site, zero))
+            )
+            order.extend(values)
+            return values
+
+        shapes = jax.eval_shape(run, 0.0)
+        return {name: shapes[name] for name in order}
+
+    @property
+    def siblings(self) -> Values:
+        """The sites of the other blocks, when the model runs as a block of NumPyro's `Gibbs`."""
+        return self.kwargs.get(GIBBS_SITES_KWARG, {})
+
+    def sources(self, read: Callable[[Trace], Mapping[str, object]]) -> dict[str, frozenset[str]]:
+        """For each pytree that `read` takes from a trace, the sampled sites that it may depend on.
+
+        Nothing is evaluated. In that trace, whatever depends on a sampled site is traced.
+        """
+
+        def run(**tagged: Array) -> dict[str, list[Array]]:
+            values = {tag[1:]: value for tag, value in tagged.items()}
+            others = {name: values[name] for name in self.siblings}
+            kwargs = {**self.kwargs, GIBBS_SITES_KWARG: others} if others else self.kwargs
+            found = read(replace(self, kwargs=kwargs).trace(values))
+            return {k: list(filter(is_traced, jax.tree.leaves(x))) for k, x in found.items()}
+
+        # The tag keeps a site's name apart from the name of `eval_provenance`'s own argument.
+        tagged = {f"_{name}": x for name, x in (self.shapes() | self.siblings).items()}
+        found = eval_provenance(run, **tagged)
+        return {k: frozenset(tag[1:] for tags in x for tag in tags) for k, x in found.items()}
+
+    def read(self, function: Callable[[Trace], T]) -> T:
+        """What the function finds in that trace, of which only the concrete parts are of use."""
+        found: list[T] = []
+
+        def keep(trace: Trace) -> Values:
+            found.append(function(trace))
+            return {}
+
+        self.sources(keep)
+        return found[0]
+
+
+class WholePlates(Messenger):
+    """Run a model on all its rows, whatever its plates' `subsample_size`."""
+
+    def process_message(self, msg: Site) -> None:
+        if msg["type"] == "plate":
+            size = msg["args"][0]
+            msg["args"], msg["value"] = (size, None), jnp.arange(size)
+
+
+def whole(model: Model, args: Args, kwargs: Kwargs) -> Program:
+    # The seed serves any `numpyro.param` whose initial value is random.
+    return Program(handlers.seed(WholePlates(model), 0), args, kwargs)
+
+
+def check_model(model: Model) -> Model:
+    if not callable(model):
+        raise TypeError(f"model must be a NumPyro model function, but got {model!r}.")
+    return model
+
+
+def _check_not_in_row_plate(site: Site) -> None:
+    fn = sites.unmask(site["fn"])
+    for frame in site["cond_indep_stack"]:
+        if isinstance(fn, BinaryMatrix) and frame.size == fn.num_rows > 1:
+            raise ValueError(
+                f"The site {site['name']!r} is inside the plate {frame.name!r}, which has its "
+                f"{fn.num_rows} rows, so it has shape {site['fn'].shape()}: one whole matrix for "
+                "each row. Move the site outside the plate. For a batch of that many matrices, "
+                "use .expand() instead of a plate."
+            )
+
+
+def counted_sites(program: Program) -> list[str]:
+    """The sites that may go through `Counted`.
+
+    Another block of a `Gibbs` kernel would update α with the sticks integrated out, and leave
+    the ones held here stale. Such a site must be sampled from its own `log_prob`.
+    """
+    found = program.sources(
+        lambda trace: {
+            k: [s["fn"]] * s["fn"].holds_sticks for k, s in trace.items() if sites.is_counted(s)
+        }
+    )
+    return [name for name, sources in found.items() if not sources & set(program.siblings)]
