@@ -1,6 +1,7 @@
 """Every call into the mathematics has its types and named axes checked, in tests only."""
 
 import functools
+import re
 import typing
 
 import jax
@@ -9,6 +10,7 @@ import pytest
 from beartype import BeartypeConf, beartype
 
 HOOKED = ("process", "likelihoods", "samplers", "approximate")
+GENERIC = re.compile(r"\b(Parts|Conditions)\[")
 UNCHECKED_FUNCTIONS = {
     "__init__",  # JAX rebuilds a pytree from leaves of any kind
     # These must answer bad input with their own errors.
@@ -44,6 +46,9 @@ def typechecker(function):
     """Arguments, results and their fields must all agree on the length of each named axis."""
     if function.__name__ in UNCHECKED_FUNCTIONS:
         return function
+    # beartype cannot check a generic NamedTuple, but `_check_fields` looks inside one.
+    hints = function.__annotations__.items()
+    function.__annotations__ = {k: x for k, x in hints if not GENERIC.search(repr(x))}
     checked = beartype(function, conf=BeartypeConf(is_pep484_tower=True))
 
     @functools.wraps(function)

@@ -32,7 +32,10 @@ _LARGEST_CHANGE = 1e12
 
 
 class IBP_ELBO(ELBO):
-    """The loss that trains `AutoIBP`. Its value and its gradient are unbiased.
+    """The loss that trains `AutoIBP`. Its value is unbiased.
+
+    So is its gradient, if the probes of the model found every coupling between rows, or if
+    `coupled` is true.
 
     :param num_particles: draws of the guide in each step.
     :param slots_per_step: how many slots of each matrix get a gradient in a step, chosen at

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from numpyro_ibp.core import rng
-from numpyro_ibp.core.axes import Arrays, BySlot, Pair, Seed
+from numpyro_ibp.core.axes import BySlot, Pair, Seed
 from numpyro_ibp.core.parts import Parts
 from numpyro_ibp.core.shard import Shard
 from numpyro_ibp.likelihoods import poisson
@@ -120,7 +120,7 @@ def step(
         prior = Gamma(priors.V.shape, priors.V.rate / data.exposure)
         weights = jnp.where(old, held[:-1], prior.draw(shard.own(next(seeds)), weights.shape))
 
-    def visit_rows(carry: Pair, k: Array) -> tuple[Pair, Arrays]:
+    def visit_rows(carry: Pair, k: Array) -> tuple[Pair, Pair]:
         (rate, counts), weight = carry, weights[k]
         slot = _Slot(side, side.other(features[k]), costs[k], overdispersion, Shard(len(weight)))
         sign = jnp.where(old[k], -1, 1)
@@ -133,7 +133,8 @@ def step(
         return (rate, counts), (on, weight)
 
     start: Pair = jnp.where(side.values > 0, side.adopt(rate), 1), counts
-    (_, counts), (Z, weights) = lax.scan(visit_rows, start, visited[:num_slots])
+    (_, counts), drawn = lax.scan(visit_rows, start, jnp.arange(num_slots))
+    Z, weights = drawn
     parts = parts._replace(Z=Z.T, A=features[:-1], offset=features[-1])
     if priors.V:
         V, A = weights / data.exposure, parts.A

@@ -23,13 +23,12 @@ from numpyro_ibp.likelihoods.cells import dot
 from numpyro_ibp.likelihoods.gaussian import Data, Factors, Scales, inverse_root
 from numpyro_ibp.process.odds import SlotOdds
 from numpyro_ibp.process.special import log_rising_ratio
-from numpyro_ibp.samplers import blocks
+from numpyro_ibp.samplers import blocks, shear
+from numpyro_ibp.samplers.shear import State
 
 SPLIT, MERGE, EXCLUSIVE_OR, COMPLEMENT = range(4)
-_LAUNCH_ROUNDS = 3
+_LAUNCH_ROUNDS = 3  # the first only hands on two rows' labels, and each costs a pass over X
 _DESIGN = np.array([[0, 0, 1], [1, 0, 1], [0, 1, 1], [1, 1, 1]], np.float32)  # by label
-
-State = tuple[Factors, Array, Array]  # with the slots' counts and the total squared residual
 
 
 def default_rate(cells: int) -> float:
@@ -46,22 +45,24 @@ def step(
     shard: Shard,
     rate: float,
 ) -> State:
-    """Try `rate` moves on average. Auxiliary weights in `odds` are stale afterwards."""
-    if len(state[1]) < 2:
-        return state
+    """Try `rate` moves on average, after as many shears. Weights in `odds` are stale afterwards."""
+    seeds = rng.stream(seed)
+    turns = (rate + rng.uniform(next(seeds))).astype(int)
 
-    def visit(i: Array, state: State) -> State:
-        return _move(rng.fold(seed, i), data, state, scales, odds, shard)
+    def sheared(i: Array, state: State) -> State:
+        return shear.step(rng.fold(next(seeds), i), data, state, scales, odds.logits, shard)
+
+    def moved(i: Array, state: State) -> State:
+        return _move(rng.fold(next(seeds), i), data, state, scales, odds, shard)
 
     # Unlike a branch that is not taken, a loop of no turns does not copy Z.
-    return lax.fori_loop(0, (rate + rng.uniform(seed)).astype(int), visit, state)
+    state = lax.fori_loop(0, turns, sheared, state) if len(state[1]) > 2 else state
+    return lax.fori_loop(0, turns, moved, state) if len(state[1]) > 1 else state
 
 
 def _pair_weights(kind: Array, counts: Array, A: Array) -> Array:
-    """The chance of each (j, k). Features that are alike are the likeliest to belong together."""
-    used = counts > 0
-    unit = A * lax.rsqrt((A**2).sum(1, keepdims=True) + 1e-30)
-    alike = jnp.where(used, dot(unit, unit.T) ** 4 + 0.002, 0)
+    """The chance of each (j, k)."""
+    used, alike = counts > 0, shear.likeness(counts, A)
     weights = jnp.where(kind == SPLIT, ~used, jnp.where(kind == COMPLEMENT, 1, alike))
     weights = jnp.where(used[:, None] & ~np.eye(len(A), dtype=bool), weights, 0)
     return weights / weights.sum()

@@ -30,7 +30,7 @@ from tests.approximate.textbook import recovery, train
 KEY = jax.random.key(1)
 BLOCKS = cases.blocks(0)
 slow = pytest.mark.slow
-ONE_ROW = pytest.mark.xfail(reason="on this seed, one of four tried, a spare stays on in one row")
+ONE_ROW = pytest.mark.xfail(reason="a spare fitted to one row's noise is a local optimum")
 
 
 def start(model, *args, loss=None):

@@ -139,6 +139,4 @@ def test_the_moves_free_a_chain_that_gibbs_leaves_trapped(trap):
     without, with_moves = escapes(trap, 0.0), escapes(trap, 0.5)
     print(trap, without, with_moves)
     assert with_moves > without
-    if trap == "merged" and with_moves < 8:
-        pytest.xfail("Some chains end with three features for two, which no move on a pair undoes.")
     assert with_moves >= 8

@@ -1,0 +1,83 @@
+"""An exact move that adds one feature to another, or subtracts it, and redraws who holds what.
+
+Three slots can stand for two features, as A + B, A and −A do, and no change to one entry of Z or to
+two whole slots then helps. So this move sums over each row's eight ways to hold three slots.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.nn import logsumexp
+
+from numpyro_ibp.core import rng
+from numpyro_ibp.core.axes import BySlot, Features, Seed
+from numpyro_ibp.core.shard import Shard
+from numpyro_ibp.likelihoods.cells import dot
+from numpyro_ibp.likelihoods.gaussian import Data, Factors, Scales
+from numpyro_ibp.samplers import blocks
+
+_WAYS = (np.arange(8)[:, None] >> np.arange(3)) & 1
+State = tuple[Factors, BySlot, Array]  # with the slots' counts and the total squared residual
+
+
+def likeness(counts: BySlot, A: Features) -> Array:
+    """A weight for each pair of slots in use. Alike features are likeliest to belong together."""
+    unit, used = A * lax.rsqrt((A**2).sum(1, keepdims=True) + 1e-30), counts > 0
+    # The floor lets any pair be tried, once in 500 times as often as twins.
+    return jnp.where(
+        used & used[:, None] & ~np.eye(len(A), dtype=bool), dot(unit, unit.T) ** 4 + 0.002, 0
+    )
+
+
+def _chances(counts: BySlot, A: Features, j: Array, k: Array) -> tuple[Array, Array]:
+    """Of each pair, and of each third slot after the pair (j, k)."""
+    pairs = likeness(counts, A)
+    third = (pairs[j] + pairs[k]) * (pairs[j] * pairs[k] > 0)
+    return pairs / pairs.sum(), third / third.sum()
+
+
+def step(
+    seed: Seed, data: Data, state: State, scales: Scales, logits: BySlot, shard: Shard
+) -> State:
+    """`logits` are the slots' weights. No slot may become empty: deaths are another step."""
+    ((Z, A, offset), counts, _), seeds = state, rng.stream(seed)
+    races, (coin, bar) = (
+        -jnp.log(rng.uniform(next(seeds), (len(A) + 1, len(A)))),
+        rng.uniform(next(seeds), (2,)),
+    )
+    j, k = jnp.divmod((likeness(counts, A) / races[1:]).argmax(), len(A))
+    pairs, thirds = _chances(counts, A, j, k)
+    slots, sign = jnp.stack([j, k, (thirds / races[0]).argmax()]), jnp.floor(3 * coin) - 1
+    new_A, three, old = A.at[j].add(sign * A[k]), A[slots], Z[:, slots]
+    # Each way's amounts of the present features, before the change and after it.
+    ways = jnp.asarray(_WAYS, A.dtype)
+    amounts = jnp.stack([ways, ways.at[:, 1].add(sign * ways[:, 0])])
+    products = (three[:, None] * three).reshape(9, -1).T
+
+    def residual(X: Array, Z: Array, seen: Array | None, A: Array) -> Array:
+        return (X - dot(Z, A) - offset) * (1 if seen is None else seen)
+
+    def project(X: Array, Z: Array, seen: Array | None) -> Array:
+        return dot(residual(X, Z, seen, A), three.T)
+
+    slopes = blocks.row_by_row(project, data.X, Z, data.observed)
+    gram = products.sum(0) if data.observed is None else dot(data.observed, products)
+    steps = amounts[:, None] - old[:, None]  # so the present way gains exactly nothing
+    pulls = slopes[:, None] - (steps[..., None] * gram.reshape(-1, 1, 3, 3)).sum(-2) / 2
+    scores = (steps * pulls).sum(-1) / scales.noise**2 + (ways * logits[slots]).sum(1)
+    new = shard.real(ways[rng.categorical(shard.own(next(seeds)), scores[1])])
+    before, after = logsumexp(scores, axis=-1)
+    gain, held = shard.sum((shard.real(after - before).sum(), new.sum(0)))
+
+    new_pairs, new_thirds = _chances(counts, new_A, j, k)
+    back = new_pairs[j, k] * new_thirds[slots[2]] / (pairs[j, k] * thirds[slots[2]])
+    prior = (A[j] ** 2 - new_A[j] ** 2).sum() / (2 * scales.feature**2)
+    # With fewer than three slots in use the ratio is NaN.
+    accept = (jnp.log(bar) < gain + prior + jnp.log(back)) & (held > 0).all()
+
+    Z, A = Z.at[:, slots].set(jnp.where(accept, new, old)), jnp.where(accept, new_A, A)
+    counts = counts.at[slots].set(jnp.where(accept, held.astype(counts.dtype), counts[slots]))
+    errors = blocks.row_by_row(
+        lambda X, Z, seen: (residual(X, Z, seen, A) ** 2).sum(1), data.X, Z, data.observed
+    )
+    return Factors(Z, A, offset), counts, shard.sum(shard.real(errors).sum())
