@@ -4,6 +4,7 @@ table     time, features found, hidden-cell error and mixing on blocks, flat and
 recovery  on how many of ten seeds each method finds every feature of blocks and of flat
 growth    the time of one collapsed sweep as the rows grow tenfold
 errors    EP's and mean field's marginals against the enumerated ones
+traps     how many of 100 chains leave a wrong start, without and with the moves on whole slots
 """
 
 import argparse
@@ -19,10 +20,12 @@ from sklearn.datasets import load_digits
 from benchmarks.timing import describe_machine, side_by_side
 from numpyro_ibp.fitting.methods import METHODS
 from numpyro_ibp.likelihoods.gaussian import Factors, Scales
-from numpyro_ibp.samplers import collapsed_gibbs, slots
+from numpyro_ibp.process.odds import ibp
+from numpyro_ibp.samplers import collapsed_gibbs
 from tests import cases
 from tests.fits import quiet
 from tests.linear_gaussian import marginal_errors
+from tests.samplers.test_split_merge import TRAPS, escapes
 
 SAMPLERS = ("gibbs", "collapsed", "slice", "nuts")
 DIGITS = {"truncation": 32, "num_chains": 1}  # left to grow, every method would take minutes
@@ -77,7 +80,7 @@ def growth(_: list[str]) -> None:
     @jax.jit
     def sweep(X: jax.Array, factors: Factors) -> Factors:
         seed, scales = jnp.ones(2, jnp.uint32), Scales(cases.NOISE, 1.0, None, 0.0)
-        odds = slots.ibp(seed, factors.Z.sum(0), len(X), 2.0, 1.0, 0.0)
+        odds = ibp(seed, factors.Z.sum(0), len(X), 2.0, 1.0, 0.0)
         return collapsed_gibbs.step(seed, X, None, factors, scales, odds)
 
     sizes, runs = (1000, 3000, 10_000), []
@@ -103,8 +106,13 @@ def errors(_: list[str]) -> None:
         )
 
 
+def traps(_: list[str]) -> None:
+    for trap in TRAPS:
+        print(trap, *(escapes(trap, rate, seeds=100) for rate in (0.0, 0.5)))
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (table, recovery, growth, errors)}
+    parts = {part.__name__: part for part in (table, recovery, growth, errors, traps)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

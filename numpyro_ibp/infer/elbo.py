@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from numpyro import handlers
-from numpyro.distributions import Distribution
+from numpyro.distributions import Distribution, biject_to
 from numpyro.infer import ELBO
 
 from numpyro_ibp.core.checks import check_count
@@ -24,7 +24,7 @@ from numpyro_ibp.infer.guide import DEPENDENTS
 from numpyro_ibp.infer.guide_families import Entries
 from numpyro_ibp.infer.guide_layout import Dependents
 from numpyro_ibp.tracing.program import Model, Site, Trace, Values
-from numpyro_ibp.tracing.sites import is_latent, log_prob, unwrap
+from numpyro_ibp.tracing.sites import entry_support, is_latent, log_prob, unwrap
 from numpyro_ibp.tracing.terms import all_terms, site_terms
 
 # An impossible value must push its probability down without making the gradient infinite.
@@ -34,8 +34,9 @@ _LARGEST_CHANGE = 1e12
 class IBP_ELBO(ELBO):
     """The loss that trains `AutoIBP`. Its value is unbiased.
 
-    So is its gradient, if the probes of the model found every coupling between rows, or if
-    `coupled` is true.
+    So is its gradient, if the probes of the model found every coupling between rows or `coupled`
+    is true, and but for one term: a row that is alone in a slot also pays for the slot's feature,
+    as it would if the features of empty slots followed their prior.
 
     :param num_particles: draws of the guide in each step.
     :param slots_per_step: how many slots of each matrix get a gradient in a step, chosen at
@@ -111,6 +112,7 @@ class IBP_ELBO(ELBO):
             change += weight * (log_q - _scaled(draw, other_log_probs))
             if own is not None:
                 change += weight * _scaled(site, own)
+            change -= weight * _feature_change(trace, draws, name)
             change = jnp.clip(jnp.nan_to_num(change), -_LARGEST_CHANGE, _LARGEST_CHANGE)
             probs = jnp.exp(other_log_probs)
             total += (
@@ -134,7 +136,7 @@ class IBP_ELBO(ELBO):
         too, the two cancel at the optimum in every step, and not only on average.
         """
         name, value = draw["name"], draw["value"]
-        sites, axes = cast(Dependents, draw["infer"][DEPENDENTS])
+        sites, axes, _ = cast(Dependents, draw["infer"][DEPENDENTS])
         sites = (*sites, name) if with_own else sites
         trace = run(values)
         apart = axes is not None and not self.coupled and all(k in axes for k in sites)
@@ -217,6 +219,27 @@ def _own_change(fn: Distribution, value: Array, other: Array) -> Array | None:
         return fn.log_prob(jnp.where(fn.support(other), other, value)) - fn.log_prob(value)
     odds = fn.entry_odds(value) if isinstance(fn, BinaryMatrix) else None
     return None if odds is None else (other - value) * odds
+
+
+def _feature_change(trace: Trace, draws: Trace, name: str) -> Array | float:
+    """What a slot's only row saves by leaving it, or its first row pays by taking it up.
+
+    That is the divergence of the slot's feature from its prior. Mean field alone would hold the
+    feature fixed, so one that has fitted a row's noise would keep that row for ever.
+    """
+    Z, cost = draws[name]["value"], jnp.zeros(())
+    # In a minibatch of Z, a row may only seem to be alone.
+    whole = all(trace[x.name]["args"][0] == x.size for x in trace[name]["cond_indep_stack"])
+    for feature, axis in cast(Dependents, draws[name]["infer"][DEPENDENTS]).features:
+        site, draw = trace[feature], draws[feature]
+        if whole and not unwrap(site["fn"]).event_shape:
+            transform, x = biject_to(entry_support(site)), draw["value"]
+            log_q = unwrap(draw["fn"].base_dist).log_prob(free := transform.inv(x))
+            terms = _scaled(draw, log_q - transform.log_abs_det_jacobian(free, x)) - site_terms(
+                site
+            )
+            cost += jnp.moveaxis(terms, axis, -1).reshape(-1, Z.shape[1]).sum(0)
+    return jnp.where(Z.sum(0) == Z, (1 - 2 * Z) * cost, 0) if cost.ndim else 0.0
 
 
 def _row_index(trace: Trace, name: str, axis: int, rows: int) -> Array | None:

@@ -26,6 +26,7 @@ from numpyro_ibp.tracing.program import (
     whole,
 )
 from numpyro_ibp.tracing.sites import entry_support, is_latent, neutral_value, unmask, unwrap
+from numpyro_ibp.tracing.structure import slot_axes
 from numpyro_ibp.tracing.terms import Probe
 
 # Each kind of site has these parameters.
@@ -47,6 +48,7 @@ class Dependents(NamedTuple):
 
     sites: tuple[str, ...]
     row_axes: dict[str, int] | None  # None if a row may touch other rows' terms
+    features: tuple[tuple[str, int], ...]  # continuous sites with a slot axis, and that axis
 
 
 class Layout(NamedTuple):
@@ -157,9 +159,13 @@ def _read_layout(model: Model, args: Args, kwargs: Kwargs) -> Layout:
     dependents = {}
     for name in probe.discrete:
         axes = probe.row_axes(name)
-        dependents[name] = Dependents(
-            tuple(probe.children(name)), None if isinstance(axes, str) else axes
+        others = (k for k in probe.shapes if k not in (*probe.discrete, *probe.parents[name]))
+        found = ((k, x) for k in others for x in slot_axes(probe, [name], k))
+        features = tuple(
+            (k, x.axis) for k, x in found if not x.by_entry and kinds[name] != "levels"
         )
+        row_axes = None if isinstance(axes, str) else axes
+        dependents[name] = Dependents(tuple(probe.children(name)), row_axes, features)
 
     rows = {size for name in probe.discrete for size in probe.shapes[name].shape[:1]}
     data: dict[str, tuple[tuple, Matrix]] = {

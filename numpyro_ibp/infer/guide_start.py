@@ -113,4 +113,10 @@ def initial_parameters(
     trace = program.trace(values)
     # An empty matrix is a trap: no feature is learned until some row holds it.
     found = [k for k in sites.matrix_sites(trace) if is_traced(values[k]) or values[k].any()]
-    return parameters_at(trace, kinds, [*given, *found], scale)
+    parameters = parameters_at(trace, kinds, [*given, *found], scale)
+    # A guess is half trusted. Held firmly, its spare features would grow to cover its wrong rows.
+    for name in given.keys() & found:
+        Z, most = values[name], abs(parameters[name]["odds"])
+        odds = jnp.arcsinh(jax.scipy.special.logit((Z + Z.mean(-2, keepdims=True)) / 2))
+        parameters[name]["odds"] = jnp.clip(odds, -most, most)
+    return parameters

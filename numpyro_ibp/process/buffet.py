@@ -69,6 +69,10 @@ def sample_buffet(
 
     Unlike `IBP.sample`, this does not condition on the features fitting: compare `num_features`
     with the number of slots. `truncation=None` makes an overflow rarer than one in a million.
+
+    >>> Z, num_features = sample_buffet(jax.random.key(0), 2.0, num_rows=10)
+    >>> bool(num_features == Z.any(0).sum())
+    True
     """
     check_process(alpha, beta, discount)
     shape = check_broadcast(alpha=alpha, beta=beta, discount=discount)

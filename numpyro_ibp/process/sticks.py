@@ -11,7 +11,7 @@ from numpyro_ibp.core import shrinkage
 from numpyro_ibp.core.axes import BySlot, Num, Seed
 
 
-def _log_complement(sticks: BySlot) -> Array:
+def _log_complement(sticks: Array) -> Array:
     return jnp.where(sticks > -1, jnp.log(-jnp.expm1(sticks)), jnp.log1p(-jnp.exp(sticks)))
 
 

@@ -54,7 +54,7 @@ def _discrete_site(probe: Probe, name: str, counted: bool) -> DiscreteSite:
     return DiscreteSite(name, counted, terms, axes, reason)
 
 
-def _slot_axes(probe: Probe, matrices: list[str], name: str) -> list[SlotAxis]:
+def slot_axes(probe: Probe, matrices: list[str], name: str) -> list[SlotAxis]:
     """An axis runs over the slots if the entries of empty slots have no effect on the data."""
     shape, found = probe.shapes[name].shape, {}
     if probe.free_shapes[name] != shape:
@@ -90,5 +90,5 @@ def analyse(program: Program) -> Structure:
         tuple(matrices),
         tuple(_discrete_site(probe, name, name in counted) for name in probe.discrete),
         tuple(name for name in probe.shapes if name not in probe.discrete),
-        {name: _slot_axes(probe, matrices, name) for name in probe.shapes if name not in matrices},
+        {name: slot_axes(probe, matrices, name) for name in probe.shapes if name not in matrices},
     )

@@ -30,7 +30,6 @@ from tests.approximate.textbook import recovery, train
 KEY = jax.random.key(1)
 BLOCKS = cases.blocks(0)
 slow = pytest.mark.slow
-ONE_ROW = pytest.mark.xfail(reason="a spare fitted to one row's noise is a local optimum")
 
 
 def start(model, *args, loss=None):
@@ -85,7 +84,7 @@ def test_a_guide_starts_afresh_on_other_data():
 
 
 @slow
-@pytest.mark.parametrize("batch", [None, pytest.param(25, marks=ONE_ROW)])
+@pytest.mark.parametrize("batch", [None, 25])
 def test_training_mends_a_bad_start_and_switches_spare_features_off(batch):
     rng = np.random.default_rng(0)
     wrong = BLOCKS.Z ^ (rng.random(BLOCKS.Z.shape) < 0.2)
@@ -96,6 +95,17 @@ def test_training_mends_a_bad_start_and_switches_spare_features_off(batch):
     assert recovery(BLOCKS, guide, params) == (4, 4)
     # The best rule, with the true features, errs on about 1% of entries.
     assert (guide.median(params)["Z"][:, :4] != BLOCKS.Z).mean() < 0.04
+
+
+@pytest.mark.parametrize(("size", "kept"), [(0.0, False), (1.0, True)])
+def test_a_row_keeps_a_slot_to_itself_only_for_a_real_feature(size, kept):
+    """Without one, the row's noise is large enough that a feature fitted to it would hold it."""
+    X, alone = BLOCKS.X.copy(), np.arange(100) == 0
+    signs = np.random.default_rng(0).choice([-1, 1], 36)
+    X[0] = BLOCKS.Z[0] @ BLOCKS.A + (1.2 * cases.NOISE + size) * signs
+    Z = np.column_stack([BLOCKS.Z, alone])
+    guide, params = train(textbook.model, X, 5, steps=1500, rate=0.03, init_values={"Z": Z})
+    np.testing.assert_array_equal(guide.median(params)["Z"][:, 4], alone & kept)
 
 
 @pytest.mark.slow

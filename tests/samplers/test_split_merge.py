@@ -122,11 +122,11 @@ def _run(key, Z, rate):
     return jax.lax.scan(sweep, start, jnp.arange(300))[0][0].Z
 
 
-def escapes(trap, rate):
-    """From how many of ten seeds a chain reaches exactly the three planted features."""
+def escapes(trap, rate, seeds=10):
+    """From how many of the seeds a chain reaches exactly the three planted features."""
     start = np.zeros((300, 4), np.float32)
     start[:, : len(TRAPS[trap])] = np.transpose(TRAPS[trap])
-    ends = [np.asarray(_run(jax.random.key(seed), start, rate)) for seed in range(10)]
+    ends = [np.asarray(_run(jax.random.key(seed), start, rate)) for seed in range(seeds)]
     return sum(
         (Z.sum(0) > 1).sum() == 3 and ((Z.T[:, None] != PLANTED).sum(2).min(0) < 5).all()
         for Z in ends

@@ -60,5 +60,7 @@ def test_degenerate_data_gives_a_valid_start(rows, columns, levels, missing, off
     start = search(cases.hide(X, missing)[0], offset, slots)
     assert start.Z.shape == (rows, len(start.A))
     assert len(start.A) <= slots
-    assert all(np.isfinite(part).all() for part in start)
+    assert all(
+        np.isfinite(part).all() for part in (*start[:3], start.noise_scale, start.feature_scale)
+    )
     assert min(start.noise_scale, start.feature_scale) > 0

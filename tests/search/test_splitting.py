@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from numpyro_ibp.search.splitting import split_bundles
+from numpyro_ibp.search.start import Start
 from tests import cases
 
 
@@ -13,8 +14,8 @@ def one_feature_for_two(angle, missing):
     side, V = rng.integers(2, size=2000), rng.standard_normal((2000, 1))
     X = V * A[side] + cases.NOISE * rng.standard_normal((2000, 30))
     X[rng.random(X.shape) < missing] = np.nan
-    start = {"Z": V != 0, "V": V, "A": A.mean(0)[None], "offset": 0.0, "noise_scale": cases.NOISE}
-    return A, lambda most: split_bundles(rng, X, start, most)["A"]
+    start = Start(V != 0, A.mean(0)[None], 0.0, V, noise_scale=cases.NOISE)
+    return A, lambda most: split_bundles(rng, X, start, most).A
 
 
 @pytest.mark.parametrize("missing", [0, 0.2])
