@@ -25,7 +25,7 @@ from numpyro_ibp.samplers import collapsed_gibbs
 from tests import cases
 from tests.fits import quiet
 from tests.linear_gaussian import marginal_errors
-from tests.samplers.test_split_merge import TRAPS, escapes
+from tests.samplers.test_split_merge import RATE, TRAPS, escapes
 
 SAMPLERS = ("gibbs", "collapsed", "slice", "nuts")
 DIGITS = {"truncation": 32, "num_chains": 1}  # left to grow, every method would take minutes
@@ -108,7 +108,7 @@ def errors(_: list[str]) -> None:
 
 def traps(_: list[str]) -> None:
     for trap in TRAPS:
-        print(trap, *(escapes(trap, rate, seeds=100) for rate in (0.0, 0.5)))
+        print(trap, *(escapes(trap, rate, seeds=100) for rate in (0.0, RATE)))
 
 
 def main() -> None:

@@ -21,7 +21,7 @@ from numpyro_ibp.families.base import Conditions, Sweep, dense, require, require
 from numpyro_ibp.families.normal import Errors, NormalNoise
 from numpyro_ibp.likelihoods import conjugate, gaussian
 from numpyro_ibp.likelihoods.gaussian import Data, Factors, Scales
-from numpyro_ibp.samplers import gaussian_gibbs, split_merge
+from numpyro_ibp.samplers import gaussian_gibbs, shear, split_merge
 from numpyro_ibp.search.start import Outline, Start
 from numpyro_ibp.tracing.program import Trace
 
@@ -90,16 +90,17 @@ class Gaussian(NormalNoise[Prepared]):
 
     def sweep(self, seed: Seed, data: Prepared, parts: Parts[Array], given: Conditions) -> Sweep:
         plain, seeds, (counts, _, _, odds, shard) = data.data, rng.stream(seed), given
-        scales = data.scales(given)
+        scales, cells = data.scales(given), shard.num_rows * plain.X.shape[1]
+        rate, state = split_merge.default_rate(cells), (data.factors(parts), counts)
+        state = shear.step(next(seeds), plain, state, scales, odds.logits, shard, rate)
         run = partial(gaussian_gibbs.step, next(seeds))
-        rest = data.factors(parts), counts, scales, odds, shard
+        rest = *state, scales, odds, shard
         if data.complete is None:
             swept = run(plain, *rest)
         else:
             whole = plain._replace(observed=None)
             swept = lax.cond(data.complete, lambda: run(whole, *rest), lambda: run(plain, *rest))
         # These moves integrate out the slots' weights, so they must come after all that uses them.
-        rate = split_merge.default_rate(shard.num_rows * plain.X.shape[1])
         new, counts, error = split_merge.step(next(seeds), plain, swept, scales, odds, shard, rate)
         return data.parts(parts, new), counts, (error, shard.sum(plain.row_cells.sum()))
 

@@ -17,7 +17,7 @@ from numpyro_ibp.likelihoods.gaussian import Data, Factors, Scales
 from numpyro_ibp.samplers import blocks
 
 _WAYS = (np.arange(8)[:, None] >> np.arange(3)) & 1
-State = tuple[Factors, BySlot, Array]  # with the slots' counts and the total squared residual
+State = tuple[Factors, BySlot]  # with the slots' counts
 
 
 def likeness(counts: BySlot, A: Features) -> Array:
@@ -29,36 +29,42 @@ def likeness(counts: BySlot, A: Features) -> Array:
     )
 
 
-def _chances(counts: BySlot, A: Features, j: Array, k: Array) -> tuple[Array, Array]:
-    """Of each pair, and of each third slot after the pair (j, k)."""
-    pairs = likeness(counts, A)
+def _chances(pairs: Array, j: Array, k: Array) -> tuple[Array, Array]:
+    """Of the pair (j, k), and of each third slot after it, given `likeness`."""
     third = (pairs[j] + pairs[k]) * (pairs[j] * pairs[k] > 0)
-    return pairs / pairs.sum(), third / third.sum()
+    return pairs[j, k] / pairs.sum(), third / third.sum()
 
 
 def step(
+    seed: Seed, data: Data, state: State, scales: Scales, logits: BySlot, shard: Shard, rate: float
+) -> State:
+    """Try `rate` moves on average, given the slots' weights. Deaths are another step."""
+
+    def visit(i: Array, state: State) -> State:
+        return _move(rng.fold(seed, i), data, state, scales, logits, shard)
+
+    turns = (rate + rng.uniform(seed)).astype(int)
+    return lax.fori_loop(0, turns, visit, state) if len(logits) > 2 else state
+
+
+def _move(
     seed: Seed, data: Data, state: State, scales: Scales, logits: BySlot, shard: Shard
 ) -> State:
-    """`logits` are the slots' weights. No slot may become empty: deaths are another step."""
-    ((Z, A, offset), counts, _), seeds = state, rng.stream(seed)
-    races, (coin, bar) = (
-        -jnp.log(rng.uniform(next(seeds), (len(A) + 1, len(A)))),
-        rng.uniform(next(seeds), (2,)),
-    )
-    j, k = jnp.divmod((likeness(counts, A) / races[1:]).argmax(), len(A))
-    pairs, thirds = _chances(counts, A, j, k)
-    slots, sign = jnp.stack([j, k, (thirds / races[0]).argmax()]), jnp.floor(3 * coin) - 1
+    ((Z, A, offset), counts), seeds = state, rng.stream(seed)
+    draws, pairs = rng.uniform(next(seeds), (len(A) + 2, len(A))), likeness(counts, A)
+    races, (coin, bar) = -jnp.log(draws[1:]), draws[0, :2]
+    j, k = jnp.divmod((pairs / races[1:]).argmax(), len(A))
+    pair, thirds = _chances(pairs, j, k)
+    slots = jnp.stack([j, k, (thirds / races[0]).argmax()])
+    sign = 1.0 * (coin > 2 / 3) - (coin < 1 / 3)
     new_A, three, old = A.at[j].add(sign * A[k]), A[slots], Z[:, slots]
     # Each way's amounts of the present features, before the change and after it.
     ways = jnp.asarray(_WAYS, A.dtype)
     amounts = jnp.stack([ways, ways.at[:, 1].add(sign * ways[:, 0])])
     products = (three[:, None] * three).reshape(9, -1).T
 
-    def residual(X: Array, Z: Array, seen: Array | None, A: Array) -> Array:
-        return (X - dot(Z, A) - offset) * (1 if seen is None else seen)
-
     def project(X: Array, Z: Array, seen: Array | None) -> Array:
-        return dot(residual(X, Z, seen, A), three.T)
+        return dot((X - dot(Z, A) - offset) * (1 if seen is None else seen), three.T)
 
     slopes = blocks.row_by_row(project, data.X, Z, data.observed)
     gram = products.sum(0) if data.observed is None else dot(data.observed, products)
@@ -69,15 +75,12 @@ def step(
     before, after = logsumexp(scores, axis=-1)
     gain, held = shard.sum((shard.real(after - before).sum(), new.sum(0)))
 
-    new_pairs, new_thirds = _chances(counts, new_A, j, k)
-    back = new_pairs[j, k] * new_thirds[slots[2]] / (pairs[j, k] * thirds[slots[2]])
+    new_pair, new_thirds = _chances(likeness(counts, new_A), j, k)
+    back = new_pair * new_thirds[slots[2]] / (pair * thirds[slots[2]])
     prior = (A[j] ** 2 - new_A[j] ** 2).sum() / (2 * scales.feature**2)
     # With fewer than three slots in use the ratio is NaN.
     accept = (jnp.log(bar) < gain + prior + jnp.log(back)) & (held > 0).all()
 
     Z, A = Z.at[:, slots].set(jnp.where(accept, new, old)), jnp.where(accept, new_A, A)
     counts = counts.at[slots].set(jnp.where(accept, held.astype(counts.dtype), counts[slots]))
-    errors = blocks.row_by_row(
-        lambda X, Z, seen: (residual(X, Z, seen, A) ** 2).sum(1), data.X, Z, data.observed
-    )
-    return Factors(Z, A, offset), counts, shard.sum(shard.real(errors).sum())
+    return Factors(Z, A, offset), counts

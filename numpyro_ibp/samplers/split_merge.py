@@ -24,16 +24,16 @@ from numpyro_ibp.likelihoods.gaussian import Data, Factors, Scales, inverse_root
 from numpyro_ibp.process.odds import SlotOdds
 from numpyro_ibp.process.special import log_rising_ratio
 from numpyro_ibp.samplers import blocks, shear
-from numpyro_ibp.samplers.shear import State
 
 SPLIT, MERGE, EXCLUSIVE_OR, COMPLEMENT = range(4)
 _LAUNCH_ROUNDS = 3  # the first only hands on two rows' labels, and each costs a pass over X
 _DESIGN = np.array([[0, 0, 1], [1, 0, 1], [0, 1, 1], [1, 1, 1]], np.float32)  # by label
+State = tuple[Factors, Array, Array]  # with the slots' counts and the total squared residual
 
 
 def default_rate(cells: int) -> float:
-    """Moves an iteration. One costs about as much as a sweep, once the data outgrows the cache."""
-    return float(np.clip(1e4 / cells, 0.02, 0.5))
+    """Moves an iteration, and shears. Each costs about a sweep once the data outgrows the cache."""
+    return float(np.clip(5e3 / cells, 0.01, 0.25))
 
 
 def step(
@@ -45,19 +45,14 @@ def step(
     shard: Shard,
     rate: float,
 ) -> State:
-    """Try `rate` moves on average, after as many shears. Weights in `odds` are stale afterwards."""
-    seeds = rng.stream(seed)
-    turns = (rate + rng.uniform(next(seeds))).astype(int)
+    """Try `rate` moves on average. Auxiliary weights in `odds` are stale afterwards."""
 
-    def sheared(i: Array, state: State) -> State:
-        return shear.step(rng.fold(next(seeds), i), data, state, scales, odds.logits, shard)
-
-    def moved(i: Array, state: State) -> State:
-        return _move(rng.fold(next(seeds), i), data, state, scales, odds, shard)
+    def visit(i: Array, state: State) -> State:
+        return _move(rng.fold(seed, i), data, state, scales, odds, shard)
 
     # Unlike a branch that is not taken, a loop of no turns does not copy Z.
-    state = lax.fori_loop(0, turns, sheared, state) if len(state[1]) > 2 else state
-    return lax.fori_loop(0, turns, moved, state) if len(state[1]) > 1 else state
+    turns = (rate + rng.uniform(seed)).astype(int)
+    return lax.fori_loop(0, turns, visit, state) if len(state[1]) > 1 else state
 
 
 def _pair_weights(kind: Array, counts: Array, A: Array) -> Array:

@@ -136,7 +136,9 @@ def test_a_run_from_start_to_arviz(plan):
     assert mcmc.sampler.plan.name == plan
     Z = draws["Z"]
     assert (Z.shape, Z.dtype) == ((2, 20, N, K), jnp.int32)
-    assert all(CASE.found(A.mean(0)).all() for A in draws["A"])
+    # With an offset a feature may turn into its complement between draws, and so change sign.
+    features = draws["A"] * np.sign(draws["A"].sum(-1, keepdims=True))
+    assert all(CASE.found(A.mean(0)).all() for A in features)
     assert not np.array_equal(*draws["alpha"])
     np.testing.assert_array_equal(fields["num_features"], Z.any(2).sum(2))
     np.testing.assert_allclose(

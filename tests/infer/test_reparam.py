@@ -234,7 +234,8 @@ def test_bad_temperatures(temperature):
 
 def test_other_sites_are_refused():
     class Tilted(FiniteIBP):
-        pass
+        def log_prob_of_counts(self, counts):
+            return super().log_prob_of_counts(counts) - counts.sum(-1)
 
     for fn in (BetaProcess(1.0, truncation=2), Tilted(1.0, num_rows=2, truncation=2)):
         with pytest.raises(TypeError, match=f"'Z' is {type(fn).__name__}"):

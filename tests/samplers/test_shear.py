@@ -32,17 +32,14 @@ def joint_z(missing, feature_scale=1.0, draws=40_000):
         data = gaussian.prepare(X, complete=not missing, centered=False)
         scales = Scales(jnp.array(NOISE), jnp.array(feature_scale), None, jnp.zeros(COLUMNS))
 
-        def visit(i, state):
-            return shear.step(rng.fold(next(seeds), i), data, state, scales, LOGITS, Shard(ROWS))
-
-        start = Factors(Z, A, jnp.full(COLUMNS, 0.3)), Z.sum(0), jnp.zeros(())
-        new, counts, error = jax.lax.fori_loop(0, 8, visit, start)
+        start = Factors(Z, A, jnp.full(COLUMNS, 0.3)), Z.sum(0)
+        new, counts = shear.step(next(seeds), data, start, scales, LOGITS, Shard(ROWS), 8)
         found = statistics(X, new.Z, new.A)
-        slips = abs(counts - new.Z.sum(0)).sum() + abs(error - found[0])
+        slips = abs(counts - new.Z.sum(0)).sum()
         return found - statistics(X, Z, A), slips, (new.A != A).any()
 
     changes, slips, moved = each_key(change, jax.random.split(jax.random.key(0), draws))
-    assert slips.max() < 1e-3 and moved.mean() > 0.3
+    assert not slips.any() and moved.mean() > 0.3
     return z_scores(np.asarray(changes, float), 0).max()
 
 

@@ -14,7 +14,7 @@ from numpyro_ibp.families.gaussian import Gaussian
 from numpyro_ibp.likelihoods import gaussian
 from numpyro_ibp.likelihoods.gaussian import Factors, Scales
 from numpyro_ibp.process import odds as slot_odds
-from numpyro_ibp.samplers import gaussian_gibbs, split_merge
+from numpyro_ibp.samplers import gaussian_gibbs, shear, split_merge
 from tests import cases
 from tests.infer.test_tuned_exact import COMPLETE, MISSING, enumeration_z, joint_z
 from tests.monte_carlo import MAX_Z
@@ -103,6 +103,7 @@ a, b, c = CASE.Z.T
 c = c & ~b  # so that b | c and c, with a difference for the second feature, fit equally well
 PLANTED = np.array([a, b, c])
 DATA = CASE.X + (1.0 * PLANTED.T - CASE.Z) @ CASE.A
+RATE = split_merge.default_rate(DATA.size)
 HALF = np.arange(300) % 2 == 0
 TRAPS = {"merged": [a | b, c], "split": [a & HALF, a & ~HALF, b, c], "mixed": [a, b | c, c]}
 
@@ -115,7 +116,8 @@ def _run(key, Z, rate):
     def sweep(state, i):
         seeds = rng.stream(rng.fold(rng.split(key)[1], i))
         odds = slot_odds.ibp(next(seeds), state[1], 300, 0.01, 1.0, 0.0)
-        state = gaussian_gibbs.step(next(seeds), data, *state[:2], scales, odds, shard)
+        state = shear.step(next(seeds), data, state[:2], scales, odds.logits, shard, rate)
+        state = gaussian_gibbs.step(next(seeds), data, *state, scales, odds, shard)
         return split_merge.step(next(seeds), data, state, scales, odds, shard, rate), None
 
     start = Factors(Z, jnp.zeros((4, 30)), jnp.zeros(30)), Z.sum(0), jnp.zeros(())
@@ -136,7 +138,7 @@ def escapes(trap, rate, seeds=10):
 @slow
 @pytest.mark.parametrize("trap", TRAPS)
 def test_the_moves_free_a_chain_that_gibbs_leaves_trapped(trap):
-    without, with_moves = escapes(trap, 0.0), escapes(trap, 0.5)
+    without, with_moves = escapes(trap, 0.0), escapes(trap, RATE)
     print(trap, without, with_moves)
     assert with_moves > without
     assert with_moves >= 8
