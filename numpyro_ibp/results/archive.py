@@ -1,9 +1,11 @@
 """The container of saved fits and checkpoints: a zip of JSON and raw arrays, with no pickle."""
 
+import contextlib
 import errno
 import json
 import math
 import os
+import shutil
 import uuid
 import zipfile
 import zlib
@@ -80,15 +82,24 @@ def write(path: str | os.PathLike, kind: str, content: object, version: int) -> 
     """Replace the file at once: a reader sees the whole old one, or the whole new one."""
     target = Path(os.path.realpath(path))
     check_writable("path", path)
-    partial = target.with_name(f".{target.name[:100]}.{uuid.uuid4().hex[:8]}.partial")
+    # A character takes up to 4 bytes, and a name 255.
+    partial = target.with_name(f".{target.name[:50]}.{uuid.uuid4().hex[:8]}.partial")
     try:
         with partial.open("xb") as file:
+            if target.exists():
+                shutil.copymode(target, partial)
             dump(file, kind, content, version)
             file.flush()
             os.fsync(file.fileno())
         os.replace(partial, target)
     finally:
         partial.unlink(missing_ok=True)
+    with contextlib.suppress(OSError):  # Windows and some network drives cannot sync a folder
+        folder = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
 
 
 def check_writable(name: str, path: str | os.PathLike) -> None:

@@ -3,7 +3,9 @@
 Each module's `find` returns the features, and `extend` assigns further rows to them.
 """
 
-from contextlib import AbstractContextManager
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 from threadpoolctl import threadpool_limits
 
@@ -11,7 +13,24 @@ from numpyro_ibp.search import binary, counts, dictionary, linear
 
 __all__ = ["binary", "counts", "dictionary", "linear", "one_blas_thread"]
 
+_lock, _limit, _users = threading.Lock(), ExitStack(), 0
 
-def one_blas_thread() -> AbstractContextManager:
-    """The products are small: BLAS's own threads gain nothing, and crawl on a busy machine."""
-    return threadpool_limits(1, "blas")
+
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """The products are small: BLAS's own threads gain nothing, and crawl on a busy machine.
+
+    The limit is the whole process's, so the first thread in sets it and the last one out lifts it.
+    """
+    global _users
+    with _lock:
+        if not _users:
+            _limit.enter_context(threadpool_limits(1, "blas"))
+        _users += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            if not _users:
+                _limit.close()
