@@ -6,8 +6,11 @@ from sklearn.utils import Tags, check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from numpyro_ibp.core.axes import Matrix
-from numpyro_ibp.data.containers import Table
+from numpyro_ibp.data.containers import check_storage, unmasked
+from numpyro_ibp.data.tables import Table, in_columns, read_table
 from numpyro_ibp.fitting.fit import fit
+from numpyro_ibp.fitting.placement import Devices
+from numpyro_ibp.models import template_of
 from numpyro_ibp.models.priors import Prior
 from numpyro_ibp.models.template import Template
 
@@ -39,21 +42,43 @@ class IBPTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         num_samples: int | None = None,
         num_chains: int | None = None,
         random_state: int | np.random.RandomState | None = 0,
+        devices: Devices = None,
+        max_memory: float | None = None,
+        noise: str | None = None,
+        overdispersed: bool | None = None,
+        batch_size: int | None = None,
+        beam_width: int | None = None,
+        power: float | None = None,
+        nonnegative: bool | None = None,
     ) -> None:
         self.model, self.method, self.prior = model, method, prior
         self.truncation, self.max_truncation = truncation, max_truncation
         self.num_warmup, self.num_samples, self.num_chains = num_warmup, num_samples, num_chains
-        self.random_state = random_state
+        self.random_state, self.devices, self.max_memory = random_state, devices, max_memory
+        self.noise, self.overdispersed, self.batch_size = noise, overdispersed, batch_size
+        self.beam_width, self.power, self.nonnegative = beam_width, power, nonnegative
 
     def _validated(self, X: Table, reset: bool = False) -> Matrix:
+        absent = template_of(self.model).family.absent
+        values, labels = read_table("X", X, absent)
+        check_storage("X", values, absent)
         formats = ("csr", "csc", "coo")
-        return validate_data(
-            self, X, reset=reset, accept_sparse=formats, ensure_all_finite="allow-nan"
+        values = check_array(
+            unmasked(values), formats, ensure_all_finite="allow-nan", estimator=self, input_name="X"
         )
+        named = labels.kind not in (None, "xarray")
+        if reset:
+            self._labels = labels
+        elif not (
+            named and hasattr(self, "feature_names_in_")
+        ):  # else scikit-learn compares the names
+            values, _ = in_columns("X", values, labels, self._labels)
+        validate_data(self, X if named else values, reset=reset, skip_check_array=True)
+        return values
 
     def fit(self, X: Table, y: object = None) -> "IBPTransformer":
-        options = self.get_params(deep=False)
-        seed = options.pop("random_state")
+        options = {k: x for k, x in self.get_params(deep=False).items() if x is not None}
+        seed = options.pop("random_state", None)
         if not isinstance(seed, int | np.integer):
             seed = check_random_state(seed).randint(2**31)
         self.fit_ = fit(self._validated(X, reset=True), **options, seed=seed, progress_bar=False)

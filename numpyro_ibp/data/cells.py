@@ -1,12 +1,15 @@
 """Checks of a matrix's shape and cells, which name the first cell at fault."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 from scipy import sparse
 
 from numpyro_ibp.core.axes import Matrix
 from numpyro_ibp.core.checks import is_traced
+from numpyro_ibp.data.tables import Names
+
+_FEWEST_NUMBERED = 20  # rows; with fewer, measurements are consecutive by chance too often
 
 
 def refuse_cells(
@@ -54,3 +57,31 @@ def check_counts(name: str, X: Matrix) -> None:
 def check_binary(name: str, X: Matrix) -> None:
     fix = "Binary data must be 0 or 1, or NaN if missing. Recode it, or use another model."
     refuse_cells(name, X, lambda x: (x != 0) & (x != 1) & (x == x), "{}", fix)
+
+
+def nothing_observed(X: Matrix, absent: float) -> bool:
+    if not sparse.issparse(X):
+        return bool(np.isnan(X).all())
+    return np.isnan(X.data).sum() == (X.nnz if np.isnan(absent) else X.shape[0] * X.shape[1])
+
+
+def doubts(X: np.ndarray, columns: Names) -> Iterator[str]:
+    """Warnings of columns that can be fitted, but were probably not meant to be."""
+
+    def named(found: Iterable[np.integer]) -> list[object]:
+        names = list(range(X.shape[1]) if columns is None else columns)
+        return [names[j] for j in found]
+
+    low, high = np.fmin.reduce(X), np.fmax.reduce(X)
+    if empty := named(np.flatnonzero(np.isnan(low))):
+        yield (
+            f"The columns {empty} of X have no observed cell. Their predictions and intervals rest "
+            "on the other columns' level alone, and should not be trusted. Drop them."
+        )
+    spanning = np.flatnonzero((high - low == len(X) - 1) & (len(X) >= _FEWEST_NUMBERED))
+    numbered = (j for j in spanning if (np.diff(np.sort(X[:, j])) == 1).all())
+    if numbers := named(numbered):
+        yield (
+            f"The columns {numbers} of X number its rows, as identifiers do, and may hide the "
+            "features. Drop them, or move them into the index."
+        )

@@ -1,100 +1,76 @@
 """Converting the user's data matrix from the forms that people have."""
 
-import sys
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeGuard
-
+import jax.numpy as jnp
 import numpy as np
-from numpy.typing import ArrayLike
+from jax import Array
 from scipy import sparse
 
 from numpyro_ibp.core.axes import Matrix
 from numpyro_ibp.core.checks import is_traced
 from numpyro_ibp.data.cells import check_data, refuse_cells
-
-if TYPE_CHECKING:
-    from pandas import DataFrame, Index, Series
-
-Table: TypeAlias = "ArrayLike | Matrix | DataFrame"  # data as a user holds it
-Labelled: TypeAlias = "np.ndarray | DataFrame | Series"  # a result, with X's labels if it had any
-Names: TypeAlias = "Index | None"
+from numpyro_ibp.data.tables import Labels, Table, has_text, read_table
 
 
-class Labels(NamedTuple):
-    rows: Names = None
-    columns: Names = None
-
-
-def _is_frame(X: Table) -> TypeGuard["DataFrame"]:
-    return "pandas" in sys.modules and isinstance(X, sys.modules["pandas"].DataFrame)
-
-
-def _has_text(values: Iterable[object]) -> bool:
-    return any(isinstance(value, str | bytes) for value in values)
-
-
-def _from_frame(name: str, X: "DataFrame") -> np.ndarray:
-    if not X.columns.is_unique:
-        twice = X.columns[X.columns.duplicated()].unique().tolist()
-        raise ValueError(f"{name} has more than one column named {twice}. Rename or drop them.")
-    if unnamed := np.flatnonzero(X.columns.to_flat_index().isna()).tolist():
-        raise ValueError(f"{name} has no name for its columns at positions {unnamed}. Name them.")
-    wrong = {}
-    for label, column in X.items():
-        kind = column.dtype.kind if column.dtype == object or column.dtype.kind != "O" else "U"
-        if kind not in "biufO" or (kind == "O" and _has_text(column)):
-            wrong[label] = str(column.dtype)
-    if wrong:
-        raise TypeError(
-            f"These columns of {name} do not hold real numbers: {wrong}. Convert or drop them, or "
-            "move a column of labels into the index with set_index."
+def unmasked(X: Table) -> Table:
+    """With NaN in the masked cells of an array, or of a list of rows."""
+    if isinstance(X, list | tuple) and any(isinstance(row, np.ma.MaskedArray) for row in X):
+        X = np.ma.stack(X)
+    if isinstance(X, np.ma.MaskedArray):
+        return (
+            np.where(np.ma.getmaskarray(X), np.nan, X.data) if X.dtype.kind in "biufO" else X.data
         )
-    objects = (X.dtypes == np.dtype(object)).any()
-    return (X.where(X.notna(), np.nan) if objects else X).to_numpy(np.float64, na_value=np.nan)
+    return X
 
 
-def as_matrix(name: str, X: Table, allow_no_rows: bool = False) -> tuple[Matrix, Labels]:
-    """X as a checked matrix of floats, with NaN in masked cells. X itself is not changed.
-
-    A dense result is in C order and may share X's memory. A sparse one is a COO array.
-    """
-    if is_traced(X):
-        raise TypeError(f"{name} is traced. Call fit outside jit, or use IBPGibbs with MCMC.")
-    labels = Labels()
-    if _is_frame(X):
-        labels, X = Labels(X.index, X.columns), _from_frame(name, X)
+def _floats(name: str, X: Table) -> Matrix:
     try:
-        array: Matrix = sparse.coo_array(X) if sparse.issparse(X) else np.asanyarray(X)
-        if array.dtype.kind in "cUSTmM" or (array.dtype == object and _has_text(array.flat)):
+        array: Matrix = sparse.coo_array(X) if sparse.issparse(X) else np.asarray(unmasked(X))
+        if array.dtype.kind in "cUSTmM" or (array.dtype == object and has_text(array.flat)):
             raise TypeError(f"its type is {array.dtype}")
         if sparse.issparse(X):
-            matrix = sparse.coo_array((array.data.astype(float), array.coords), array.shape)
-        else:
-            array = array if array.dtype == np.float32 else array.astype(np.float64, copy=False)
-            matrix = np.asarray(np.ma.filled(array, np.nan), order="C")
+            return sparse.coo_array((array.data.astype(float), array.coords), array.shape)
+        if array.dtype == object:  # pandas' NA has no float
+            array = np.where(array.astype(str) == "<NA>", np.nan, array)
+        return np.asarray(array, np.float32 if array.dtype == np.float32 else np.float64, "C")
     except (TypeError, ValueError) as cause:
         raise TypeError(
             f"{name} must be a rectangular matrix of real numbers ({cause}). Convert or drop the "
             "other columns, and use NaN for missing cells."
         ) from None
-    check_data(name, matrix, allow_no_rows)
+
+
+def check_storage(name: str, X: Matrix, absent: float) -> None:
+    if np.isnan(absent) and sparse.issparse(X) and X.format in ("bsr", "dia") and not X.data.all():
+        raise ValueError(
+            f"{name} is stored as {X.format.upper()}, which pads with zeros, so a rating of 0 "
+            f"looks like a missing one. Use {name}.tocsr(), then eliminate_zeros() if none is 0."
+        )
+
+
+def as_matrix(
+    name: str, X: Table, allow_no_rows: bool = False, absent: float = 0.0
+) -> tuple[Matrix, Labels]:
+    """X as a checked matrix of floats, with NaN in masked cells. X itself is not changed.
+
+    A dense result is in C order and may share X's memory. A sparse one is a COO array.
+
+    :param absent: what a cell that a sparse matrix lacks will be taken for.
+    """
+    if is_traced(X):
+        raise TypeError(f"{name} is traced. Call fit outside jit, or use IBPGibbs with MCMC.")
+    X, labels = read_table(name, X, absent)
+    check_storage(name, X, absent)
+    check_data(name, matrix := _floats(name, X), allow_no_rows)
     return matrix, labels
 
 
-def in_columns(name: str, X: Table, columns: Names) -> Table:
-    """A DataFrame with exactly these columns, in their order. Anything else passes through."""
-    if columns is None or not _is_frame(X) or not X.columns.is_unique:
+def as_data(name: str, X: Table, absent: float = 0.0) -> Matrix:
+    """The same for a model or a density, where X may be traced or batched, and keeps its type."""
+    plain = isinstance(X, Array) or (type(X) is np.ndarray and X.dtype.kind in "biuf")
+    if plain or sparse.issparse(X):
+        check_storage(name, X, absent)
         return X
-    lacking, unknown = (
-        a[~a.isin(b)].tolist() for a, b in ((columns, X.columns), (X.columns, columns))
-    )
-    if lacking or unknown:
-        raise ValueError(
-            f"{name} must have the columns that were fitted, but it lacks {lacking} and has the "
-            f"unknown {unknown}. Use {name}.reindex(columns=fit.columns), which drops unknown "
-            "columns and marks the lacking ones as missing."
-        )
-    return X[columns]
+    return jnp.asarray(X) if is_traced(X) else _floats(name, read_table(name, X, absent)[0])
 
 
 def as_ratings(name: str, X: Matrix) -> sparse.csr_array:

@@ -30,6 +30,11 @@ def positive_parameters(**parameters: object) -> tuple[list[Operand], Shape]:
 
 def check_event_shape(distribution: Distribution, value: Numbers, axes: str) -> None:
     """Require the value to end in the event shape. NumPyro would broadcast it silently."""
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError(
+            "The observed value is a masked array, whose mask JAX would drop. Pass "
+            "X.astype(float).filled(np.nan)."
+        )
     shape, expected = np.shape(value), distribution.event_shape
     if shape[-len(expected) :] != expected:
         raise ValueError(

@@ -16,6 +16,7 @@ from scipy import sparse
 
 from numpyro_ibp.core.axes import Matrix, Shape
 from numpyro_ibp.core.checks import check_positive
+from numpyro_ibp.data.containers import as_data
 from numpyro_ibp.distributions.arguments import as_array, check_event_shape, check_key
 from numpyro_ibp.likelihoods import gaussian
 from numpyro_ibp.likelihoods.cells import dot
@@ -78,6 +79,7 @@ class Factors(Distribution):
 
     pytree_data_fields: tuple[str, ...] = ("Z", "A", "weights", "offset")
     support = CellsOrMissing(lambda x: abs(x) < np.inf)
+    _absent = 0.0  # a cell that a sparse matrix lacks
 
     def __init__(
         self,
@@ -119,7 +121,7 @@ class Factors(Distribution):
 
         For a sparse matrix the cells of each row are summed, into one column.
         """
-        value = value if sparse.issparse(value) else as_array(value)
+        value = as_data("value", value, self._absent)
         check_event_shape(self, value, "(rows, columns)")
         if sparse.issparse(value):
             if self.batch_shape:
@@ -130,8 +132,11 @@ class Factors(Distribution):
         value = jnp.where(observed, jnp.asarray(value, float), self._stand_in())
         return jnp.where(observed, self._cells(value, self.predictor()), 0)
 
-    @validate_sample
     def log_prob(self, value: Matrix) -> Array:
+        return self._log_prob(as_data("value", value, self._absent))
+
+    @validate_sample
+    def _log_prob(self, value: Matrix) -> Array:
         terms = Factors.cell_log_prob if sparse.issparse(value) else type(self).cell_log_prob
         return terms(self, value).sum((-2, -1))
 

@@ -21,6 +21,7 @@ class RatingFactors(GaussianFactors):
     """
 
     pytree_data_fields = ("Y", "row_offset")
+    _absent = np.nan
 
     def __init__(
         self, Z: Array, A: Array, noise: Array, V: Array, Y: Array, offset: Array, row_offset: Array

@@ -13,8 +13,10 @@ from tqdm.auto import tqdm
 from numpyro_ibp.core.axes import Matrix, Shape
 from numpyro_ibp.core.checks import check_between, check_count, check_positive
 from numpyro_ibp.core.memory import at_once, check_memory
-from numpyro_ibp.data.containers import Table, as_matrix
+from numpyro_ibp.data.cells import doubts, nothing_observed
+from numpyro_ibp.data.containers import as_matrix
 from numpyro_ibp.data.observed import Observed, checked_exposure
+from numpyro_ibp.data.tables import Table, in_rows, read_table
 from numpyro_ibp.families.base import Family
 from numpyro_ibp.fitting import exact
 from numpyro_ibp.fitting.approximate import Task
@@ -30,11 +32,12 @@ from numpyro_ibp.results.alignment import Form, align
 from numpyro_ibp.results.draws import WARN_ABOVE, pressure
 from numpyro_ibp.results.posterior import Posterior
 from numpyro_ibp.results.run import Origin, Progress
-from numpyro_ibp.tracing.program import Kwargs
+from numpyro_ibp.tracing.program import Kwargs, in_turn
 
 _FULL_LENGTH_CELLS = 5e5  # the posterior of larger data is narrower, and gets fewer iterations
 
 
+@in_turn()
 def fit(
     X: Table,
     model: str | Template = "gaussian",
@@ -56,8 +59,8 @@ def fit(
 ) -> Fit:
     """Find the hidden features of a matrix, however many there are.
 
-    :param X: rows by columns: an array, nested lists, a sparse matrix or a DataFrame. NaN marks a
-        missing cell.
+    :param X: rows by columns: an array, nested lists, a sparse matrix, or a table of pandas,
+        Polars, Arrow or xarray. NaN marks a missing cell.
     :param model: the name of a template in `numpyro_ibp.models`, or a `Template`.
     :param method: "gibbs" is exact. docs/methods.md compares the others, and lists the defaults of
         `num_warmup`, `num_samples` and `num_chains` for each.
@@ -99,14 +102,17 @@ def fit(
         fix = "Use fewer rows, chains or slots, or split the rows over machines with devices."
         check_memory(f"Fitting X of shape {shape} with {slots} slots", needed, fix, max_memory)
 
+    X, labels = read_table("X", X, family.absent)
     if len(shape := getattr(X, "shape", ())) == 2:
         check_size(_cells(family, X), shape, truncation or min(32, limit))
-    X, labels = as_matrix("X", X)
+    X, _ = as_matrix("X", X, absent=family.absent)
     X, placement = family.read("X", X), place(devices, X.shape)
     cells = _cells(family, X)
     check_size(cells, X.shape, truncation or min(32, limit))
-    if all(placement.gather(_nothing_observed(X, family))):
+    if all(placement.gather(nothing_observed(X, family.absent))):
         raise ValueError("Every cell of X is missing (NaN), so there is nothing to fit.")
+    for doubt in () if placement.distributed or sparse.issparse(X) else doubts(X, labels.columns):
+        warnings.warn(doubt, stacklevel=3)
     shorter = np.clip((_FULL_LENGTH_CELLS / max(sum(placement.gather(cells)), 1)) ** 0.5, 0.2, 1)
     shorter = 1 if how.chains else min(shorter, family.run_length)
     num_warmup = round(how.num_warmup * shorter) if num_warmup is None else num_warmup
@@ -115,7 +121,8 @@ def fit(
     num_samples = check_count("num_samples", num_samples)
 
     arguments = {name: x for name, x in options.items() if name not in how.options}
-    if (exposure := checked_exposure(arguments.get("exposure"), X.shape[0])) is not None:
+    exposure = checked_exposure(in_rows("exposure", arguments.get("exposure"), labels), X.shape[0])
+    if exposure is not None:
         arguments["exposure"] = exposure
     X, units, scaled = template.scaling(Observed(X, exposure), placement.gather)
     job = Job(template, prior, X, arguments | scaled, placement)
@@ -152,7 +159,7 @@ def fit(
     origin = Origin(name_of(template), template, method, prior, *how_run)
     result = Fit(posterior, origin)
     for problem in result.diagnostics().problems:
-        warnings.warn(problem, stacklevel=2)
+        warnings.warn(problem, stacklevel=3)
     return result
 
 
@@ -182,18 +189,12 @@ def _cells(family: Family, X: Matrix) -> int:
     return X.nnz if sparse.issparse(X) and family.keeps_sparse else math.prod(X.shape)
 
 
-def _nothing_observed(X: Matrix, family: Family) -> bool:
-    if not sparse.issparse(X):
-        return bool(np.isnan(X).all())
-    return not X.nnz if np.isnan(family.absent) else np.isnan(X.data).sum() == math.prod(X.shape)
-
-
 def _bytes(family: Family, cells: int, shape: Shape, slots: int, chains: int) -> float:
     """A rough peak, besides X itself and the 1 GB or so that JAX takes."""
     running = at_once(chains, cells)
     per_cell = 100 + 40 * running if family.keeps_sparse else 12 + 8 * running
     per_entry = (5 * chains + 30 * running) if family.has_weights else (chains + 16 * running)
-    return per_cell * cells + per_entry * slots * sum(shape)
+    return per_cell * cells + per_entry * slots * sum(shape) + 64 * running * slots**2
 
 
 def _approximate(job: Job, run: Progress, how: Method, rng: np.random.Generator, bar: tqdm) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -13,8 +14,10 @@ from numpyro.infer.autoguide import AutoGuide
 
 from numpyro_ibp.core.axes import Matrix, Shape
 from numpyro_ibp.core.checks import check_count
-from numpyro_ibp.data.containers import Labelled, Names, Table, as_matrix, in_columns
+from numpyro_ibp.data.cells import nothing_observed
+from numpyro_ibp.data.containers import as_matrix
 from numpyro_ibp.data.observed import Observed, checked_exposure, checked_offset
+from numpyro_ibp.data.tables import Axis, Labelled, Labels, Table, in_columns, in_rows
 from numpyro_ibp.fitting import resuming
 from numpyro_ibp.fitting.placement import Devices
 from numpyro_ibp.models import template_of
@@ -25,7 +28,7 @@ from numpyro_ibp.results.diagnostics import Diagnostics, diagnose
 from numpyro_ibp.results.format import read_fit, write_fit
 from numpyro_ibp.results.posterior import Posterior, summarise
 from numpyro_ibp.results.run import Origin
-from numpyro_ibp.tracing.program import Values
+from numpyro_ibp.tracing.program import Values, in_turn
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -35,7 +38,7 @@ if TYPE_CHECKING:
 class Fit:
     """A posterior, summarised in X's units: the predictor is about `weights @ features + offset`.
 
-    If X was a DataFrame, arrays that run along its rows or columns carry their labels.
+    If X was a table, arrays that run along its rows or columns are tables of its kind.
 
     :ivar features: (features, columns). Those that exist with probability above ½, commonest first.
     :ivar existence: (features,). That probability.
@@ -49,7 +52,7 @@ class Fit:
     :ivar traces: the feature count, the densities and each scalar site, as (chains, iterations).
         They are those of the standardised data.
     :ivar truncation: the number of slots that the run ended with.
-    :ivar columns: a DataFrame's column labels; else None.
+    :ivar columns: a table's column labels; else None.
 
     >>> from numpyro_ibp import fit
     >>> rng = np.random.default_rng(0)
@@ -62,46 +65,36 @@ class Fit:
         self._posterior, self._origin = posterior, origin
         self._summary = summary = summarise(posterior)
         (location, scale), form, mean = posterior.units, posterior.form, summary.parameters
-        self._index, self.columns = posterior.labels
+        self.columns, self._on = posterior.labels.columns, posterior.labels.on
         held, features, offset = summary.held, mean.A, mean.offset
         if form.transposed:
             held, features, offset = features.T, held.T, np.asarray(mean.row_offset)
 
-        self.features = self._frame(features * scale, None, self.columns)
+        self.features = self._on(features * scale, "feature", "column")
         self.existence: np.ndarray = summary.existence
-        self._holders = self.columns if form.transposed else self._index
-        self.assignments = self._frame(summary.assignments, self._holders)
-        self.weights = self._frame(held, self._index)
-        self.offset = self._frame(location + scale * offset, self.columns)
+        self._holders: Axis = "column" if form.transposed else "row"
+        self.assignments = self._on(summary.assignments, self._holders, "feature")
+        self.weights = self._on(held, "row", "feature")
+        self.offset = self._on(location + scale * offset, "column")
         if (known := posterior.observed.offset) is not None:
-            self.offset = self._frame(
-                location + scale * (offset + known), self._index, self.columns
-            )
+            self.offset = self._on(location + scale * (offset + known), "row", "column")
         self.noise_scale = self.overdispersion = self.item_assignments = self.row_offset = None
         if mean.dispersion is not None and form.law.counts:
             self.overdispersion = float(mean.dispersion)
         elif mean.dispersion is not None:
             noise = scale * (mean.dispersion.ravel() if mean.dispersion.ndim else mean.dispersion)
-            self.noise_scale = self._frame(noise, self.columns) if np.ndim(noise) else float(noise)
+            self.noise_scale = self._on(noise, "column") if np.ndim(noise) else float(noise)
         if form.columns_hold:
-            self.item_assignments = self._frame(summary.columns_held.T, self.columns)
-            self.row_offset = self._frame(scale * np.asarray(mean.row_offset), self._index)
+            self.item_assignments = self._on(summary.columns_held.T, "column", "feature")
+            self.row_offset = self._on(scale * np.asarray(mean.row_offset), "row")
         chains, self.truncation = posterior.chains, posterior.truncation
         self.traces = {k: np.array([chain.traces[k] for chain in chains]) for k in chains[0].traces}
 
-    @staticmethod
-    def _frame(values: Matrix, index: Names, columns: Names = None) -> Labelled:
-        if index is None and columns is None:
-            return values
-        pandas = export.optional("pandas", "pandas")
-        if values.ndim == 1:
-            return pandas.Series(values, index)
-        return pandas.DataFrame(values, index, columns)
-
-    def _bounds(self, both: np.ndarray, index: Names) -> tuple[Labelled, Labelled]:
-        return self._frame(both[0], index, self.columns), self._frame(both[1], index, self.columns)
+    def _bounds(self, both: np.ndarray, axis: Axis) -> tuple[Labelled, Labelled]:
+        return self._on(both[0], axis, "column"), self._on(both[1], axis, "column")
 
     @classmethod
+    @in_turn()
     def from_mcmc(cls, mcmc: MCMC, *args: Any, **kwargs: Any) -> Fit:
         """From a finished `MCMC` run of any factor model, given the model's arguments."""
         if getattr(mcmc, "last_state", None) is None:
@@ -110,6 +103,7 @@ class Fit:
         return cls(external.from_draws(mcmc.sampler.model, draws, args, kwargs))
 
     @classmethod
+    @in_turn()
     def from_svi(cls, guide: AutoGuide, params: Values, *args: Any, **kwargs: Any) -> Fit:
         """From 100 draws of a trained autoguide, given its parameters and the model's arguments."""
         draws = guide.sample_posterior(
@@ -121,7 +115,7 @@ class Fit:
 
     @property
     def num_features(self) -> int:
-        return len(self.features)
+        return len(self.existence)
 
     def num_features_posterior(self) -> np.ndarray:
         """Entry k is the probability of k slots in use, counting passing one-row features."""
@@ -137,12 +131,12 @@ class Fit:
         bounds = np.empty((2, *found.shape[1:]))
         for k, member in enumerate(members):
             bounds[:, k] = np.quantile(found[member != 0, k], levels, axis=0)
-        return self._bounds(bounds, None)
+        return self._bounds(bounds, "feature")
 
     def best_assignments(self) -> Labelled:
         """The binary Z, over the aligned features, with the fewest expected wrong entries."""
         best = self._summary.assignments * self.existence > 0.5
-        return self._frame(best.astype(np.int32), self._holders)
+        return self._on(best.astype(np.int32), self._holders, "feature")
 
     def diagnostics(self) -> Diagnostics:
         """R-hat, effective sample sizes, the chains' agreement, and any problems in words."""
@@ -167,11 +161,11 @@ class Fit:
 
     def impute(self) -> Labelled:
         """The posterior predictive mean of every cell, observed or missing."""
-        return self._frame(prediction.means(self._posterior), self._index, self.columns)
+        return self._on(prediction.means(self._posterior), "row", "column")
 
     def impute_interval(self, probability: float = 0.9) -> tuple[Labelled, Labelled]:
         """The lower and upper bounds of each cell's predictive interval, noise included."""
-        return self._bounds(prediction.intervals(self._posterior, probability), self._index)
+        return self._bounds(prediction.intervals(self._posterior, probability), "row")
 
     def predict(self, rows: ArrayLike, columns: ArrayLike) -> np.ndarray:
         """`impute()[rows, columns]`, by position, without making the whole matrix."""
@@ -201,13 +195,16 @@ class Fit:
             raise ValueError("offset is for a model with a known offset in each row. Leave it out.")
         return Observed(X, exposure, checked_offset(offset, X.shape))
 
-    def _read(self, X_new: Table, **given: ArrayLike | None) -> tuple[Observed, Names]:
-        posterior, width = self._posterior, self._posterior.observed.X.shape[1]
-        X, labels = as_matrix("X_new", in_columns("X_new", X_new, self.columns), True)
-        if X.shape[1] != width:
+    def _read(self, X_new: Table, **given: ArrayLike | None) -> tuple[Observed, Labels]:
+        posterior, law = self._posterior, self._posterior.form.law
+        X, labels = as_matrix("X_new", X_new, True, law.absent)
+        X, labels = in_columns("X_new", X, labels, posterior.labels)
+        if X.shape[1] != (width := posterior.observed.X.shape[1]):
             raise ValueError(f"X_new must have the fit's {width} columns, but has {X.shape[1]}.")
-        X = posterior.units.remove(posterior.form.law.read("X_new", X))
-        return self._companions(X, **given), labels.rows
+        if X.shape[0] and nothing_observed(X, law.absent):
+            warnings.warn("X_new has no observed cell, so every row gets the prior.", stacklevel=3)
+        X = posterior.units.remove(law.read("X_new", X))
+        return self._companions(X, **{k: in_rows(k, x, labels) for k, x in given.items()}), labels
 
     def transform(
         self,
@@ -221,20 +218,18 @@ class Fit:
 
         In factor analysis every row has every factor, so the result is always the weights.
         """
-        (new, index), posterior = (
-            self._read(X_new, exposure=exposure, offset=offset),
-            self._posterior,
-        )
+        new, labels = self._read(X_new, exposure=exposure, offset=offset)
+        posterior = self._posterior
         assignments, weights = new_rows.transform(posterior, self._summary, new)
         weighted = posterior.form.transposed or (weighted and posterior.draws[0].V is not None)
-        return self._frame(weights if weighted else assignments, index)
+        return labels.on(weights if weighted else assignments, "row", "feature")
 
     def score(
         self, X_new: Table, *, exposure: ArrayLike | None = None, offset: ArrayLike | None = None
     ) -> Labelled:
         """The log predictive density of each new row's observed cells, if it brings no feature."""
-        new, index = self._read(X_new, exposure=exposure, offset=offset)
-        return self._frame(new_rows.score(self._posterior, new), index)
+        new, labels = self._read(X_new, exposure=exposure, offset=offset)
+        return labels.on(new_rows.score(self._posterior, new), "row")
 
     def sample_predictive(
         self,
@@ -256,11 +251,11 @@ class Fit:
 
     def covariance(self) -> Labelled:
         """The posterior mean of the covariance between the columns of a new row."""
-        return self._frame(prediction.covariance(self._posterior), self.columns, self.columns)
+        return self._on(prediction.covariance(self._posterior), "column", "column")
 
     def covariance_interval(self, probability: float = 0.9) -> tuple[Labelled, Labelled]:
         """The lower and upper credible bounds of each entry of the covariance."""
-        return self._bounds(prediction.covariance(self._posterior, probability), self.columns)
+        return self._bounds(prediction.covariance(self._posterior, probability), "column")
 
     # Plots. Each returns its axes.
 
@@ -268,7 +263,8 @@ class Fit:
         """`assignments`, with the features in the left-ordered form of `best_assignments()`."""
         what = "column of X" if self._posterior.form.transposed else "row"
         best = np.asarray(self.best_assignments())
-        return plots.assignments(ax, self._summary.assignments, best, self._holders, what)
+        names = self._posterior.labels.along(self._holders)
+        return plots.assignments(ax, self._summary.assignments, best, names, what)
 
     def plot_features(
         self,
@@ -303,6 +299,7 @@ class Fit:
         """
         return cls(*read_fit(path, None if model is None else template_of(model)))
 
+    @in_turn()
     def resume(
         self,
         num_samples: int = 500,

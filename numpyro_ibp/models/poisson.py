@@ -11,7 +11,9 @@ from numpyro_ibp.core.axes import AnyArray, Matrix
 from numpyro_ibp.core.checks import check_positive, is_traced
 from numpyro_ibp.core.shard import Gather
 from numpyro_ibp.data.cells import check_counts, check_data
+from numpyro_ibp.data.containers import as_data
 from numpyro_ibp.data.observed import Observed, Units, checked_exposure
+from numpyro_ibp.data.tables import in_rows, labels_of
 from numpyro_ibp.distributions import PoissonFactors
 from numpyro_ibp.distributions.arguments import as_array
 from numpyro_ibp.likelihoods.poisson import split
@@ -55,11 +57,11 @@ def poisson(
     """
     if not isinstance(overdispersed, bool | np.bool_):
         raise TypeError(f"overdispersed must be True or False, but got {overdispersed!r}.")
-    data = X if sparse.issparse(X) else as_array(X)
+    data = as_data("X", X)
     check_data("X", data)
     check_counts("X", data)
     rows, columns = data.shape
-    known = checked_exposure(exposure, rows)
+    known = checked_exposure(in_rows("exposure", exposure, labels_of(X)), rows)
     if column_rates is None:
         column_rates = _rates(*_column_totals(data, known))
     unit = as_array(column_rates)

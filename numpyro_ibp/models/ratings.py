@@ -1,6 +1,7 @@
 """The template for ratings: people by items, with most cells unobserved."""
 
 import jax.numpy as jnp
+import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from jax.typing import ArrayLike
@@ -9,10 +10,9 @@ from scipy import sparse
 from numpyro_ibp.core.axes import AnyArray, Matrix
 from numpyro_ibp.core.shard import Gather
 from numpyro_ibp.data.cells import check_data
-from numpyro_ibp.data.containers import as_ratings
+from numpyro_ibp.data.containers import as_data, as_ratings
 from numpyro_ibp.data.observed import Observed, Units
 from numpyro_ibp.distributions import BernoulliProcess
-from numpyro_ibp.distributions.arguments import as_array
 from numpyro_ibp.distributions.ratings import RatingFactors
 from numpyro_ibp.families.normal import NOISE_FLOOR
 from numpyro_ibp.models import scaling
@@ -45,7 +45,7 @@ def ratings(
     :param location: where the item biases' prior is centred; by default, the mean rating.
     :param scale: the unit of all the priors; by default, the ratings' standard deviation.
     """
-    data = X if sparse.issparse(X) else as_array(X)
+    data = as_data("X", X, np.nan)
     check_data("X", data)
     data = as_ratings("X", data) if sparse.issparse(data) else data
     people, items = data.shape

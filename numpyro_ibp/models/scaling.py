@@ -14,6 +14,7 @@ from numpyro_ibp.core.checks import check_positive, is_traced
 from numpyro_ibp.core.memory import chunks
 from numpyro_ibp.core.shard import Gather
 from numpyro_ibp.data.cells import check_data
+from numpyro_ibp.data.containers import as_data
 from numpyro_ibp.data.observed import Observed, Units
 from numpyro_ibp.distributions.arguments import as_array
 from numpyro_ibp.families.normal import NOISE_FLOOR
@@ -96,7 +97,8 @@ def rounding(X: Matrix, scale: ArrayLike) -> AnyArray:
 
 def dense(X: Matrix) -> Matrix:
     """The checked data of a template that needs every cell."""
-    X = X.toarray() if sparse.issparse(X) else as_array(X)
+    X = as_data("X", X)
+    X = X.toarray() if sparse.issparse(X) else X
     check_data("X", X)
     return X if is_traced(X) else np.asarray(X)
 

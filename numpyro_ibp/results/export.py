@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from numpyro_ibp.core.memory import check_memory
-from numpyro_ibp.data.containers import Names
+from numpyro_ibp.data.tables import Names
 from numpyro_ibp.results.posterior import Posterior
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def optional(module: str, extra: str) -> ModuleType:
 def _names(index: Names, size: int) -> np.ndarray:
     if index is None:
         return np.arange(size)
-    return np.array([str(label) for label in index]) if index.nlevels > 1 else index.to_numpy()
+    return np.array([*map(str, index)] if getattr(index, "nlevels", 1) > 1 else index)
 
 
 def _pointwise(posterior: Posterior, unit: str) -> tuple[tuple[str, ...], np.ndarray, np.ndarray]:

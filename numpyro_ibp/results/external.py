@@ -17,8 +17,8 @@ from numpyro import handlers
 from scipy import sparse
 
 from numpyro_ibp.core.axes import AnyArray, Matrix
-from numpyro_ibp.data.containers import Labels
 from numpyro_ibp.data.observed import Observed, Units
+from numpyro_ibp.data.tables import Labels
 from numpyro_ibp.families.base import NotTunable
 from numpyro_ibp.families.law import Description
 from numpyro_ibp.families.stock import UNKNOWN, read_law

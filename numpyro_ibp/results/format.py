@@ -10,7 +10,6 @@ import warnings
 import numpy as np
 
 from numpyro_ibp.core.parts import Parts
-from numpyro_ibp.data.containers import Labels
 from numpyro_ibp.data.observed import Observed, Units
 from numpyro_ibp.families import GAUSSIAN, POISSON, RATINGS
 from numpyro_ibp.families.law import Description, Law, Parameters
@@ -23,7 +22,7 @@ from numpyro_ibp.results import archive
 from numpyro_ibp.results.alignment import Alignment, Form
 from numpyro_ibp.results.archive import Record
 from numpyro_ibp.results.draws import Chain, Draw
-from numpyro_ibp.results.labels import read_index, write_index
+from numpyro_ibp.results.labels import read_labels, write_labels
 from numpyro_ibp.results.posterior import Posterior
 from numpyro_ibp.results.run import Origin, Progress, State
 
@@ -99,7 +98,8 @@ def _version(model: str | None, states: list[State], more: bool = False) -> int:
 
 
 def write_fit(path: str | os.PathLike, posterior: Posterior, origin: Origin | None) -> None:
-    (X, exposure, offset), form, labels = posterior.observed, posterior.form, posterior.labels
+    (X, exposure, offset), form = posterior.observed, posterior.form
+    labels, new_labels = write_labels(posterior.labels)
     same = GAUSSIAN if isinstance(form.law, NormalNoise) else form.law
     observation = next((name for name, law in _LAWS.items() if law is same), "own")
     weights = "gamma" if form.law.counts else "normal"
@@ -114,7 +114,7 @@ def write_fit(path: str | os.PathLike, posterior: Posterior, origin: Origin | No
         "X": X,
         "exposure": exposure,
         "units": {"location": posterior.units.location, "scale": posterior.units.scale},
-        "labels": None if labels.rows is None else [write_index(x) for x in labels],
+        **labels,
         "chains": _write_chains(posterior.chains),
         "alignment": {
             "members": posterior.alignment.members,
@@ -134,7 +134,7 @@ def write_fit(path: str | os.PathLike, posterior: Posterior, origin: Origin | No
         },
     }
     added = {k: x for k, x in (("offset", offset), ("means", posterior.means)) if x is not None}
-    more = bool(added) or observation in ("external", "own")
+    more = bool(added) or new_labels or observation in ("external", "own")
     version = _version(origin.name, origin.states, more) if origin else _version(None, [], more)
     archive.write(path, "fit", content | added, version)
 
@@ -178,7 +178,7 @@ def read_fit(path: str | os.PathLike, template: Template | None) -> tuple[Poster
             form,
             Observed(content["X"], content["exposure"], content.get("offset", offset)),
             Units(units["location"], units["scale"]),
-            Labels(*map(read_index, content["labels"] or ())),
+            read_labels(content),
             chains,
             Alignment(alignment["members"], alignment["agreeing"]),
             content["truncation"],

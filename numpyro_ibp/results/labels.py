@@ -1,10 +1,12 @@
 """A table's labels as JSON, with their types."""
 
 import contextlib
+import datetime
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from numpyro_ibp.data.tables import Labels
 from numpyro_ibp.results.archive import Record
 from numpyro_ibp.results.export import optional
 
@@ -19,17 +21,43 @@ def _plain(label: object) -> object:
     return label if isinstance(label, str | int | float | None) else str(label)
 
 
-def write_index(index: "Index") -> list[dict[str, object]]:
+def _typed(label: object) -> object:
+    """A label among objects, where no dtype says how to read its text."""
+    if isinstance(label, tuple):
+        return {"tuple": list(map(_typed, label))}
+    if isinstance(label, datetime.date):
+        return {"time" if isinstance(label, datetime.datetime) else "date": label.isoformat()}
+    pandas = optional("pandas", "pandas")
+    if isinstance(label, pandas.Interval):
+        return {"interval": [_typed(label.left), _typed(label.right), label.closed]}
+    return _plain(label)
+
+
+def _untyped(label: object) -> object:
+    if not isinstance(label, dict):
+        return label
+    if "tuple" in label:
+        return tuple(map(_untyped, label["tuple"]))
+    if "date" in label:
+        return datetime.date.fromisoformat(label["date"])
+    pandas = optional("pandas", "pandas")
+    if "time" in label:
+        return pandas.Timestamp(label["time"])
+    return pandas.Interval(*map(_untyped, label["interval"]))
+
+
+def write_index(index: "Index") -> list[dict]:
     def level(values: "Index") -> dict[str, object]:
         if values.dtype.name == "category":
             values = values.astype(object)
         times = values.dtype.kind == "M" and getattr(values, "tz", None) is not None
         labels = values.tz_convert("UTC") if times else values
         pairs = zip(labels, values.isna(), strict=True)
+        write = _typed if values.dtype.kind == "O" else _plain
         return {
             "name": _plain(values.name),
             "dtype": str(values.dtype),
-            "labels": [None if missing else _plain(label) for label, missing in pairs],
+            "labels": [None if missing else write(label) for label, missing in pairs],
         }
 
     return [level(index.get_level_values(i)) for i in range(index.nlevels)]
@@ -38,10 +66,31 @@ def write_index(index: "Index") -> list[dict[str, object]]:
 def read_index(content: list[Record]) -> "Index":
     pandas, levels = optional("pandas", "pandas"), []
     for level in content:
-        values = pandas.Index(level["labels"], dtype=object, name=level["name"])
+        labels = list(map(_untyped, level["labels"]))
+        values = pandas.Index(labels, dtype=object, name=level["name"], tupleize_cols=False)
         # Text is never parsed, unless it was written from another type. "007" stays "007".
         with contextlib.suppress(TypeError, ValueError):
             if level["dtype"] != "str" or pandas.api.types.pandas_dtype("str").kind != "U":
                 values = values.astype(level["dtype"])
         levels.append(values)
     return levels[0] if len(levels) == 1 else pandas.MultiIndex.from_arrays(levels)
+
+
+def write_labels(labels: Labels) -> tuple[dict[str, object], bool]:
+    """The keys of a fit that hold them, and whether they need version 2."""
+    indexes = [None if isinstance(x, list | None) else write_index(x) for x in labels[:2]]
+    if labels.kind not in (None, "pandas"):
+        axes = [index or names for index, names in zip(indexes, labels[:2], strict=True)]
+        return {"labels": axes, "table": labels.kind, "dims": labels.dims}, True
+    written = (level["labels"] for index in indexes for level in index or ())
+    typed = any(isinstance(label, dict) for level in written for label in level)
+    return {"labels": labels.kind and indexes}, typed
+
+
+def read_labels(content: Record) -> Labels:
+    if not content["labels"]:
+        return Labels()
+    kind, (first, second) = content.get("table", "pandas"), content.get("dims", Labels().dims)
+    indexed = kind in ("pandas", "xarray")
+    rows, columns = (read_index(x) if x and indexed else x for x in content["labels"])
+    return Labels(rows, columns, kind, (first, second))

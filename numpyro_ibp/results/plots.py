@@ -9,7 +9,7 @@ import numpy as np
 
 from numpyro_ibp.core.axes import Shape
 from numpyro_ibp.core.checks import check_count
-from numpyro_ibp.data.containers import Names
+from numpyro_ibp.data.tables import Names
 from numpyro_ibp.results.export import optional
 
 if TYPE_CHECKING:

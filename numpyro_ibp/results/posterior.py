@@ -8,8 +8,8 @@ from scipy import sparse
 
 from numpyro_ibp.core.axes import T
 from numpyro_ibp.core.memory import chunks
-from numpyro_ibp.data.containers import Labels
 from numpyro_ibp.data.observed import Observed, Units
+from numpyro_ibp.data.tables import Labels
 from numpyro_ibp.families.law import Parameters
 from numpyro_ibp.results.alignment import Alignment, Form, shares
 from numpyro_ibp.results.draws import Chain, Draw

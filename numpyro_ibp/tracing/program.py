@@ -1,5 +1,6 @@
 """Running a NumPyro model at given values of its sites, and reading its structure."""
 
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -129,6 +130,16 @@ class Program:
 
         self.sources(keep)
         return found[0]
+
+
+_TURN = threading.RLock()
+
+
+@contextmanager
+def in_turn() -> Iterator[None]:
+    """NumPyro has one stack of handlers for all threads, so whole runs wait for each other."""
+    with _TURN:
+        yield
 
 
 class WholePlates(Messenger):

@@ -5,8 +5,8 @@ import pytest
 from numpyro.diagnostics import effective_sample_size
 
 from numpyro_ibp import Fit
-from numpyro_ibp.data.containers import Labels
 from numpyro_ibp.data.observed import Observed, Units
+from numpyro_ibp.data.tables import Labels
 from numpyro_ibp.families import GAUSSIAN
 from numpyro_ibp.families.law import Description
 from numpyro_ibp.results.alignment import Form, align

@@ -1,3 +1,4 @@
+import datetime
 import errno
 import json
 import os
@@ -108,6 +109,14 @@ def test_a_failed_save_leaves_the_old_file(content, tmp_path, monkeypatch):
         fitted("gaussian")[1].save(tmp_path / "absent" / "fit")
 
 
+def test_saving_keeps_a_files_mode_and_takes_a_long_name(tmp_path):
+    path = tmp_path / ("数" * 80)
+    path.touch(0o600)
+    fitted("gaussian")[1].save(path)
+    assert path.stat().st_mode & 0o777 == 0o600
+    assert Fit.load(path).num_features == fitted("gaussian")[1].num_features
+
+
 @pytest.mark.parametrize(
     "index",
     [
@@ -119,6 +128,10 @@ def test_a_failed_save_leaves_the_old_file(content, tmp_path, monkeypatch):
         pd.date_range("2020-10-25", periods=4, freq="h", tz="Europe/Oslo"),
         pd.period_range("2020", periods=2, freq="M"),
         pd.MultiIndex.from_tuples([("01", 1), ("b", 2)], names=["x", None]),
+        pd.Index([datetime.date(2020, 1, 2), ("a", (1, 2)), "2020-01-02"], tupleize_cols=False),
+        pd.Index([("a", 1), ("b", 2)], tupleize_cols=False),
+        pd.interval_range(0.0, 1.0, 2, closed="left"),
+        pd.interval_range(pd.Timestamp("2020"), periods=2),
     ],
 )
 def test_labels_keep_their_types(index):

@@ -1,0 +1,31 @@
+"""Fits share their process with other threads."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from threadpoolctl import threadpool_info, threadpool_limits
+
+from numpyro_ibp import fit
+from numpyro_ibp.search import one_blas_thread
+from tests.fits import fitted
+
+
+def test_two_fits_in_two_threads():
+    case, alone = fitted("gaussian")
+    short = {"num_warmup": 100, "num_samples": 100, "num_chains": 2, "progress_bar": False}
+    with ThreadPoolExecutor(2) as pool:
+        for result in pool.map(lambda X: fit(X, **short), [case.X] * 2):
+            np.testing.assert_array_equal(result.features, alone.features)
+
+
+def test_searches_that_overlap_leave_blas_as_it_was():
+    def threads():
+        return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+
+    with threadpool_limits(2, "blas"):
+        first, second = one_blas_thread(), one_blas_thread()
+        first.__enter__()
+        with second:
+            first.__exit__(None, None, None)
+            assert threads() == {1}
+        assert threads() == {2}
