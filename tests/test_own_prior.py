@@ -83,7 +83,9 @@ def test_it_grows_predicts_and_is_saved(tmp_path):
     assert result.truncation == 48
     # Four common slots of 48 make the share Beta(5, 47).
     assert result.traces["V"].mean() == pytest.approx(5 / 52, abs=0.01)
-    assert (result.impute() - case.Z @ case.A)[hidden].std() < 0.2
+    # Both priors leave the four features to the data, so they must fill the cells in alike.
+    usual = fit(X, num_chains=2, progress_bar=False)
+    assert (result.impute() - usual.impute())[hidden].std() < cases.NOISE / 10
     assert (result.transform(new.X) @ result.features + result.offset - new.Z @ new.A).std() < 0.2
     assert result.score(new.X).mean() > result.score(new.X[:, ::-1]).mean() + 3
 
