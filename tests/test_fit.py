@@ -80,14 +80,15 @@ def test_pure_noise_has_no_features():
 def test_missing_cells_rows_and_columns():
     X, hidden = cases.hide(BLOCKS.X)
     X[3], X[:, 5] = np.nan, np.nan
-    original = X.copy()
-    result = run(X)
+    original, masked = X.copy(), np.ma.masked_array(np.nan_to_num(X, nan=np.inf), np.isnan(X))
+    with pytest.warns(UserWarning, match=r"columns \[5\] of X have no observed cell") as caught:
+        result, masked = (fit(each, progress_bar=False) for each in (X, masked))
+    assert len(caught) == 2
     np.testing.assert_array_equal(X, original)
     assert result.num_features == 4
     assert np.isfinite(result.impute()).all()
     hidden[3], hidden[:, 5] = False, False
     assert np.sqrt(((result.impute() - BLOCKS.Z @ BLOCKS.A)[hidden] ** 2).mean()) < 0.2
-    masked = run(np.ma.masked_array(np.nan_to_num(X, nan=np.inf), np.isnan(X)))
     np.testing.assert_array_equal(masked.impute(), result.impute())
 
 
