@@ -14,6 +14,7 @@ from numpyro_ibp.distributions import (
     StickBreakingIBP,
 )
 from numpyro_ibp.families.latent_gaussian import LatentGaussian
+from numpyro_ibp.fitting.comparison import compare
 from numpyro_ibp.fitting.fit import fit
 from numpyro_ibp.fitting.result import Fit
 from numpyro_ibp.infer.bitwise import bitwise
@@ -54,6 +55,7 @@ __all__ = [
     "Template",
     "bitwise",
     "choose_truncation",
+    "compare",
     "expected_num_features",
     "fit",
     "left_order",

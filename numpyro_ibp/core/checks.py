@@ -3,7 +3,9 @@
 They use NumPy on concrete values, whatever `validate_args` says, and pass over tracers.
 """
 
+import importlib
 import operator
+from types import ModuleType
 from typing import SupportsIndex, cast
 
 import jax
@@ -98,3 +100,12 @@ def check_binary_matrix(name: str, value: ArrayLike) -> None:
     if not is_traced(value):
         values = np.asarray(value)
         _require(name, "all zeros and ones", values, (values == 0) | (values == 1))
+
+
+def optional(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as cause:
+        raise ModuleNotFoundError(
+            f'This needs {module}. In a clone of numpyro_ibp, run: pip install ".[{extra}]"'
+        ) from cause

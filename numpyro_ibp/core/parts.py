@@ -10,7 +10,7 @@ from numpyro.distributions import Distribution
 from numpyro_ibp.core.axes import T, U
 
 SLOT_AXES = {"Z": 1, "V": 1, "Y": 1, "A": 0}
-BY_ROW = ("Z", "V")  # the parts that shards split
+BY_ROW = ("Z", "V", "row_factor")  # the parts that shards split
 
 
 class Parts(NamedTuple, Generic[T]):
@@ -26,6 +26,9 @@ class Parts(NamedTuple, Generic[T]):
     offset: T | None = None
     row_offset: T | None = None
     dispersion: T | None = None  # the noise scale or the overdispersion, where the sweep draws it
+    row_factor: T | None = None  # each row's noise precision, or its depth of counts
+    tails: T | None = None  # one over the noise's degrees of freedom
+    outlier_rate: T | None = None
 
     def items(self) -> list[tuple[str, T]]:
         return [(part, x) for part, x in self._asdict().items() if x is not None]
@@ -43,6 +46,9 @@ class Priors(NamedTuple, Generic[T]):
     offset: T | None = None
     row_offset: T | None = None
     dispersion: Distribution | None = None
+    row_factor: T | None = None
+    tails: Distribution | None = None
+    outlier_rate: Distribution | None = None
 
 
 def in_slots(parts: Parts[np.ndarray], slots: int) -> Parts[np.ndarray]:

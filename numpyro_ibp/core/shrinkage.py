@@ -52,6 +52,13 @@ def factors(seed: Seed, log_density: Fn, shape: Shape, batched: bool = True) -> 
     return jnp.exp(step(next(seeds), log_density, jnp.zeros_like(low), low, low + 2, batched))
 
 
+def prior_change(prior: Distribution, old: Array, new: Array) -> Array:
+    """Of the log density of independent entries; −∞ if one has left the support."""
+    inside = prior.support(new)
+    change = prior.log_prob(jnp.where(inside, new, old)) - prior.log_prob(old)
+    return jnp.where(inside, change, -jnp.inf).sum()
+
+
 def positive(seed: Seed, prior: Distribution, gain: Fn, x: Array, batched: bool = True) -> Array:
     """Redraw independent positive entries on the log scale, given their prior and likelihood."""
 

@@ -86,11 +86,12 @@ class Units(NamedTuple):
     location: Numbers = 0.0
     scale: Numbers = 1.0
 
-    def remove(self, X: Matrix, dtype: DTypeLike = float) -> Matrix:
+    def remove(self, X: Matrix, dtype: DTypeLike = float, limit: float = np.inf) -> Matrix:
         if sparse.issparse(X):
             values = (X.data - self.location) / self.scale
             return sparse.csr_array((values, X.indices, X.indptr), X.shape)
         result = aligned(X.shape, dtype)
         for rows in chunks(*X.shape):
-            result[rows] = (np.asarray(X[rows], float) - self.location) / self.scale
+            values = (np.asarray(X[rows], float) - self.location) / self.scale
+            np.clip(values, -limit, limit, result[rows])
         return result

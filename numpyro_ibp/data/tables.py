@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from numpyro_ibp.core.axes import Matrix
+from numpyro_ibp.core.checks import optional
 
 if TYPE_CHECKING:
     from pandas import DataFrame, Index, Series
@@ -48,6 +49,12 @@ class Labels(NamedTuple):
             return nw.Series.from_numpy("", values, backend=self.kind).to_native()  # type: ignore[arg-type]
         schema = names[1] or [f"feature_{k}" for k in range(values.shape[1])]
         return nw.from_numpy(values, schema, backend=self.kind).to_native()  # type: ignore[arg-type]
+
+    def table(self, columns: dict[str, ArrayLike], index: str) -> Labelled:
+        """A table of mixed columns: Polars' or Arrow's if X was, else pandas' on this index."""
+        if self.kind in (None, "pandas", "xarray"):
+            return optional("pandas", "pandas").DataFrame(columns).set_index(index)
+        return nw.from_dict(columns, backend=self.kind).to_native()  # type: ignore[arg-type]
 
     def _data_array(self, values: np.ndarray, axes: tuple[Axis, ...]) -> Labelled:
         import xarray

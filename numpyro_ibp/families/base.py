@@ -38,6 +38,12 @@ class Family(Law, Generic[Data, Summary]):
     """A likelihood with a tuned sweep. Equal families share compiled code, so keep one of each."""
 
     has_weights = True
+    light = True  # whether a sweep is mostly products, with few logs of cells
+    every_cell = True  # whether a sweep visits the cells that a sparse matrix lacks
+    cell_bytes = (
+        12,
+        8,
+    )  # a rough peak for each cell that it visits: once, and for each running chain
     run_length = 1.0  # its share of a sampler's default number of iterations
 
     def covers(self, fn: Distribution) -> bool:

@@ -30,6 +30,9 @@ class Description(NamedTuple, Generic[T]):
     row_offset_prior: T | None = None
     dispersion: T | None = None  # the noise scale, or the overdispersion
     df: T | None = None
+    outlier_rate: T | None = None
+    row_factor: T | None = None  # each row's noise precision, or its depth of counts
+    row_factor_prior: T | None = None  # None once `Law.in_rows` has applied the rows' own
 
 
 Parameters = Description[np.ndarray]
@@ -56,6 +59,12 @@ class Law:
         """The checked matrix in one form, whether it came dense or sparse."""
         return X.toarray() if sparse.issparse(X) else X
 
+    def in_rows(
+        self, predictor: np.ndarray, given: Parameters, factor: np.ndarray
+    ) -> tuple[np.ndarray, Parameters]:
+        """For rows with these row factors. Until then, the law is that of a new row."""
+        self._refuse()
+
     def mean(self, predictor: np.ndarray, given: Parameters) -> np.ndarray:
         self._refuse()
 
@@ -70,6 +79,14 @@ class Law:
     ) -> np.ndarray:
         self._refuse()
 
+    def deviance(self, x: np.ndarray, predictor: np.ndarray, given: Parameters) -> np.ndarray:
+        """How far each cell is from a perfect fit: by default, the squared error."""
+        return (x - self.mean(predictor, given)) ** 2
+
+    def gross(self, x: np.ndarray, predictor: np.ndarray, given: Parameters) -> np.ndarray:
+        """The probability that each cell is a gross error."""
+        return np.zeros(x.shape)
+
     def new_rows(self, observed: Observed, given: Parameters) -> "Rows":
         return Rows(observed.X, given, self)
 
@@ -83,9 +100,25 @@ class Slab(NamedTuple):
     draw: Callable[[float], tuple[Numbers, Numbers]] = lambda u: (1.0, 0.0)
 
 
+def gamma_draw(
+    u: float, shape: Numbers, rate: Numbers, prior: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """As `Slab.draw`, from a gamma law under a gamma prior."""
+    value = np.maximum(special.gammaincinv(shape, u), 1e-100) / rate
+    return value, gamma_ratio(value, shape, rate, prior)
+
+
+def gamma_ratio(value: np.ndarray, shape: Numbers, rate: Numbers, prior: np.ndarray) -> np.ndarray:
+    def log_density(shape: Numbers, rate: Numbers) -> np.ndarray:
+        return shape * np.log(rate * value) - rate * value - special.gammaln(shape)
+
+    return log_density(*prior) - log_density(shape, rate)
+
+
 class Rows:
     """What each new row would gain from a slot: under any law, with Gaussian weights or none."""
 
+    closed = False  # whether `evaluate` integrates all the weights out
     burn = 4  # sweeps; few, since they follow a cooling and each is costly
 
     def __init__(self, X: Matrix, given: Parameters, law: Law) -> None:
@@ -104,6 +137,10 @@ class Rows:
 
     def _log_likelihood(self, predictor: np.ndarray) -> np.ndarray:
         return np.where(self.seen, self.law.log_prob(self.X, predictor, self.given), 0).sum(1)
+
+    def begin(self, u: float, heat: float) -> Numbers:
+        """Start a sweep. If rows have factors, draw them, and return as `Slab.draw` does."""
+        return 0.0
 
     def slab(self, k: int, heat: float) -> Slab:
         without = self.predictor - np.outer(self.held[k], self.A[k])

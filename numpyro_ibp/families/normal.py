@@ -56,6 +56,7 @@ class NormalNoise(Family[Data, Errors]):
 class NormalRows(Rows):
     """On each row's sufficient statistics. A sparse X holds only the observed cells."""
 
+    closed = True
     burn = 10  # sweeps are cheap here
 
     def __init__(self, observed: Observed, given: Parameters) -> None:

@@ -18,7 +18,7 @@ from numpyro_ibp.data.observed import Observed
 from numpyro_ibp.distributions import PoissonFactors
 from numpyro_ibp.families import base
 from numpyro_ibp.families.base import Conditions, Family, Sweep, require, require_law
-from numpyro_ibp.families.law import Parameters, Rows, Slab
+from numpyro_ibp.families.law import Parameters, Rows, Slab, gamma_draw, gamma_ratio
 from numpyro_ibp.likelihoods import conjugate, poisson
 from numpyro_ibp.samplers import poisson_gibbs
 from numpyro_ibp.search.start import Outline, Start
@@ -39,7 +39,7 @@ class Prepared(NamedTuple):
         return lambda overdispersion: shard.real(rows(overdispersion))
 
 
-def _exposure(observed: Observed) -> Matrix:
+def exposure_of(observed: Observed) -> Matrix:
     return np.ones(observed.X.shape[0]) if observed.exposure is None else observed.exposure
 
 
@@ -55,6 +55,7 @@ class Poisson(Family[Prepared, Array]):
     """Poisson counts, or negative binomial ones where there is a dispersion."""
 
     counts = keeps_sparse = True
+    light, every_cell, cell_bytes = False, False, (100, 40)
     run_length = 0.5  # an iteration on sparse cells costs several dense ones
 
     def read(self, name: str, X: Matrix) -> Matrix:
@@ -76,6 +77,9 @@ class Poisson(Family[Prepared, Array]):
             return special.xlogy(x, rate) - rate - special.gammaln(x + 1)
         ways = -np.log(x + rate / excess) - special.betaln(rate / excess, x + 1)
         return ways - x * np.log1p(1 / excess) - _zero_slope(given) * rate
+
+    def deviance(self, x: np.ndarray, predictor: np.ndarray, given: Parameters) -> np.ndarray:
+        return 2 * special.kl_div(x, np.maximum(predictor, 1e-300))
 
     def sample(
         self, rng: np.random.Generator, predictor: np.ndarray, given: Parameters
@@ -103,15 +107,17 @@ class Poisson(Family[Prepared, Array]):
         return fn.overdispersion
 
     def prepare(self, observed: Observed, complete: bool | None = None) -> Prepared:
-        return Prepared(poisson.prepare(observed.X, _exposure(observed), complete), observed.offset)
+        return Prepared(
+            poisson.prepare(observed.X, exposure_of(observed), complete), observed.offset
+        )
 
     def search(self, rng: np.random.Generator, observed: Observed, outline: Outline) -> Start:
         counts, missing = poisson.split(observed.X)
-        start = search.counts.find(rng, counts, missing, _exposure(observed), outline.slots)
+        start = search.counts.find(rng, counts, missing, exposure_of(observed), outline.slots)
         return search.counts.without_weights(start) if outline.weight_mean is None else start
 
     def extend(self, observed: Observed, start: Start) -> Start:
-        return search.counts.extend(*poisson.split(observed.X), _exposure(observed), start)
+        return search.counts.extend(*poisson.split(observed.X), exposure_of(observed), start)
 
     def sweep(self, seed: Seed, data: Prepared, parts: Parts[Array], given: Conditions) -> Sweep:
         seeds, (_, priors, dispersion, _, shard) = rng.stream(seed), given
@@ -139,7 +145,7 @@ class CountRows(Rows):
     """A gamma law with the right mode and curvature stands in for each weight's."""
 
     def __init__(self, observed: Observed, given: Parameters) -> None:
-        (self.counts, missing), exposure = poisson.split(observed.X), _exposure(observed)
+        (self.counts, missing), exposure = poisson.split(observed.X), exposure_of(observed)
         self.cells, self.given, self.per_rate = (
             self.counts.tocoo().coords,
             given,
@@ -186,18 +192,8 @@ class CountRows(Rows):
             first, second = (power * self._total(x * each) for each in (share, share**2))
             mode = mode * (shape + second) / np.maximum(cost * mode - first + second, shape)
 
-        def log_ratio(weight: np.ndarray) -> np.ndarray:
-            size = shape + second
-            prior = shape * np.log(rate * weight) - rate * weight - special.gammaln(shape)
-            scaled = size * weight / mode
-            return prior - (size * np.log(scaled) - scaled - special.gammaln(size))
-
-        def draw(u: float) -> tuple[np.ndarray, np.ndarray]:
-            weight = np.maximum(special.gammaincinv(shape + second, u), 1e-100)
-            weight *= mode / (shape + second)
-            return weight, log_ratio(weight)
-
-        return Slab(gain(mode) + log_ratio(mode), mode, draw)
+        law = shape + second, (shape + second) / mode, np.array([shape, rate])
+        return Slab(gain(mode) + gamma_ratio(mode, *law), mode, lambda u: gamma_draw(u, *law))
 
     def set(self, k: int, held: np.ndarray) -> None:
         feature = self._feature(k)

@@ -40,6 +40,9 @@ class Bernoulli(Law):
     def log_prob(self, x: np.ndarray, predictor: np.ndarray, given: Parameters) -> np.ndarray:
         return self.log_link((2 * x - 1) * predictor)
 
+    def deviance(self, x: np.ndarray, predictor: np.ndarray, given: Parameters) -> np.ndarray:
+        return -2 * self.log_prob(x, predictor, given)
+
     def sample(
         self, rng: np.random.Generator, predictor: np.ndarray, given: Parameters
     ) -> np.ndarray:

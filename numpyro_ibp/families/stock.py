@@ -12,6 +12,8 @@ from numpyro_ibp.families import FAMILIES, GAUSSIAN, POISSON
 from numpyro_ibp.families.base import Family
 from numpyro_ibp.families.law import Law, Parameters
 from numpyro_ibp.families.probit import Bernoulli
+from numpyro_ibp.families.robust import ROBUST
+from numpyro_ibp.families.varied_counts import VARIED
 
 
 class StudentT(Law):
@@ -34,6 +36,7 @@ class StudentT(Law):
         return predictor + rng.standard_t(df, predictor.shape) * scale
 
 
+_ALL = *FAMILIES.values(), ROBUST, VARIED
 STUDENT_T, LOGISTIC, UNKNOWN = StudentT(), Bernoulli(), Law()
 # Exact types, since a subclass may have another law. Each has its attributes, by their meaning.
 _STOCK = {
@@ -45,7 +48,7 @@ _STOCK = {
 
 
 def family_of(fn: Distribution) -> Family | None:
-    own = [fn.family] if isinstance(getattr(fn, "family", None), Family) else FAMILIES.values()
+    own = [fn.family] if isinstance(getattr(fn, "family", None), Family) else _ALL
     return next((family for family in own if family.covers(fn)), None)
 
 

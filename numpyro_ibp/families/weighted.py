@@ -67,6 +67,7 @@ class Weighted(NormalNoise[Cells]):
 
 class Ratings(Weighted):
     keeps_sparse, absent = True, np.nan
+    every_cell, cell_bytes = False, (100, 40)
     run_length = 0.5  # an iteration on sparse cells costs several dense ones
 
     def read(self, name: str, X: Matrix) -> Matrix:

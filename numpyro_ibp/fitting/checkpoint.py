@@ -11,6 +11,7 @@ from scipy import sparse
 
 from numpyro_ibp.core.axes import Matrix
 from numpyro_ibp.fitting.job import Job
+from numpyro_ibp.fitting.placement import Placement
 from numpyro_ibp.models import name_of
 from numpyro_ibp.results import archive
 from numpyro_ibp.results.format import read_checkpoint, write_checkpoint
@@ -25,14 +26,26 @@ def _digest(value: Matrix) -> str:
     return digest.hexdigest()
 
 
+def _paths(path: str | os.PathLike, placement: Placement) -> list[Path]:
+    if placement.distributed:
+        return [Path(f"{path}.{jax.process_index()}{turn}") for turn in "ab"]
+    return [Path(path)]
+
+
+def saved_settings(path: str | os.PathLike | None, placement: Placement) -> dict | None:
+    """Those of the run in this checkpoint, if there is one."""
+    if path is None:
+        return None
+    archive.check_writable("checkpoint", path)
+    return next((dict(read_checkpoint(x)[1]) for x in _paths(path, placement) if x.exists()), None)
+
+
 class Checkpoint:
     """Several processes each keep their last two stages, since one may die before it writes."""
 
     def __init__(self, path: str | os.PathLike, seconds: float, job: Job, settings: dict) -> None:
         archive.check_writable("checkpoint", path)
-        self._paths = [Path(path)]
-        if job.placement.distributed:
-            self._paths = [Path(f"{path}.{jax.process_index()}{turn}") for turn in "ab"]
+        self._paths = _paths(path, job.placement)
         described = {"X": job.X, **job.arguments}
         self._settings = settings | {
             "model": name_of(job.template),

@@ -11,7 +11,8 @@ _GRAPHS: dict[str, object] = {"xla_gpu_graph_min_graph_size": 1}
 # Trying out kernels is most of the compilation, and pays only for products along a long axis.
 _UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 _LONG_AXIS = 4096
-# On a CPU, small data takes longer to compile for than to sample. These save a third of that.
+# On a CPU, small data takes longer to compile for than to sample. These save a third of that,
+# but would slow a sweep that takes logs of every cell by half or more.
 _PLAIN: dict[str, object] = {
     "xla_cpu_use_fusion_emitters": False,
     "xla_backend_optimization_level": 1,
@@ -19,12 +20,12 @@ _PLAIN: dict[str, object] = {
 _FEW_CELLS = 2**16
 
 
-def options(shape: tuple[int, ...]) -> dict[str, object]:
-    """`compiler_options` for a sampler on data of this shape."""
+def options(shape: tuple[int, ...], light: bool = True) -> dict[str, object]:
+    """`compiler_options` for a sampler on data of this shape, whose sweep may be `light`."""
     wanted: dict[str, object] = {}
     if jax.default_backend() == "gpu":
         wanted = _GRAPHS | (_UNTUNED if max(shape) < _LONG_AXIS else {})
-    elif jax.default_backend() == "cpu" and math.prod(shape) < _FEW_CELLS:
+    elif jax.default_backend() == "cpu" and light and math.prod(shape) < _FEW_CELLS:
         wanted = _PLAIN
     return {name: value for name, value in wanted.items() if _is_known(name, value)}
 

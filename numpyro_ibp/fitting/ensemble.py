@@ -1,6 +1,6 @@
 """Several chains of one template, whose states can be saved and whose truncation can grow."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache, partial
@@ -12,10 +12,11 @@ from jax import Array, lax
 
 from numpyro_ibp.core.memory import at_once
 from numpyro_ibp.core.parts import BY_ROW
+from numpyro_ibp.data.observed import Observed
 from numpyro_ibp.families.law import Description
 from numpyro_ibp.fitting import compilation
 from numpyro_ibp.fitting.job import Job
-from numpyro_ibp.fitting.placement import Placement, Sharded
+from numpyro_ibp.fitting.placement import Placement, Sharded, alike
 from numpyro_ibp.plans.state import IBPGibbsState
 from numpyro_ibp.plans.tuned import TunedPlan
 from numpyro_ibp.results.draws import Chain, Draw, describe
@@ -86,10 +87,22 @@ def start_values(plan: TunedPlan, program: Program, state: State) -> dict[str, n
 
 
 class Ensemble:
-    def __init__(self, job: Job, states: list[State], truncation: int, variant: Variant) -> None:
+    def __init__(
+        self,
+        job: Job,
+        states: list[State],
+        truncation: int,
+        variant: Variant,
+        own: Sequence[Observed] = (),
+    ) -> None:
+        """:param own: other data of the job's shape for each chain, if they do not share its X."""
         self._job, self._variant, self._place = job, variant, job.placement
         plan = variant(job.plan(truncation))
-        self._data = self._place.put_data(plan.family, job.program(truncation).read(plan.observed))
+        if own:
+            self._data = jax.device_put(alike([plan.family.prepare(x) for x in own]))
+        else:
+            observed = job.program(truncation).read(plan.observed)
+            self._data = [self._place.put_data(plan.family, observed)] * len(states)
         arrays = {k: x for k, x in job.arguments.items() if np.ndim(x) and k not in job.by_row}
         self._arrays = {name: self._place.put(np.asarray(x)) for name, x in arrays.items()}
         self.restart(states, truncation)
@@ -112,7 +125,7 @@ class Ensemble:
             return state._replace(auxiliary=jax.device_put(place.put(saved.sticks)))
 
         self._states = list(map(start, states))
-        self._advance: jax.stages.Compiled | None = None  # until the first run
+        self._advance: list[jax.stages.Compiled] = []  # until the first run
 
     def _on_host(self, state: IBPGibbsState, name: str) -> np.ndarray:
         x = state.z[name]
@@ -130,9 +143,13 @@ class Ensemble:
         plan = self._loop.plan
         return list(map(packed, self._states))
 
-    def lowered(self) -> jax.stages.Lowered:
-        advance = _jitted(**compilation.options(self._loop.by_row[0][1]))
-        return advance.lower(self._loop, self._states[0], self._data, self._arrays, np.int32(0))
+    def lowered(self, index: int = 0) -> jax.stages.Lowered:
+        advance = _jitted(
+            **compilation.options(self._loop.by_row[0][1], self._loop.plan.family.light)
+        )
+        return advance.lower(
+            self._loop, self._states[0], self._data[index], self._arrays, np.int32(0)
+        )
 
     def run(
         self, iterations: int, keep: dict[int, int], progress: Callable[[int, int], None]
@@ -143,7 +160,10 @@ class Ensemble:
         """
         stops = sorted({*keep, *range(_MAX_STEPS, iterations, _MAX_STEPS), iterations})
         # Compiling here, not in the threads, does it once and under the caller's JAX settings.
-        self._advance = self._advance or self.lowered().compile()
+        if not self._advance:
+            kinds = [str(jax.tree.map(np.shape, data)) for data in self._data]
+            compiled = {kind: self.lowered(kinds.index(kind)).compile() for kind in set(kinds)}
+            self._advance = [compiled[kind] for kind in kinds]
         advance, x64, stopped = self._advance, jax.config.read("jax_enable_x64"), False
         roles = self._loop.plan.roles
 
@@ -153,8 +173,8 @@ class Ensemble:
                 for begin, end in zip([0, *stops], stops, strict=False):
                     if stopped:
                         break
-                    state, traces, description = advance(
-                        self._states[index], self._data, self._arrays, np.int32(end - begin)
+                    state, traces, description = advance[index](
+                        self._states[index], self._data[index], self._arrays, np.int32(end - begin)
                     )
                     self._states[index] = state
                     parts.append({k: np.array(x)[: end - begin] for k, x in traces.items()})
@@ -163,6 +183,9 @@ class Ensemble:
                             self._on_host(state, roles.Z),
                             self._on_host(state, roles.V) if roles.V else None,
                         )
+                        if roles.row_factor:  # this process's own, without the padding
+                            own = self._on_host(state, roles.row_factor)
+                            description = description._replace(row_factor=own)
                         draws.append(Draw.pack(Z, V, description, keep[end]))
                     progress(end - begin, parts[-1]["num_features"][-1])
             return Chain(draws, {k: np.concatenate([p[k] for p in parts]) for k in parts[0]})

@@ -8,7 +8,7 @@ from tqdm.auto import tqdm
 
 from numpyro_ibp.fitting.ensemble import Ensemble, Variant
 from numpyro_ibp.fitting.job import Job
-from numpyro_ibp.results.draws import MAX_DRAWS, WARN_ABOVE, Chain, pressure
+from numpyro_ibp.results.draws import MAX_DRAWS, WARN_ABOVE, Chain, lagging, pressure
 from numpyro_ibp.results.run import Progress, State
 
 _STAGE = 50  # iterations between looks at the truncation, and between chances to checkpoint
@@ -30,7 +30,8 @@ def thinning(job: Job, states: list[State], truncation: int, num_samples: int) -
     V, width = states[0].parts.V, states[0].parts.A.shape[1]
     weights = sum(job.placement.gather(0 if V is None else V.size))
     rows, columns = job.placement.num_rows, job.X.shape[1]
-    size = truncation * (rows / 8 + 4 * width) + 4 * (weights + columns)
+    factors = 0 if states[0].parts.row_factor is None else rows
+    size = truncation * (rows / 8 + 4 * width) + 4 * (weights + factors + columns)
     return math.ceil(num_samples / min(max(_DRAW_BYTES // (len(states) * size), 10), MAX_DRAWS))
 
 
@@ -68,10 +69,21 @@ def advance(
         ensemble.restart(ensemble.states(), run.truncation)
         return True
 
+    def caught_up(chains: list[Chain]) -> None:
+        """A chain that is far behind starts again from the best, with its own random numbers."""
+        if behind := lagging(chains, job.cells):
+            states = ensemble.states()
+            best = states[int(np.argmax([chain.traces["log_density"][-1] for chain in chains]))]
+            states = [best._replace(key=x.key) if c in behind else x for c, x in enumerate(states)]
+            ensemble.restart(states, run.truncation)
+
     while run.num_warmup or run.sampled < run.num_samples:
         if run.num_warmup:
             steps = min(run.num_warmup, _STAGE)
-            again = grew(stage("warming up", steps, {}), _GROW_ABOVE)
+            chains = stage("warming up", steps, {})
+            if steps < run.num_warmup:  # so that the copies have time to part
+                caught_up(chains)
+            again = grew(chains, _GROW_ABOVE)
             run.num_warmup = max(run.num_warmup - steps, steps * again)
         else:
             run.thin = run.thin or thinning(job, ensemble.states(), run.truncation, run.num_samples)

@@ -23,9 +23,11 @@ from numpyro_ibp.fitting.approximate import Task
 from numpyro_ibp.fitting.checkpoint import Checkpoint
 from numpyro_ibp.fitting.job import Job
 from numpyro_ibp.fitting.methods import METHODS, Method
+from numpyro_ibp.fitting.noise import choose_noise
 from numpyro_ibp.fitting.placement import Devices, check_shardable, place
+from numpyro_ibp.fitting.replication import with_support
 from numpyro_ibp.fitting.result import Fit
-from numpyro_ibp.models import TEMPLATES, name_of, template_of
+from numpyro_ibp.models import is_ours, name_of, template_of
 from numpyro_ibp.models.priors import Prior
 from numpyro_ibp.models.template import Template
 from numpyro_ibp.results.alignment import Form, align
@@ -34,6 +36,7 @@ from numpyro_ibp.results.posterior import Posterior
 from numpyro_ibp.results.run import Origin, Progress
 from numpyro_ibp.tracing.program import Kwargs, in_turn
 
+_QUICK = 200  # iterations; the test of replication would cost about as much as a shorter run
 _FULL_LENGTH_CELLS = 5e5  # the posterior of larger data is narrower, and gets fewer iterations
 
 
@@ -79,7 +82,8 @@ def fit(
     :param devices: shard the rows over these: a number, a list, or "all". Under `jax.distributed`,
         with "all", X is this process's own rows.
     :param max_memory: refuse a problem that would need more bytes; by default, the machine's.
-    :param options: `noise` for "sparse_coding"; `exposure` and `overdispersed` for "poisson";
+    :param options: `noise`, which is "auto", "plain" or "robust", for all templates but "binary"
+        and "ratings"; `exposure` and `overdispersed` for "poisson";
         `batch_size` for "variational"; `beam_width` for "map"; `power` and `nonnegative` for "ep".
 
     >>> rng = np.random.default_rng(0)
@@ -107,29 +111,36 @@ def fit(
         check_size(_cells(family, X), shape, truncation or min(32, limit))
     X, _ = as_matrix("X", X, absent=family.absent)
     X, placement = family.read("X", X), place(devices, X.shape)
-    cells = _cells(family, X)
-    check_size(cells, X.shape, truncation or min(32, limit))
+    check_size(_cells(family, X), X.shape, truncation or min(32, limit))
     if all(placement.gather(nothing_observed(X, family.absent))):
         raise ValueError("Every cell of X is missing (NaN), so there is nothing to fit.")
     for doubt in () if placement.distributed or sparse.issparse(X) else doubts(X, labels.columns):
         warnings.warn(doubt, stacklevel=3)
-    shorter = np.clip((_FULL_LENGTH_CELLS / max(sum(placement.gather(cells)), 1)) ** 0.5, 0.2, 1)
-    shorter = 1 if how.chains else min(shorter, family.run_length)
-    num_warmup = round(how.num_warmup * shorter) if num_warmup is None else num_warmup
-    num_samples = round(how.num_samples * shorter) if num_samples is None else num_samples
-    num_warmup = check_count("num_warmup", num_warmup, minimum=0)
-    num_samples = check_count("num_samples", num_samples)
+    for name, value, least in (("num_warmup", num_warmup, 0), ("num_samples", num_samples, 1)):
+        check_count(name, 1 if value is None else value, minimum=least)
 
     arguments = {name: x for name, x in options.items() if name not in how.options}
     exposure = checked_exposure(in_rows("exposure", arguments.get("exposure"), labels), X.shape[0])
     if exposure is not None:
         arguments["exposure"] = exposure
-    X, units, scaled = template.scaling(Observed(X, exposure), placement.gather)
-    job = Job(template, prior, X, arguments | scaled, placement)
+    observed = Observed(X, exposure)
+    template, chosen = choose_noise(template, arguments, method, observed, placement, checkpoint)
+    family = template.family
+    cells = _cells(family, X)
+    check_size(cells, X.shape, truncation or min(32, limit))
+    shorter = np.clip((_FULL_LENGTH_CELLS / max(sum(placement.gather(cells)), 1)) ** 0.5, 0.2, 1)
+    shorter = 1 if how.chains else min(shorter, family.run_length)
+    quick = num_samples is not None and num_samples < _QUICK
+    num_warmup = int(round(how.num_warmup * shorter) if num_warmup is None else num_warmup)
+    num_samples = int(round(how.num_samples * shorter) if num_samples is None else num_samples)
+
+    X, units, scaled = template.scaling(observed, placement.gather)
+    del observed  # with it would stay a copy of X
+    job = Job(template, prior, X, {**chosen, **scaled}, placement)
     plan, program = job.plan(limit), job.program(limit)
     check_shardable(devices, method, plan)
     program.read(lambda trace: how.check_prior(method, trace[plan.roles.Z]["fn"]))
-    if template not in TEMPLATES.values():
+    if not is_ours(template):
         job.check_priors(limit)
     settings = {"method": method, "truncation": truncation and limit, "max_truncation": limit}
     settings |= {"num_warmup": num_warmup, "num_samples": num_samples, "num_chains": num_chains}
@@ -149,15 +160,21 @@ def fit(
         else:
             exact.advance(job, run, how.variant, bar, *((saver.due, saver.save) if saver else ()))
 
-    form, known = Form.of(plan), program.read(plan.known)._replace(X=X)
-    if options.get("nonnegative"):  # a complement would have the other sign
-        form = form._replace(complement=False)
-    rows = X.shape[1] if form.transposed else placement.num_rows
-    alignment = align(run.chains, form, placement.gather)
-    posterior = Posterior(form, known, units, labels, run.chains, alignment, run.truncation, rows)
+        form, known = Form.of(plan), program.read(plan.known)._replace(X=X)
+        if options.get("nonnegative"):  # a complement would have the other sign
+            form = form._replace(complement=False)
+        rows = X.shape[1] if form.transposed else placement.num_rows
+        alignment = align(run.chains, form, placement.gather)
+        posterior = Posterior(
+            form, known, units, labels, run.chains, alignment, run.truncation, rows
+        )
+        # A quick look is not made to wait for its support, which then comes when it is asked for.
+        summary = None
+        if placement.distributed or (method == "gibbs" and not quick):
+            posterior, summary = with_support(job, posterior, bar, int(seed))
     how_run = job.arguments, truncation is not None, run.thin, run.states
     origin = Origin(name_of(template), template, method, prior, *how_run)
-    result = Fit(posterior, origin)
+    result = Fit(posterior, origin, summary)
     for problem in result.diagnostics().problems:
         warnings.warn(problem, stacklevel=3)
     return result
@@ -173,6 +190,8 @@ def _choose(template: Template, method: str, options: Kwargs, checkpoint: object
             f"fit has no argument {unknown[0]!r} for model={model!r}, whose own options are "
             f"{list(template.options)}, or for method={method!r}, whose are {list(how.options)}."
         )
+    if how.needs and template.robust and options.get("noise") == "robust":
+        raise ValueError(f'method={method!r} covers only plain noise. Use method="gibbs".')
     if how.needs and model != "gaussian":
         raise ValueError(
             f'method={method!r} covers only model="gaussian", not {model!r}. Use method="gibbs".'
@@ -186,13 +205,13 @@ def _choose(template: Template, method: str, options: Kwargs, checkpoint: object
 
 
 def _cells(family: Family, X: Matrix) -> int:
-    return X.nnz if sparse.issparse(X) and family.keeps_sparse else math.prod(X.shape)
+    return X.nnz if sparse.issparse(X) and not family.every_cell else math.prod(X.shape)
 
 
 def _bytes(family: Family, cells: int, shape: Shape, slots: int, chains: int) -> float:
     """A rough peak, besides X itself and the 1 GB or so that JAX takes."""
     running = at_once(chains, cells)
-    per_cell = 100 + 40 * running if family.keeps_sparse else 12 + 8 * running
+    per_cell = family.cell_bytes[0] + family.cell_bytes[1] * running
     per_entry = (5 * chains + 30 * running) if family.has_weights else (chains + 16 * running)
     return per_cell * cells + per_entry * slots * sum(shape) + 64 * running * slots**2
 

@@ -21,7 +21,7 @@ from numpyro_ibp.plans.tunable import tuned_plan
 from numpyro_ibp.plans.tuned import TunedPlan
 from numpyro_ibp.results.run import State
 from numpyro_ibp.search import one_blas_thread
-from numpyro_ibp.search.start import Start
+from numpyro_ibp.search.start import Outline, Start
 from numpyro_ibp.tracing.program import Kwargs, Program, Trace
 from numpyro_ibp.tracing.sites import entry_support, sample_sites, unwrap
 
@@ -48,6 +48,19 @@ class Job:
         except NotTunable as reason:
             raise ValueError(f"fit cannot run this model with this prior: {reason}.") from None
         return self._plans[truncation]
+
+    @property
+    def cells(self) -> int:
+        """Over all processes, with the missing ones unless they are absent from a sparse X."""
+        X = self.X
+        return (
+            X.nnz if np.isnan(self.template.family.absent) else self.placement.num_rows * X.shape[1]
+        )
+
+    def on(self, X: Matrix, by_row: Kwargs) -> "Job":
+        """The same model of other rows, on one device."""
+        arguments, placement = {**self.arguments, **by_row}, Placement(X.shape[0])
+        return Job(self.template, self.prior, X, arguments, placement, self._plans)
 
     @property
     def by_row(self) -> Kwargs:
@@ -82,20 +95,18 @@ class Job:
         if wrong := [k for k, names in found.items() if any(x.startswith("data ") for x in names)]:
             raise ValueError(f"{rule}, but {wrong} depend on the data. {fix}")
 
+    def state(self, rng: np.random.Generator, start: Start, limit: int) -> State:
+        return self.program(limit).read(lambda trace: _state(rng, self.plan(limit), trace, start))
+
+    def searched(self, limit: int) -> tuple[Observed, Outline]:
+        """What a search is given."""
+        plan = self.plan(limit)
+        return self.program(limit).read(lambda trace: (plan.observed(trace), plan.outline(trace)))
+
     def search(self, rng: np.random.Generator, count: int, limit: int) -> list[State]:
         """Independent starts, with at most `limit` features."""
         plan, program, gather = self.plan(limit), self.program(limit), self.placement.gather
-        observed, outline = program.read(lambda trace: (plan.observed(trace), plan.outline(trace)))
-        family, x64 = plan.family, jax.config.read("jax_enable_x64")
-
-        def each(function: Callable[[T], Start], items: Iterable[T]) -> list[Start]:
-            def run(item: T) -> Start:
-                with jax.enable_x64(x64):
-                    return function(item)
-
-            with one_blas_thread(), ThreadPoolExecutor(os.cpu_count()) as pool:
-                return list(pool.map(run, items))
-
+        (observed, outline), family = self.searched(limit), plan.family
         if not self.placement.distributed:
             starts = each(lambda child: family.search(child, observed, outline), rng.spawn(count))
         else:
@@ -107,6 +118,18 @@ class Job:
             shared = gather([[x if x is None else np.asarray(x) for x in start] for start in found])
             starts = each(lambda start: family.extend(observed, Start(*start)), shared[0])
         return program.read(lambda trace: [_state(rng, plan, trace, start) for start in starts])
+
+
+def each(function: Callable[[T], Start], items: Iterable[T]) -> list[Start]:
+    """Searches, side by side."""
+    x64 = jax.config.read("jax_enable_x64")
+
+    def run(item: T) -> Start:
+        with jax.enable_x64(x64):
+            return function(item)
+
+    with one_blas_thread(), ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(run, items))
 
 
 def _state(rng: np.random.Generator, plan: TunedPlan, trace: Trace, start: Start) -> State:
@@ -125,6 +148,6 @@ def _state(rng: np.random.Generator, plan: TunedPlan, trace: Trace, start: Start
             bounds = getattr(support, "lower_bound", 0), getattr(support, "upper_bound", np.inf)
             low, high = (0, np.inf) if is_traced(bounds) else map(np.asarray, bounds)
             sites[name] = np.clip(guess * np.ones(shape), 1.01 * low, 0.99 * high)
-    noise = sites.pop(plan.roles.dispersion or "", None)
+    noise = sites.pop(plan.roles.dispersion or "", start.parts().dispersion)
     key = rng.integers(2**32, size=2, dtype=np.uint32)
     return State.pack(key, start.parts()._replace(dispersion=noise), sites)

@@ -75,6 +75,21 @@ def _pad_chunks(lines: Lines, chunks: int) -> Lines:
     return replace(padded, owner=np.pad(lines.owner, spare, mode="edge"))
 
 
+def alike(datasets: list[object]) -> list[object]:
+    """Prepared data whose sparse lines are padded to one length, so all share compiled code."""
+    flat = [jax.tree.flatten(x, is_leaf=lambda node: isinstance(node, Lines)) for x in datasets]
+    if len({tree for _, tree in flat}) > 1:
+        return datasets
+
+    def padded(nodes: tuple) -> Sequence[object]:
+        if not isinstance(nodes[0], Lines):
+            return nodes
+        return [_pad_chunks(x, max(len(each.owner) for each in nodes)) for x in nodes]
+
+    columns = map(padded, zip(*(leaves for leaves, _ in flat), strict=True))
+    return [jax.tree.unflatten(flat[0][1], leaves) for leaves in zip(*columns, strict=True)]
+
+
 @dataclass(frozen=True)
 class Sharded(Placement):
     mesh: Mesh
@@ -108,7 +123,10 @@ class Sharded(Placement):
         if not by_row:
             return self._join([value] * len(self._own), _EVERYWHERE)
         parts, length = [value[rows] for rows in self._own], max(self.sizes)
-        return self._join([np.pad(x, ((0, length - len(x)), (0, 0))) for x in parts])
+        padding = int(value.dtype.kind == "f")  # a row holds no feature, and its factors are 1
+        return self._join(
+            [np.pad(x, ((0, length - len(x)), (0, 0)), constant_values=padding) for x in parts]
+        )
 
     def get_rows(self, value: Array) -> np.ndarray:
         shards = sorted(value.addressable_shards, key=lambda shard: shard.index[0].start or 0)

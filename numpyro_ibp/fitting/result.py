@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -13,7 +14,7 @@ from numpyro.infer import MCMC
 from numpyro.infer.autoguide import AutoGuide
 
 from numpyro_ibp.core.axes import Matrix, Shape
-from numpyro_ibp.core.checks import check_count
+from numpyro_ibp.core.checks import check_between, check_count
 from numpyro_ibp.data.cells import nothing_observed
 from numpyro_ibp.data.containers import as_matrix
 from numpyro_ibp.data.observed import Observed, checked_exposure, checked_offset
@@ -23,11 +24,21 @@ from numpyro_ibp.fitting.placement import Devices
 from numpyro_ibp.models import template_of
 from numpyro_ibp.models.priors import Prior
 from numpyro_ibp.models.template import Template
-from numpyro_ibp.results import export, external, new_rows, plots, prediction
+from numpyro_ibp.results import (
+    checking,
+    explained,
+    export,
+    external,
+    new_rows,
+    noise,
+    plots,
+    prediction,
+)
 from numpyro_ibp.results.diagnostics import Diagnostics, diagnose
 from numpyro_ibp.results.format import read_fit, write_fit
-from numpyro_ibp.results.posterior import Posterior, summarise
+from numpyro_ibp.results.posterior import Posterior, Summary, summarise
 from numpyro_ibp.results.run import Origin
+from numpyro_ibp.results.support import STABLE
 from numpyro_ibp.tracing.program import Values, in_turn
 
 if TYPE_CHECKING:
@@ -46,7 +57,8 @@ class Fit:
     :ivar weights: (rows, features). How much of each feature a row of X has, on average.
     :ivar offset: (columns,). The predictor of a row that holds no feature.
     :ivar noise_scale: the noise's standard deviation, perhaps for each column; None without noise.
-    :ivar overdispersion: of counts, if it was learned; else None.
+    :ivar overdispersion: of counts, under `overdispersed=True`; else None.
+    :ivar noise: the "model" of the noise, "plain" or "robust", and the latter's parameters.
     :ivar item_assignments: (columns, features), for ratings; else None.
     :ivar row_offset: (rows,). Each person's bias, for ratings; else None.
     :ivar traces: the feature count, the densities and each scalar site, as (chains, iterations).
@@ -61,9 +73,11 @@ class Fit:
     (5, 2)
     """
 
-    def __init__(self, posterior: Posterior, origin: Origin | None = None) -> None:
+    def __init__(
+        self, posterior: Posterior, origin: Origin | None = None, summary: Summary | None = None
+    ) -> None:
         self._posterior, self._origin = posterior, origin
-        self._summary = summary = summarise(posterior)
+        self._summary = summary = summary or summarise(posterior)
         (location, scale), form, mean = posterior.units, posterior.form, summary.parameters
         self.columns, self._on = posterior.labels.columns, posterior.labels.on
         held, features, offset = summary.held, mean.A, mean.offset
@@ -79,11 +93,14 @@ class Fit:
         if (known := posterior.observed.offset) is not None:
             self.offset = self._on(location + scale * (offset + known), "row", "column")
         self.noise_scale = self.overdispersion = self.item_assignments = self.row_offset = None
-        if mean.dispersion is not None and form.law.counts:
+        self.noise = noise.describe(posterior, mean)
+        if self.noise["model"] == "robust":
+            self.noise_scale = noise.overall(posterior, self.noise)
+        elif mean.dispersion is not None and form.law.counts:
             self.overdispersion = float(mean.dispersion)
         elif mean.dispersion is not None:
-            noise = scale * (mean.dispersion.ravel() if mean.dispersion.ndim else mean.dispersion)
-            self.noise_scale = self._on(noise, "column") if np.ndim(noise) else float(noise)
+            size = scale * (mean.dispersion.ravel() if mean.dispersion.ndim else mean.dispersion)
+            self.noise_scale = self._on(size, "column") if np.ndim(size) else float(size)
         if form.columns_hold:
             self.item_assignments = self._on(summary.columns_held.T, "column", "feature")
             self.row_offset = self._on(scale * np.asarray(mean.row_offset), "row")
@@ -116,6 +133,70 @@ class Fit:
     @property
     def num_features(self) -> int:
         return len(self.existence)
+
+    @cached_property
+    def support(self) -> np.ndarray:
+        """(features,), from 0 to 1: how surely each feature would be found again.
+
+        It is the share of splits of the rows in which fresh fits of both halves have the feature.
+        """
+        known = self._posterior.alignment.support
+        return (
+            resuming.support_of(self._posterior, self._origin, self._summary)
+            if known is None
+            else known
+        )
+
+    def stable(self, support: float = STABLE) -> Fit:
+        """A fit that shows only the features above this support. It predicts as this one does."""
+        check_between("support", support, 0, 1)
+        alignment = self._posterior.alignment._replace(support=self.support)
+        return Fit(
+            self._posterior._replace(alignment=alignment.only(self.support > support)), self._origin
+        )
+
+    @cached_property
+    def _whole(self) -> tuple[Posterior, Summary]:
+        """With the features that `stable` set aside, since rows have those too."""
+        if self._posterior.alignment.rest is None:
+            return self._posterior, self._summary
+        whole = self._posterior._replace(alignment=self._posterior.alignment.whole())
+        return whole, summarise(whole)
+
+    def variance_explained(self) -> np.ndarray:
+        """(features,): each one's share of X's variance, or of its deviance for counts and 0/1."""
+        return explained.shares(*self._whole)[: self.num_features]
+
+    def summary(self, top: int = 3) -> Labelled:
+        """A table with a row for each feature, and the names of its `top` largest columns."""
+        values, names = np.asarray(self.features), self._posterior.labels.columns
+        names = list(range(values.shape[1]) if names is None else names)
+        leading = np.argsort(-abs(values), axis=1, kind="stable")[:, : check_count("top", top)]
+        words = [
+            ", ".join(f"{names[j]} ({x[j]:+.3g})" for j in own)
+            for x, own in zip(values, leading, strict=True)
+        ]
+        columns = {
+            "feature": np.arange(self.num_features),
+            f"{self._holders}s": self._summary.assignments.sum(0).round().astype(int),
+            "variance_explained": self.variance_explained(),
+            "support": self.support,
+            "leading_columns": np.array(words, str),
+        }
+        return self._posterior.labels.table(columns, "feature")
+
+    @cached_property
+    def outliers(self) -> Labelled | None:
+        """The probability that each cell is a gross error; None if the template has none."""
+        template = self._origin and self._origin.template
+        could = template and template.robust and not template.family.counts
+        if not could and self._summary.parameters.outlier_rate is None:
+            return None
+        return self._on(prediction.outliers(self._posterior), "row", "column")
+
+    def check(self) -> list[str]:
+        """How X differs from the model's replicates of it, in words. Empty if it does not."""
+        return list(checking.misfits(self._posterior))
 
     def num_features_posterior(self) -> np.ndarray:
         """Entry k is the probability of k slots in use, counting passing one-row features."""
@@ -150,10 +231,12 @@ class Fit:
     def __repr__(self) -> str:
         (rows, columns), found = self._posterior.observed.X.shape, self.diagnostics()
         how = f"{self._origin.name} by {self._origin.method}: " if self._origin else ""
-        noise = "" if self.noise_scale is None else f", noise scale {np.mean(self.noise_scale):.3g}"
+        size = "" if self.noise_scale is None else f", noise scale {np.mean(self.noise_scale):.3g}"
+        size += ", robust noise" * (self.noise["model"] == "robust")
         health = "see diagnostics() for problems" if found.problems else "no problem found"
         return (
-            f"Fit({how}{self.num_features} features of {rows} rows and {columns} columns{noise}; "
+            f"Fit({(self.support > STABLE).sum()} stable features; {how}{self.num_features} "
+            f"features of {rows} rows and {columns} columns{size}; "
             f"{len(found.agreeing_chains)} of {found.num_chains} chains agree, {health})"
         )
 
@@ -220,9 +303,11 @@ class Fit:
         """
         new, labels = self._read(X_new, exposure=exposure, offset=offset)
         posterior = self._posterior
-        assignments, weights = new_rows.transform(posterior, self._summary, new)
+        assignments, weights = new_rows.transform(*self._whole, new)
         weighted = posterior.form.transposed or (weighted and posterior.draws[0].V is not None)
-        return labels.on(weights if weighted else assignments, "row", "feature")
+        return labels.on(
+            (weights if weighted else assignments)[:, : self.num_features], "row", "feature"
+        )
 
     def score(
         self, X_new: Table, *, exposure: ArrayLike | None = None, offset: ArrayLike | None = None
@@ -277,6 +362,10 @@ class Fit:
         """A feature on each axes: as an image of this shape, or as its `top` largest columns."""
         values, shares = np.asarray(self.features), self._summary.assignments.mean(0)
         return plots.features(axes, values, shares, self.columns, image_shape, top, max_features)
+
+    def plot_support(self, ax: Axes | None = None) -> Axes:
+        """Each feature's support against its variance explained. Stable ones are numbered."""
+        return plots.support(ax, self.variance_explained(), self.support, STABLE)
 
     def plot_num_features(self, axes: np.ndarray | None = None) -> np.ndarray:
         """The number of slots in use: its trace on one axes, and its histogram on another."""

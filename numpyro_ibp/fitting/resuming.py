@@ -1,15 +1,19 @@
 """Carrying on the chains of a finished fit."""
 
+import numpy as np
 from tqdm.auto import tqdm
 
 from numpyro_ibp.fitting import exact
 from numpyro_ibp.fitting.job import Job
 from numpyro_ibp.fitting.methods import METHODS
 from numpyro_ibp.fitting.placement import Devices, check_shardable, place
+from numpyro_ibp.fitting.replication import with_support
 from numpyro_ibp.models.priors import Prior
 from numpyro_ibp.results.alignment import align
-from numpyro_ibp.results.posterior import Posterior
+from numpyro_ibp.results.posterior import Posterior, Summary
 from numpyro_ibp.results.run import Origin, Progress
+from numpyro_ibp.results.support import from_chains
+from numpyro_ibp.tracing.program import in_turn
 
 
 def resume(
@@ -19,7 +23,7 @@ def resume(
     prior: Prior | None,
     devices: Devices,
     show: bool,
-) -> tuple[Posterior, Origin]:
+) -> tuple[Posterior, Origin, Summary | None]:
     if origin is None or not origin.states:
         raise ValueError(
             "Only the exact samplers of fit can go on sampling. Call fit with a larger "
@@ -45,6 +49,19 @@ def resume(
     run.num_samples += run.sampled
     with tqdm(disable=not show) as bar:
         exact.advance(job, run, METHODS[origin.method].variant, bar)
-    alignment = align(run.chains, posterior.form, placement.gather)
-    posterior = posterior._replace(chains=run.chains, alignment=alignment)
-    return posterior, origin._replace(prior=known, states=run.states)
+        alignment = align(run.chains, posterior.form, placement.gather)
+        tested, summary = posterior.alignment.support is not None, None
+        posterior = posterior._replace(chains=run.chains, alignment=alignment)
+        if tested:
+            posterior, summary = with_support(job, posterior, bar)
+    return posterior, origin._replace(prior=known, states=run.states), summary
+
+
+@in_turn()
+def support_of(posterior: Posterior, origin: Origin | None, summary: Summary) -> np.ndarray:
+    """For a fit that came without it: a quick run, an old file, or a user's own run."""
+    if origin is None or origin.template is None or origin.prior is None:
+        return from_chains(posterior, summary)
+    X = posterior.observed.X
+    job = Job(origin.template, origin.prior, X, origin.arguments, place(None, X.shape))
+    return np.asarray(with_support(job, posterior, tqdm(disable=True))[0].alignment.support)

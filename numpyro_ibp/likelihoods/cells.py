@@ -35,7 +35,7 @@ class Grid(NamedTuple):
     """A side of a dense matrix."""
 
     values: Dense
-    stored: Dense | None  # 0.0 and 1.0; None if every cell counts
+    stored: Dense | None  # 0.0 and 1.0, or any precisions; None if every cell counts
     axis: int
 
     @property

@@ -33,7 +33,7 @@ _GRAM_ENTRIES = 2**22  # held at once when each column has its own: 16 MB in flo
 
 class Data(NamedTuple):
     X: ByCell  # less `center`, and zero in missing cells
-    observed: ByCell | None  # 0.0 and 1.0; None if no cell is missing
+    observed: ByCell | None  # 0.0 and 1.0, or precisions for pair moves; None if none is missing
     center: ByColumn
     row_squares: ByRow
     row_cells: ByRow  # how many are observed
@@ -221,7 +221,16 @@ def draw_singletons(
     draw, noise = rng.normal(seed, (2, *R.shape))
     draw = scales.feature * draw
     first = together.argmax(1)  # slots of one row must share one draw of its noise
-    gap = observed * (R - dot(together, draw) - scales.noise * noise[first])
-    variance = scales.noise**2 + together.sum(1, keepdims=True) * scales.feature**2
+    gap = observed * (R - dot(together, draw)) - jnp.sqrt(observed) * scales.noise * noise[first]
+    variance = scales.noise**2 + together.sum(1, keepdims=True) * scales.feature**2 * observed
     features = draw + scales.feature**2 / variance * gap
     return features, R - observed * dot(together, features)
+
+
+def weighted_singleton_log_ratio(
+    R: Array, precisions: Array, others: Array, scales: Scales
+) -> Array:
+    """`singleton_log_ratio` where each cell has its own precision, along the last axis."""
+    extra = scales.feature**2
+    left = precisions / (1 + others[..., None] * extra * precisions)
+    return ((R * left) ** 2 * extra / (1 + extra * left) - jnp.log1p(extra * left)).sum(-1) / 2

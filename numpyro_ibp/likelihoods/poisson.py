@@ -141,3 +141,19 @@ def row_log_likelihood(
         return side.total(terms) - zero_slope(overdispersion) * zeros
 
     return at
+
+
+# Variance rate + variation · rate². A zero's log probability is then not linear in its rate.
+
+
+def varied_log_pmf(x: Numbers, rate: Array, variation: Numbers) -> Array:
+    rate = positive(rate)
+    return log_pmf(x, rate, jnp.maximum(variation * rate, 1e-20))
+
+
+def varied_gain(x: Operand, rate: Array, step: Array, variation: Numbers) -> Array:
+    """All that a cell gains when its rate takes a step, in a form in which nothing cancels."""
+    size = 1 / variation
+    return x * jnp.log1p(step / rate * size / (rate + size + step)) - size * jnp.log1p(
+        step / (rate + size)
+    )

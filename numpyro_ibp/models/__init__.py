@@ -31,4 +31,8 @@ def template_of(model: str | Template) -> Template:
 
 def name_of(template: Template) -> str:
     """Its name in files and messages, where a user's own must not pass for one of ours."""
-    return template.name if template in TEMPLATES.values() else f"own {template.name}"
+    return template.name if is_ours(template) else f"own {template.name}"
+
+
+def is_ours(template: Template) -> bool:
+    return any(template in (x, x.robust) for x in TEMPLATES.values())

@@ -9,9 +9,12 @@ from jax.typing import ArrayLike
 from numpyro_ibp.core.axes import Matrix
 from numpyro_ibp.distributions import GaussianFactors
 from numpyro_ibp.distributions.arguments import as_array
+from numpyro_ibp.distributions.robust import RobustFactors
+from numpyro_ibp.families.robust import ROBUST
 from numpyro_ibp.models import scaling
+from numpyro_ibp.models.noise import is_robust, robust_noise
 from numpyro_ibp.models.priors import Prior, entries, feature_scale, sample_matrix
-from numpyro_ibp.models.template import Template
+from numpyro_ibp.models.template import Template, with_robust
 
 
 def factor_analysis(
@@ -22,6 +25,7 @@ def factor_analysis(
     location: ArrayLike | None = None,
     scale: ArrayLike | None = None,
     noise_floor: ArrayLike | None = None,
+    noise: str = "plain",
 ) -> None:
     """Xᵀ = (Z ⊗ V) A + offset + noise: Z has a row for each column of X. NaN is a missing cell.
 
@@ -32,10 +36,11 @@ def factor_analysis(
     :param location: by default, each column's mean.
     :param scale: by default, each column's standard deviation.
     :param noise_floor: as in `sparse_coding`.
+    :param noise: "plain" for Gaussian noise with a scale in each column, or "robust".
     """
-    data = scaling.dense(X)
+    robust, data = is_robust(noise), scaling.dense(X)
     rows, columns = data.shape
-    centre, unit = scaling.units(location, scale, data, by_column=True)
+    centre, unit = scaling.units(location, scale, data, True, robust)
     floor = scaling.rounding(data, unit) if noise_floor is None else as_array(noise_floor)
     floor = floor[:, None] if getattr(floor, "ndim", 0) else floor
 
@@ -43,10 +48,20 @@ def factor_analysis(
     V = entries("V", dist.Normal(0.0, feature_scale(1.0, "loading_scale")), columns, truncation)
     A = entries("A", dist.Normal(), truncation, rows)
     offset = entries("offset", dist.Normal(0.0, 10.0), columns, 1)
-    noise_scale = entries("noise_scale", dist.Uniform(floor, 3.0), columns, 1)
-    likelihood = GaussianFactors(Z, A, noise_scale, weights=V, offset=offset)
+    likelihood: dist.Distribution
+    if robust:
+        likelihood = RobustFactors(
+            Z, A, V, offset, *robust_noise(1.0, floor, (columns, 1), (rows,))
+        )
+    else:
+        noise_scale = entries("noise_scale", dist.Uniform(floor, 3.0), columns, 1)
+        likelihood = GaussianFactors(Z, A, noise_scale, weights=V, offset=offset)
     numpyro.sample("X", likelihood, obs=((data - centre) / unit).T)
 
 
 _scaling = partial(scaling.with_floor, by_column=True)
-FACTOR_ANALYSIS = Template(factor_analysis, "weighted", scaling=_scaling)
+FACTOR_ANALYSIS = with_robust(
+    Template(factor_analysis, "weighted", scaling=_scaling, options=["noise"]),
+    ROBUST,
+    partial(scaling.robust, by_column=True),
+)

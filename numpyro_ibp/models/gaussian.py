@@ -8,10 +8,13 @@ from numpyro_ibp.core.axes import Matrix
 from numpyro_ibp.core.shard import Gather
 from numpyro_ibp.data.observed import Observed, Units
 from numpyro_ibp.distributions import GaussianFactors
+from numpyro_ibp.distributions.robust import RobustFactors
 from numpyro_ibp.families.normal import NOISE_FLOOR
+from numpyro_ibp.families.robust import ROBUST
 from numpyro_ibp.models import scaling
+from numpyro_ibp.models.noise import is_robust, robust_noise
 from numpyro_ibp.models.priors import Prior, entries, feature_scale, sample_matrix
-from numpyro_ibp.models.template import Template
+from numpyro_ibp.models.template import Template, with_robust
 
 
 def gaussian(
@@ -21,6 +24,8 @@ def gaussian(
     truncation: int = 32,
     location: ArrayLike | None = None,
     scale: ArrayLike | None = None,
+    noise: str = "plain",
+    noise_floor: ArrayLike | None = None,
 ) -> None:
     """X = Z A + offset + noise. NaN in X is a missing cell.
 
@@ -30,20 +35,30 @@ def gaussian(
     :param truncation: the number of slots.
     :param location: where the offset's prior is centred; by default, X's column means.
     :param scale: the unit of all the priors; by default, X's deviation about its column means.
+    :param noise: "plain" for Gaussian noise of one scale; or "robust", with the sites of
+        `models.noise.robust_noise` in place of `noise_scale`.
+    :param noise_floor: for robust noise, as in `sparse_coding`.
     """
-    data = scaling.dense(X)
+    robust, data = is_robust(noise), scaling.dense(X)
     rows, columns = data.shape
-    centre, unit = scaling.units(location, scale, data)
+    centre, unit = scaling.units(location, scale, data, robust=robust)
 
     Z = sample_matrix(prior, rows, truncation)
     A = entries("A", dist.Normal(0.0, feature_scale(unit)), truncation, columns)
     offset = entries("offset", dist.Normal(centre, 10 * unit), columns)
-    noise_scale = numpyro.sample("noise_scale", dist.Uniform(NOISE_FLOOR * unit, 3 * unit))
-    numpyro.sample("X", GaussianFactors(Z, A, noise_scale, offset=offset), obs=data)
+    if robust:
+        floor = scaling.rounding(data, unit) if noise_floor is None else noise_floor
+        sites = robust_noise(unit, floor, (columns,), (rows, 1))
+        numpyro.sample("X", RobustFactors(Z, A, None, offset, *sites), obs=data)
+    else:
+        noise_scale = numpyro.sample("noise_scale", dist.Uniform(NOISE_FLOOR * unit, 3 * unit))
+        numpyro.sample("X", GaussianFactors(Z, A, noise_scale, offset=offset), obs=data)
 
 
 def _scaling(observed: Observed, gather: Gather) -> tuple[Matrix, Units, scaling.Arguments]:
     return *scaling.standard(observed, gather)[:2], scaling.AT_UNIT_SCALE
 
 
-GAUSSIAN = Template(gaussian, "gaussian", scaling=_scaling)
+GAUSSIAN = with_robust(
+    Template(gaussian, "gaussian", scaling=_scaling, options=["noise"]), ROBUST, scaling.robust
+)

@@ -16,10 +16,13 @@ from numpyro_ibp.data.observed import Observed, Units, checked_exposure
 from numpyro_ibp.data.tables import in_rows, labels_of
 from numpyro_ibp.distributions import PoissonFactors
 from numpyro_ibp.distributions.arguments import as_array
+from numpyro_ibp.distributions.robust import VariedCounts
+from numpyro_ibp.families.varied_counts import VARIED
 from numpyro_ibp.likelihoods.poisson import split
 from numpyro_ibp.models import scaling
+from numpyro_ibp.models.noise import is_robust, row_factors
 from numpyro_ibp.models.priors import Prior, entries, feature_scale, sample_matrix
-from numpyro_ibp.models.template import Template
+from numpyro_ibp.models.template import Template, with_robust
 
 
 def _column_totals(X: Matrix, exposure: AnyArray | None) -> AnyArray:
@@ -44,6 +47,7 @@ def poisson(
     exposure: ArrayLike | None = None,
     overdispersed: bool = False,
     column_rates: ArrayLike | None = None,
+    noise: str = "plain",
 ) -> None:
     """Counts with rate exposure · ((Z ⊗ V) A + background), where V, A and background are gamma.
 
@@ -54,9 +58,15 @@ def poisson(
     :param exposure: a known positive factor for each row, such as its length or area.
     :param overdispersed: make the counts negative binomial, with variance rate · (1 + φ).
     :param column_rates: the unit of each column's priors; by default its mean rate in X.
+    :param noise: "robust" gives each row a `depth`, and makes the counts negative binomial with
+        variance rate + `variation` · rate². Its cost follows all the cells, zeros included.
     """
     if not isinstance(overdispersed, bool | np.bool_):
         raise TypeError(f"overdispersed must be True or False, but got {overdispersed!r}.")
+    if (robust := is_robust(noise)) and overdispersed:
+        raise ValueError(
+            'noise="robust" has an overdispersion of its own. Leave overdispersed out.'
+        )
     data = as_data("X", X)
     check_data("X", data)
     check_counts("X", data)
@@ -81,6 +91,11 @@ def poisson(
     background = entries("background", dist.Gamma(1.0, 1 / (share * unit)), columns)
     excess = numpyro.sample("overdispersion", dist.LogNormal(0.0, 3.0)) if overdispersed else None
     factor = 1.0 if known is None else known
+    if robust:
+        depth = row_factors("depth", 0.5, rows, 1)
+        variation = numpyro.sample("variation", dist.LogUniform(1e-5, 10.0))
+        numpyro.sample("X", VariedCounts(Z, A, V, background, factor, depth, variation), obs=data)
+        return
     likelihood = PoissonFactors(Z, A, background, weights=V, exposure=factor, overdispersion=excess)
     numpyro.sample("X", likelihood, obs=data)
 
@@ -90,4 +105,8 @@ def _scaling(observed: Observed, gather: Gather) -> tuple[Matrix, Units, scaling
     return observed.X, Units(), {"column_rates": _rates(*totals)}
 
 
-POISSON = Template(poisson, "poisson", scaling=_scaling, options=["exposure", "overdispersed"])
+POISSON = with_robust(
+    Template(poisson, "poisson", scaling=_scaling, options=["exposure", "overdispersed", "noise"]),
+    VARIED,
+    _scaling,
+)

@@ -25,6 +25,7 @@ Arguments = dict[
 # The matrix that the sampler sees, its units, and the model's arguments for it.
 Scaling = Callable[[Observed, Gather], tuple[Matrix, Units, Arguments]]
 AT_UNIT_SCALE: Arguments = {"location": 0, "scale": 1.0}
+_FARTHEST = 1e9  # deviations. A cell beyond is a gross error all the same, and would overflow
 _Pair = tuple[AnyArray, AnyArray]
 
 
@@ -116,8 +117,14 @@ def given_or(
 
 
 def units(
-    location: ArrayLike | None, scale: ArrayLike | None, X: Matrix, by_column: bool = False
+    location: ArrayLike | None,
+    scale: ArrayLike | None,
+    X: Matrix,
+    by_column: bool = False,
+    robust: bool = False,
 ) -> _Pair:
+    if robust:
+        return given_or(location, scale, lambda: typical(X, by_column))
     return given_or(location, scale, lambda: location_and_scale(moments(sample_of(X)), by_column))
 
 
@@ -142,3 +149,29 @@ SCALINGS: dict[str, Scaling] = {
     "none": lambda observed, _: (observed.X, Units(), {}),
     "standard": standard,
 }
+
+
+def typical(X: Matrix, by_column: bool = False) -> _Pair:
+    """As `location_and_scale`, but unmoved by gross errors or by a few very noisy columns."""
+    xp, X = _xp(X), sample_of(X)
+    # A last row of zeros gives an empty column something to have quantiles of.
+    filled = xp.vstack([X, xp.where(xp.isnan(X).all(0), 0, xp.nan)])
+    low, middle, high = xp.nanquantile(filled, np.array([0.1, 0.5, 0.9]), axis=0)
+    reach = 10 * xp.maximum(high - low, 0 if by_column else xp.median(high - low))
+    columns = moments(xp.where((abs(X - middle) <= reach) | (reach == 0), X, xp.nan))
+    if not by_column:
+        most = 5 * xp.quantile(columns.std, 0.75)
+        columns = columns._replace(
+            std=xp.where(most > 0, xp.minimum(columns.std, most), columns.std)
+        )
+    return location_and_scale(columns, by_column)
+
+
+def robust(
+    observed: Observed, gather: Gather, by_column: bool = False
+) -> tuple[Matrix, Units, Arguments]:
+    """`with_floor`, in `typical` units."""
+    sample = np.concatenate(gather(np.asarray(sample_of(observed.X))))
+    units = Units(*typical(sample, by_column))
+    X = units.remove(observed.X, jnp.result_type(float), _FARTHEST)
+    return X, units, AT_UNIT_SCALE | {"noise_floor": rounding(sample, units.scale)}

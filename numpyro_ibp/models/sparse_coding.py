@@ -6,10 +6,13 @@ from jax.typing import ArrayLike
 
 from numpyro_ibp.core.axes import Matrix
 from numpyro_ibp.distributions import GaussianFactors
+from numpyro_ibp.distributions.robust import RobustFactors
 from numpyro_ibp.families.normal import NOISE_FLOOR
+from numpyro_ibp.families.robust import ROBUST
 from numpyro_ibp.models import scaling
+from numpyro_ibp.models.noise import is_robust, robust_noise
 from numpyro_ibp.models.priors import Prior, entries, feature_scale, sample_matrix
-from numpyro_ibp.models.template import Template
+from numpyro_ibp.models.template import Template, with_robust
 
 
 def sparse_coding(
@@ -26,29 +29,36 @@ def sparse_coding(
 
     The sites are those of `gaussian`, and `V`. So are the arguments, and:
 
-    :param noise: "column" for a noise scale in each column, or "shared" for one.
+    :param noise: "column" or "plain" for a noise scale in each column, "shared" for one, or
+        "robust".
     :param noise_floor: the least noise in each column, as a share of `scale`. By default it is the
         noise of rounding to that column's finest step, and at most 0.1.
     """
-    if noise not in ("column", "shared"):
-        raise ValueError(f'noise must be "column" or "shared", but got {noise!r}.')
-    data = scaling.dense(X)
+    robust, data = is_robust(noise, "column", "shared"), scaling.dense(X)
     rows, columns = data.shape
-    centre, unit = scaling.units(location, scale, data)
+    centre, unit = scaling.units(location, scale, data, robust=robust)
+    floor = scaling.rounding(data, unit) if noise_floor is None else noise_floor
 
     Z = sample_matrix(prior, rows, truncation)
     V = entries("V", dist.Normal(), rows, truncation)
     A = entries("A", dist.Normal(0.0, feature_scale(unit)), truncation, columns)
     offset = entries("offset", dist.Normal(centre, 10 * unit), columns)
+    if robust:
+        sites = robust_noise(unit, floor, (columns,), (rows, 1))
+        numpyro.sample("X", RobustFactors(Z, A, V, offset, *sites), obs=data)
+        return
     if noise == "shared":
         law = dist.Uniform(NOISE_FLOOR * unit, 3 * unit)
         noise_scale = numpyro.sample("noise_scale", law)
     else:
-        floor = scaling.rounding(data, unit) if noise_floor is None else noise_floor
         # One column may have all the variance.
         law = dist.Uniform(floor * unit, (2 + columns**0.5) * unit)
         noise_scale = entries("noise_scale", law, columns)
     numpyro.sample("X", GaussianFactors(Z, A, noise_scale, weights=V, offset=offset), obs=data)
 
 
-SPARSE_CODING = Template(sparse_coding, "weighted", scaling=scaling.with_floor, options=["noise"])
+SPARSE_CODING = with_robust(
+    Template(sparse_coding, "weighted", scaling=scaling.with_floor, options=["noise"]),
+    ROBUST,
+    scaling.robust,
+)

@@ -24,6 +24,8 @@ class Template:
     'sparse_coding'
     """
 
+    robust: "Template | None" = None  # the same under noise="robust", in our own templates
+
     def __init__(
         self,
         model: Model,
@@ -43,3 +45,12 @@ class Template:
         self.family = family if isinstance(family, Family) else FAMILIES[family]
         self.scaling = scaling if callable(scaling) else SCALINGS[scaling]
         self.options = (options,) if isinstance(options, str) else tuple(options)
+
+
+def with_robust(template: Template, family: Family, scaling: Scaling) -> Template:
+    template.robust = Template(template.model, family, scaling=scaling, options=template.options)
+    return template
+
+
+def variant(template: Template, noise: object) -> Template:
+    return template.robust if template.robust and noise == "robust" else template

@@ -19,7 +19,7 @@ from jax.flatten_util import ravel_pytree
 from numpyro_ibp.core import rng, shrinkage
 from numpyro_ibp.core.axes import BySlot, Seed
 from numpyro_ibp.core.checks import is_traced
-from numpyro_ibp.core.parts import SLOT_AXES, Parts, Priors, T, in_slots
+from numpyro_ibp.core.parts import BY_ROW, SLOT_AXES, Parts, Priors, T, in_slots
 from numpyro_ibp.core.shard import Shard
 from numpyro_ibp.data.observed import Observed
 from numpyro_ibp.distributions.counted import Counted
@@ -33,6 +33,7 @@ from numpyro_ibp.tracing.sites import latent_values
 from numpyro_ibp.tracing.terms import site_terms
 
 _SETTLING_SWEEPS = 40  # each can move a scale by a factor of a few, and data has any units
+_ANY_PRIOR = ("dispersion", "tails", "outlier_rate")  # the parts whose prior need not be conjugate
 
 
 class _Sums(NamedTuple):
@@ -40,7 +41,7 @@ class _Sums(NamedTuple):
 
     counts: BySlot
     likelihood: object
-    laws: dict[str, tuple[Array, ...]]  # for A and V
+    laws: dict[str, tuple[Array, ...]]  # for A, V and the row factors
 
 
 Swept = tuple[Parts[Array], _Sums]
@@ -63,7 +64,12 @@ def _active(parts: Parts[Array], counts: BySlot) -> dict[str, Array]:
 def _sums(parts: Parts[Array], counts: BySlot, summary: object, given: Conditions) -> _Sums:
     active = _active(parts, counts).items()
     laws = {k: getattr(given.priors, k).sums(getattr(parts, k), on) for k, on in active}
-    return _Sums(counts, summary, laws | ({"V": given.shard.sum(laws["V"])} if "V" in laws else {}))
+    if (factors := parts.row_factor) is not None and given.priors.row_factor:
+        real = given.shard.real(jnp.ones(factors.shape, bool), False)
+        laws["row_factor"] = given.priors.row_factor.sums(factors, real)
+    return _Sums(
+        counts, summary, {k: given.shard.sum(x) if k in BY_ROW else x for k, x in laws.items()}
+    )
 
 
 @dataclass(frozen=True)
@@ -101,7 +107,7 @@ class TunedPlan:
         return Observed(X, **Observed(X, exposure, offset).companions())
 
     def outline(self, trace: Trace) -> Outline:
-        Z, _, V, Y, offset, row_offset, _ = self.roles
+        Z, _, V, Y, offset, row_offset, *_ = self.roles
         mean = (
             float(np.mean(np.asarray(getattr(sites.unwrap(trace[V]["fn"]), "loc", 1))))
             if V
@@ -123,10 +129,8 @@ class TunedPlan:
         }
 
     def priors(self, trace: Trace) -> Priors:
-        special = {
-            "Y": lambda site: site["fn"].logits,
-            "dispersion": lambda s: sites.unwrap(s["fn"]),
-        }
+        special = {"Y": lambda site: site["fn"].logits}
+        special |= dict.fromkeys(_ANY_PRIOR, lambda site: sites.unwrap(site["fn"]))
         return Priors(**{k: special.get(k, law_of)(trace[x]) for k, x in self.roles.items()[1:]})
 
     # Starting
@@ -150,7 +154,8 @@ class TunedPlan:
         def find(generator: np.random.Generator, observed: Observed) -> Parts[np.ndarray]:
             return in_slots(self.family.search(generator, observed, outline).parts(), outline.slots)
 
-        like = self.roles._replace(dispersion=None).map(lambda _, name: values[name])
+        roles = self.roles if self.roles.row_factor else self.roles._replace(dispersion=None)
+        like = roles.map(lambda _, name: values[name])
         found = self.named(on_host(search_key, find, self.observed(trace), like))
         return self._settle(self.state(key, program, values | found | given), program, given)
 
@@ -176,7 +181,7 @@ class TunedPlan:
 
         def sweep(i: Array, carry: tuple[Values, Array | None]) -> tuple[Values, Array | None]:
             values, trace = dict(carry[0]), program.trace(carry[0])
-            if noise and noise not in given:
+            if noise and noise not in given and not self.roles.row_factor:
                 gain = partial(self.family.change, summary, old := values[noise])
                 law = self.priors(trace).dispersion
                 values[noise] = shrinkage.positive(rng.fold(next(seeds), i), law, gain, old)
@@ -227,8 +232,8 @@ class TunedPlan:
         trace, prior = self._slice(next(seeds), program, values, prior, sums, self.sliced)
         values, laws = latent_values(trace), sums.laws
         if whole:
-            filled, laws = self.fill(next(seeds), trace, prior.counts)
-            values |= filled
+            filled, of_all = self.fill(next(seeds), trace, prior.counts)
+            values, laws = values | filled, laws | of_all
 
         priors = self.priors(trace)
         likelihood = self.family.log_likelihood(sums.likelihood, self.dispersion(trace))
@@ -253,7 +258,7 @@ class TunedPlan:
         return values, sums
 
     def _other_terms(self, trace: Trace) -> list[Array]:
-        summed = (self.X, self.roles.Z, self.roles.A, self.roles.V)
+        summed = (self.X, self.roles.Z, self.roles.A, self.roles.V, self.roles.row_factor)
         return [site_terms(s) for k, s in sites.sample_sites(trace).items() if k not in summed]
 
     def _slice(

@@ -41,6 +41,18 @@ class Alignment(NamedTuple):
     # the other side there, and 0 if the draw lacks it.
     members: np.ndarray
     agreeing: list[int]  # the chain of highest density, and those that have its features
+    support: np.ndarray | None = None  # of each feature, once it has been tested
+    rest: np.ndarray | None = None  # the members of features that `Fit.stable` has set aside
+
+    def whole(self) -> "Alignment":
+        """With the features that were set aside, after the others."""
+        parts = [self.members, *([] if self.rest is None else [self.rest])]
+        return Alignment(np.vstack(parts), self.agreeing)
+
+    def only(self, keep: np.ndarray) -> "Alignment":
+        rest = np.vstack([self.members[~keep], self.whole().members[len(keep) :]])
+        support = None if self.support is None else self.support[keep]
+        return Alignment(self.members[keep], self.agreeing, support, rest)
 
 
 class _Tracks(NamedTuple):
@@ -58,7 +70,7 @@ class _Tracks(NamedTuple):
         return _Tracks(*(x[index] for x in self))
 
 
-def _cosines(U: np.ndarray, V: np.ndarray) -> np.ndarray:
+def cosines(U: np.ndarray, V: np.ndarray) -> np.ndarray:
     return U @ V.T / (np.outer(np.linalg.norm(U, axis=1), np.linalg.norm(V, axis=1)) + 1e-30)
 
 
@@ -66,8 +78,8 @@ def _match(a: _Tracks, b: _Tracks, least: float) -> tuple[np.ndarray, np.ndarray
     """Pairs of features at least this alike, and the sign that turns each of b's to a's side."""
     from scipy.optimize import linear_sum_assignment  # it would double this package's import time
 
-    rows = _cosines(a.rows, b.rows)
-    similarity = rows * _cosines(a.values, b.values)
+    rows = cosines(a.rows, b.rows)
+    similarity = rows * cosines(a.values, b.values)
     i, j = linear_sum_assignment(np.where(similarity > least, similarity, 0), maximize=True)
     alike = similarity[i, j] > least
     return i[alike], j[alike], np.where(rows[i, j][alike, None] < 0, -1, 1).astype(np.int8)

@@ -18,6 +18,8 @@ from numpyro_ibp.tracing.program import Trace, Values
 
 MAX_DRAWS = 100  # kept for each chain: a mean of so many is within a tenth of a deviation
 WARN_ABOVE = 0.05  # of `pressure`; below it, the tilt of α is small beside its posterior width
+_LEVELS = "log_density", "log_likelihood"
+_BEHIND = 0.1  # nats a cell, as if a chain's noise were a tenth larger
 
 
 class Draw(NamedTuple):
@@ -72,6 +74,20 @@ def pressure(chains: list[Chain], truncation: int) -> float:
     return float(max(full, np.mean([chain.traces["tail_mass"] for chain in chains])))
 
 
+def lagging(chains: list[Chain], cells: int) -> list[int]:
+    """The chains that are stuck far behind the best, in their fit and in their density alike.
+
+    Other modes of real data differ by far less, and predictions gain from them.
+    """
+    late = {
+        k: np.array([c.traces[k][len(c.traces[k]) // 2 :] for c in chains], float) for k in _LEVELS
+    }
+    best = late["log_density"].mean(1).argmax()
+    bars = (x[best].mean() - max(_BEHIND * cells, 6 * x[best].std(), 30) for x in late.values())
+    behind = [x.mean(1) < bar for x, bar in zip(late.values(), bars, strict=True)]
+    return np.flatnonzero(np.all(behind, axis=0)).tolist()
+
+
 def describe_prior(fn: Distribution, Z: Array) -> Values:
     """The slots' counts, and the law of further rows, under a matrix prior or plain `Bernoulli`."""
     counts, rows, process = Z.sum(0).astype(int), getattr(fn, "num_rows", len(Z)), None
@@ -89,7 +105,7 @@ def describe(plan: TunedPlan, trace: Trace) -> Description[Array]:
     roles, fn = plan.roles, trace[plan.X]["fn"]
     A = trace[roles.A]["value"] * (trace[roles.Y]["value"].T if roles.Y else 1)
     found = describe_prior(trace[roles.Z]["fn"], trace[roles.Z]["value"]) | {"A": A}
-    for part in ("A", "V", "row_offset"):
+    for part in ("A", "V", "row_offset", "row_factor"):
         if name := getattr(roles, part):
             found[f"{part}_prior"] = jnp.stack(jnp.broadcast_arrays(*law_of(trace[name])))
     # A known offset that differs between the rows of X stays with the data.
@@ -103,6 +119,10 @@ def describe(plan: TunedPlan, trace: Trace) -> Description[Array]:
     found["offset"] = jnp.zeros(A.shape[1], A.dtype) + (offset[0] if by_column else 0)
     if (dispersion := plan.dispersion(trace)) is not None:
         found["dispersion"] = jnp.asarray(dispersion, float)
+    if roles.row_factor:
+        found["row_factor"] = fn.row_factor
+    if roles.tails:
+        found |= {"df": 1 / fn.tails, "outlier_rate": fn.outlier_rate}
     return Description(**found)
 
 

@@ -1,13 +1,12 @@
 """A fit as ArviZ's data."""
 
-import importlib
 import math
-from types import ModuleType
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from numpyro_ibp.core.checks import optional
 from numpyro_ibp.core.memory import check_memory
 from numpyro_ibp.data.tables import Names
 from numpyro_ibp.results.posterior import Posterior
@@ -22,15 +21,6 @@ _STATISTICS = {
     "tail_mass": "tail_mass",
     "accept_prob": "acceptance_rate",
 }
-
-
-def optional(module: str, extra: str) -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as cause:
-        raise ModuleNotFoundError(
-            f'This needs {module}. In a clone of numpyro_ibp, run: pip install ".[{extra}]"'
-        ) from cause
 
 
 def _names(index: Names, size: int) -> np.ndarray:
@@ -96,7 +86,8 @@ def to_arviz(posterior: Posterior, pointwise: str | None) -> "DataTree":
             np.asarray(draw.parameters.dispersion).squeeze() * posterior.units.scale
             for draw in draws
         ]
-        sites["noise_scale"] = by_draw(noise, *["column"] * np.ndim(noise[0]))
+        name = "noise_scale" if draws[0].parameters.outlier_rate is None else "column_noise"
+        sites[name] = by_draw(noise, *["column"] * np.ndim(noise[0]))
     statistics = {new: traces[old] for old, new in _STATISTICS.items() if old in traces}
     groups = {"posterior": dataset(sites), "sample_stats": dataset(statistics)}
     if pointwise:

@@ -15,9 +15,11 @@ from numpyro_ibp.families import GAUSSIAN, POISSON, RATINGS
 from numpyro_ibp.families.law import Description, Law, Parameters
 from numpyro_ibp.families.normal import NormalNoise
 from numpyro_ibp.families.probit import PROBIT
+from numpyro_ibp.families.robust import ROBUST
 from numpyro_ibp.families.stock import LOGISTIC, STUDENT_T, UNKNOWN
+from numpyro_ibp.families.varied_counts import VARIED
 from numpyro_ibp.models import TEMPLATES, name_of
-from numpyro_ibp.models.template import Template
+from numpyro_ibp.models.template import Template, variant
 from numpyro_ibp.results import archive
 from numpyro_ibp.results.alignment import Alignment, Form
 from numpyro_ibp.results.archive import Record
@@ -43,13 +45,16 @@ class _Absent(Law):
 
 _LAWS = Record(normal=GAUSSIAN, poisson=POISSON, probit=PROBIT, logistic=LOGISTIC)
 _LAWS |= {"student_t": STUDENT_T, "unknown": _Unrecorded(), "external": UNKNOWN, "own": _Absent()}
+_LAWS |= {"robust": ROBUST, "varied_counts": VARIED}
 # A file's key, and the field that it holds.
 _DRAW = {"A": "A", "offset": "offset", "counts": "counts", "next_row": "next_row"}
 _DRAW |= {"new_rate": "new_rate", "process": "process", "A_prior": "A_prior"}
 _OPTIONAL = {"V_prior": "V_prior", "row_offset": "row_offset", "spread": "dispersion", "df": "df"}
-_OPTIONAL |= {"row_offset_prior": "row_offset_prior"}
+_OPTIONAL |= {"row_offset_prior": "row_offset_prior", "outlier_rate": "outlier_rate"}
+_OPTIONAL |= {"row_factor": "row_factor", "row_factor_prior": "row_factor_prior"}
 _PARTS = {"A": "A", "V": "V", "Y": "Y", "offset": "offset", "row_offset": "row_offset"}
 _PARTS |= {"spread": "dispersion"}
+_NOISE = {"row_factor": "row_factor", "tails": "tails", "outlier_rate": "outlier_rate"}
 _SITE = "site "  # before the name of a site that would pass for a part
 
 
@@ -76,7 +81,10 @@ def _write_state(state: State) -> dict[str, object]:
     values = {key: x for key, x in parts.items() if x is not None}
     values |= {_SITE + k if _is_taken(k) else k: x for k, x in state.sites.items()}
     rest = {"key": state.key, "slots": state.slots, "sticks": state.sticks}
-    return rest | {"bits": state.parts.Z, "values": values}
+    noise = {
+        key: x for key, field in _NOISE.items() if (x := getattr(state.parts, field)) is not None
+    }
+    return rest | {"bits": state.parts.Z, "values": values} | ({"noise": noise} if noise else {})
 
 
 def _is_taken(name: str) -> bool:
@@ -88,12 +96,14 @@ def _read_state(state: Record, model: str) -> State:
     lacking = ("spread", "row_offset") if model in ("gaussian", "binary") else ()
     values, keys = state["values"], _PARTS.keys() - lacking
     parts = Parts(state["bits"], **{_PARTS[key]: values.get(key) for key in keys})
+    parts = parts._replace(**{_NOISE[key]: x for key, x in state.get("noise", {}).items()})
     sites = {name.removeprefix(_SITE): x for name, x in values.items() if name not in keys}
     return State(state["key"], parts, sites, state["sticks"])
 
 
 def _version(model: str | None, states: list[State], more: bool = False) -> int:
     taken = any(_is_taken(name) for state in states for name in state.sites)
+    more |= any(state.parts.row_factor is not None for state in states)
     return 2 if more or taken or model not in (None, *TEMPLATES) else 1
 
 
@@ -133,8 +143,12 @@ def write_fit(path: str | os.PathLike, posterior: Posterior, origin: Origin | No
             "states": list(map(_write_state, origin.states)),
         },
     }
-    added = {k: x for k, x in (("offset", offset), ("means", posterior.means)) if x is not None}
-    more = bool(added) or new_labels or observation in ("external", "own")
+    added = {"offset": offset, "means": posterior.means}
+    added |= {"support": posterior.alignment.support, "set_aside": posterior.alignment.rest}
+    added = {key: x for key, x in added.items() if x is not None}
+    more = (
+        bool(added) or new_labels or observation in ("external", "own", "robust", "varied_counts")
+    )
     version = _version(origin.name, origin.states, more) if origin else _version(None, [], more)
     archive.write(path, "fit", content | added, version)
 
@@ -158,7 +172,9 @@ def _known_offset(chains: list[Chain], transposed: bool) -> tuple[list[Chain], n
 def _read_origin(origin: Record, template: Template | None) -> Origin:
     name, states = origin["model"], [_read_state(x, origin["model"]) for x in origin["states"]]
     rest = (origin[key] for key in ("method", "prior", "arguments", "fixed_truncation", "thin"))
-    return Origin._make([name, template or TEMPLATES.get(name), *rest, states])
+    template = template or TEMPLATES.get(name)
+    template = template and variant(template, origin["arguments"].get("noise"))
+    return Origin._make([name, template, *rest, states])
 
 
 def read_fit(path: str | os.PathLike, template: Template | None) -> tuple[Posterior, Origin | None]:
@@ -171,7 +187,7 @@ def read_fit(path: str | os.PathLike, template: Template | None) -> tuple[Poster
             )
         flags, units, alignment = content["form"], content["units"], content["alignment"]
         law = RATINGS if flags["ratings"] else _LAWS[flags["observation"]]
-        law = template.family if template else law
+        law = origin.template.family if template and origin and origin.template else law
         form = Form(law, flags["complement"], flags["transposed"], flags["ratings"])
         chains, offset = _known_offset(_read_chains(content["chains"]), form.transposed)
         return Posterior(
@@ -180,7 +196,12 @@ def read_fit(path: str | os.PathLike, template: Template | None) -> tuple[Poster
             Units(units["location"], units["scale"]),
             read_labels(content),
             chains,
-            Alignment(alignment["members"], alignment["agreeing"]),
+            Alignment(
+                alignment["members"],
+                alignment["agreeing"],
+                content.get("support"),
+                content.get("set_aside"),
+            ),
             content["truncation"],
             content["num_rows"],
             content.get("means"),

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from numpyro_ibp.core.checks import optional
 from numpyro_ibp.data.tables import Labels
 from numpyro_ibp.results.archive import Record
-from numpyro_ibp.results.export import optional
 
 if TYPE_CHECKING:
     from pandas import Index

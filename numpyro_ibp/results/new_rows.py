@@ -29,14 +29,15 @@ class Explored(NamedTuple):
 def _explore(rows: Rows, probs: np.ndarray, sweeps: int, seed: int) -> Explored:
     rng, logits = np.random.default_rng(seed), special.logit(probs)
     for heat in rows.heats():
+        rows.begin(0.5, heat)
         for k, logit in enumerate(logits):
             slab = rows.slab(k, heat)
             rows.set(k, special.expit(slab.gain + logit) * slab.mean)
 
     assignments, weights = np.zeros((2, *rows.held.shape))
-    estimates = []
+    estimates, (factors,) = [], rng.spawn(1)
     for sweep in range(-rows.burn, sweeps):
-        log_weight = 0.0
+        log_weight = 0.0 + rows.begin(factors.uniform(1e-12, 1), 1.0)
         for k, (coin, u) in enumerate(rng.uniform(1e-12, 1, (len(logits), 2))):
             slab = rows.slab(k, 1.0)
             odds = slab.gain + logits[k]
@@ -75,12 +76,7 @@ def by_rows_of_X(posterior: Posterior, given: Parameters, held: np.ndarray) -> P
 def _run(
     posterior: Posterior, given: Parameters, new: Observed, sweeps: int, seed: int
 ) -> Explored:
-    # A transposed form has every factor in every row, so one sweep is exact.
-    law, slots, sweeps = (
-        posterior.form.law,
-        len(given.A),
-        1 if posterior.form.transposed else sweeps,
-    )
+    law, slots = posterior.form.law, len(given.A)
     count, width = new.X.shape
     width = 8 * (new.X.nnz // max(count, 1) if sparse.issparse(new.X) else width)
     width += slots if law.counts else slots**2  # a Gram matrix for each row
@@ -88,7 +84,9 @@ def _run(
     with one_blas_thread():
         for part in chunks(count, width, 2**22):
             rows = law.new_rows(new.take(part), given)
-            parts.append(_explore(rows, given.next_row.astype(float), sweeps, seed))
+            # A transposed form has every factor in every row, so one sweep can be exact.
+            length = 1 if posterior.form.transposed and rows.closed else sweeps
+            parts.append(_explore(rows, given.next_row.astype(float), length, seed))
     return Explored(*map(np.concatenate, zip(*parts, strict=True)))
 
 
@@ -104,7 +102,7 @@ def transform(
 def score(posterior: Posterior, new: Observed) -> np.ndarray:
     """Averaged over draws from all chains, in X's units."""
     X, transposed, densities = new.X, posterior.form.transposed, []
-    for seed, draw in enumerate(spaced(posterior.draws, _SCORED_DRAWS)):
+    for seed, draw in enumerate(spaced(posterior.predictive, _SCORED_DRAWS)):
         given = by_rows_of_X(posterior, draw.parameters, draw.held() if transposed else draw.A)
         densities.append(_run(posterior, given, new, _SCORED_SWEEPS, seed).log_density)
     seen = (

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from numpyro_ibp.core.axes import Shape
-from numpyro_ibp.core.checks import check_count
+from numpyro_ibp.core.checks import check_count, optional
 from numpyro_ibp.data.tables import Names
-from numpyro_ibp.results.export import optional
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -100,6 +99,17 @@ def features(
             ax.imshow(image, cmap="RdBu_r", vmin=-largest, vmax=largest)
         ax.set(xticks=[], yticks=[])
     return axes
+
+
+def support(ax: Axes | None, explained: np.ndarray, support: np.ndarray, least: float) -> Axes:
+    ax, stable = ax or _subplots(figsize=(5, 3.5)).item(), support > least
+    ax.axhline(least, color="grey", linewidth=0.8, linestyle="--")
+    shown = np.maximum(explained, 1e-5)
+    ax.scatter(shown, support, color=np.where(stable, _RED, "grey"))
+    for k in np.flatnonzero(stable)[:_MAX_TICKS]:
+        ax.annotate(str(k), (shown[k], support[k]), (3, 3), textcoords="offset points", size=8)
+    ax.set(xlabel="variance explained", ylabel="support", xscale="log", ylim=(-0.05, 1.1))
+    return ax
 
 
 def num_features(axes: np.ndarray | None, counts: np.ndarray) -> np.ndarray:

@@ -1,21 +1,22 @@
 """What a `Fit` is made from: the draws with their data, and the aligned features in each draw."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
 from scipy import sparse
 
-from numpyro_ibp.core.axes import T
+from numpyro_ibp.core.axes import Matrix, T
 from numpyro_ibp.core.memory import chunks
 from numpyro_ibp.data.observed import Observed, Units
 from numpyro_ibp.data.tables import Labels
 from numpyro_ibp.families.law import Parameters
 from numpyro_ibp.results.alignment import Alignment, Form, shares
-from numpyro_ibp.results.draws import Chain, Draw
+from numpyro_ibp.results.draws import Chain, Draw, lagging
 
 
-def spaced(items: list[T], count: int) -> list[T]:
+def spaced(items: Sequence[T], count: int) -> list[T]:
     """At most `count` of the items, evenly spaced."""
     return [items[i] for i in np.unique(np.linspace(0, len(items) - 1, count).round().astype(int))]
 
@@ -41,9 +42,49 @@ class Posterior(NamedTuple):
     def draws(self) -> list[Draw]:
         return [draw for chain in self.chains for draw in chain.draws]
 
+    @property
+    def left_out(self) -> list[int]:
+        X, others = self.observed.X, set(range(len(self.chains))) - set(self.alignment.agreeing)
+        cells = X.nnz if sparse.issparse(X) and np.isnan(self.form.law.absent) else None
+        return sorted(others & set(lagging(self.chains, cells or self.num_rows * self.shape[1])))
+
+    @property
+    def predictive(self) -> list[Draw]:
+        """The draws that predictions use."""
+        out = self.left_out
+        return [draw for c, chain in enumerate(self.chains) if c not in out for draw in chain.draws]
+
+    def on_rows(self, rows: np.ndarray, draw: Draw) -> tuple[np.ndarray, Parameters]:
+        """`at`, for some rows of X, and laid out as X is."""
+        given, transposed = draw.parameters, self.form.transposed
+        if transposed:
+            predictor = draw.predictor()[:, rows].T
+            noise = given.dispersion
+            given = given._replace(dispersion=noise if noise is None else noise.T)
+        else:
+            more = 0 if given.row_offset is None else given.row_offset[rows, None]
+            predictor = draw.held()[rows] @ draw.A + given.offset + more
+        predictor = self.observed.take(rows).predictor(predictor)
+        if given.row_factor is None:
+            return predictor, given
+        return self.form.law.in_rows(predictor, given, given.row_factor.reshape(-1, 1)[rows])
+
+    def sample(self, cells: int) -> tuple[np.ndarray, np.ndarray]:
+        """Evenly spaced rows of X, with about so many cells in all, and NaN where missing."""
+        X = self.observed.X
+        rows = np.array(spaced(range(X.shape[0]), max(cells // X.shape[1], 200)))
+        return rows, self._filled(X[rows])
+
+    def _filled(self, part: Matrix) -> np.ndarray:
+        if not sparse.issparse(part):
+            return np.array(part, float)
+        cells, stored = np.full(part.shape, self.form.law.absent), part.tocoo()
+        cells[stored.coords] = stored.data
+        return cells
+
     def agreeing(self) -> tuple[np.ndarray, list[Draw]]:
         """The members and draws of the chains that the summaries come from."""
-        length, (members, chains) = len(self.chains[0].draws), self.alignment
+        length, (members, chains, *_) = len(self.chains[0].draws), self.alignment
         index = np.concatenate([c * length + np.arange(length) for c in chains])
         return members[:, index], [draw for c in chains for draw in self.chains[c].draws]
 
@@ -59,12 +100,8 @@ class Posterior(NamedTuple):
 
     def cells(self, rows: slice) -> np.ndarray:
         """Some rows of the data, with NaN where they are missing."""
-        if not sparse.issparse(self.observed.X):
-            return self.like_X(self.observed.X)[rows].astype(float)
-        part = self.observed.X[rows].tocoo()
-        cells = np.full(part.shape, self.form.law.absent)
-        cells[part.coords] = part.data
-        return cells
+        X = self.observed.X
+        return self._filled((X.T if self.form.transposed else X)[rows])
 
     def at(self, draw: Draw, rows: slice) -> tuple[np.ndarray, Parameters]:
         """The predictor of some rows, and the draw's parameters for them."""
@@ -74,7 +111,10 @@ class Posterior(NamedTuple):
         known = known._replace(
             offset=None if known.offset is None else self.like_X(np.asarray(known.offset))
         )
-        return known.predictor(draw.predictor(rows), rows), given
+        predictor = known.predictor(draw.predictor(rows), rows)
+        if (factor := given.row_factor) is None:
+            return predictor, given
+        return self.form.law.in_rows(predictor, given, factor[rows] if factor.ndim == 2 else factor)
 
     def _signed(self, member: np.ndarray, slots: np.ndarray) -> np.ndarray:
         """The aligned features' entries of an array whose last axis is a draw's slots."""

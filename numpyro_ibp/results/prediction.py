@@ -12,6 +12,7 @@ from numpyro_ibp.results.new_rows import by_rows_of_X
 from numpyro_ibp.results.posterior import Posterior, spaced
 
 _REPLICATES = 1000  # of each cell, for its interval: a 5% tail is then right to within 0.7%
+_OUTLIER_DRAWS = 40  # each gives a probability, so few are needed
 _FIX = "Use predict(rows, columns) for the cells that you need."
 
 
@@ -25,7 +26,7 @@ def means(posterior: Posterior) -> np.ndarray:
     check_memory("The mean of every cell", 8 * math.prod(posterior.shape), _FIX)
     if posterior.means is not None:
         return posterior.means.copy()
-    total, draws = np.zeros(posterior.shape), posterior.draws
+    total, draws = np.zeros(posterior.shape), posterior.predictive
     for rows in chunks(*posterior.shape):
         for draw in draws:
             total[rows] += posterior.form.law.mean(*posterior.at(draw, rows))
@@ -33,33 +34,74 @@ def means(posterior: Posterior) -> np.ndarray:
     return posterior.in_units(total)
 
 
+def _at_cells(
+    posterior: Posterior, draw: Draw, rows: np.ndarray, columns: np.ndarray
+) -> tuple[np.ndarray, Parameters]:
+    """The predictor of these cells of X, and the draw's parameters for them."""
+    (X, exposure, offset), given = posterior.observed, draw.parameters
+    i, j = (columns, rows) if posterior.form.transposed else (rows, columns)
+    held, features, predictor = draw.held(), draw.A.T.copy(), given.offset[j].astype(float)
+    if offset is not None:
+        predictor += np.broadcast_to(offset, X.shape)[rows, columns]
+    if given.row_offset is not None:
+        predictor += given.row_offset[i]
+    if given.dispersion is not None and given.dispersion.ndim:
+        given = given._replace(dispersion=given.dispersion.ravel()[columns])
+    for part in chunks(len(i), len(draw.A), 2**17):
+        predictor[part] += np.einsum("ik,ik->i", held[i[part]], features[j[part]])
+    predictor *= 1 if exposure is None else exposure[i]
+    if given.row_factor is None:
+        return predictor, given
+    return posterior.form.law.in_rows(predictor, given, given.row_factor.ravel()[rows])
+
+
+def _units_at(posterior: Posterior, columns: np.ndarray) -> list[np.ndarray]:
+    return [np.broadcast_to(x, posterior.observed.X.shape[1:])[columns] for x in posterior.units]
+
+
 def means_at(posterior: Posterior, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
     """At these cells of X."""
     if posterior.means is not None:
         return posterior.means[rows, columns]
-    (X, exposure, offset), law = posterior.observed, posterior.form.law
-    known = 0 if offset is None else np.broadcast_to(offset, X.shape)[rows, columns]
-    i, j = (columns, rows) if posterior.form.transposed else (rows, columns)
-    total, draws = np.zeros(len(i)), posterior.draws
-    for draw in draws:
-        held, features, given = draw.held(), draw.A.T.copy(), draw.parameters
-        predictor = given.offset[j].astype(float) + known
-        if given.row_offset is not None:
-            predictor += given.row_offset[i]
-        if given.dispersion is not None and given.dispersion.ndim == 1:
-            given = given._replace(dispersion=given.dispersion[j])
-        for part in chunks(len(i), len(draw.A), 2**17):
-            predictor[part] += np.einsum("ik,ik->i", held[i[part]], features[j[part]])
-        total += law.mean(predictor * (1 if exposure is None else exposure[i]), given)
-    location, scale = (np.broadcast_to(x, X.shape[1:])[columns] for x in posterior.units)
+    (location, scale), law, draws = (
+        _units_at(posterior, columns),
+        posterior.form.law,
+        posterior.predictive,
+    )
+    total = sum(law.mean(*_at_cells(posterior, draw, rows, columns)) for draw in draws)
     return location + scale * total / len(draws)
+
+
+def log_densities_at(
+    posterior: Posterior, rows: np.ndarray, columns: np.ndarray, values: np.ndarray
+) -> np.ndarray:
+    """The log predictive density of values at these cells of X, which run along the last axis."""
+    (location, scale), law, draws = (
+        _units_at(posterior, columns),
+        posterior.form.law,
+        posterior.predictive,
+    )
+    x, total = (values - location) / scale, np.full(values.shape, -np.inf)
+    for draw in draws:
+        total = np.logaddexp(total, law.log_prob(x, *_at_cells(posterior, draw, rows, columns)))
+    return total - np.log(len(draws) * scale)
+
+
+def outliers(posterior: Posterior) -> np.ndarray:
+    check_memory("The outliers", 8 * math.prod(posterior.shape), "Fit fewer rows at a time.")
+    total, draws = np.zeros(posterior.shape), spaced(posterior.predictive, _OUTLIER_DRAWS)
+    for rows in chunks(*posterior.shape):
+        x = posterior.cells(rows)
+        for draw in draws:
+            total[rows] += posterior.form.law.gross(x, *posterior.at(draw, rows))
+    return posterior.like_X(np.nan_to_num(total / len(draws)))
 
 
 def intervals(posterior: Posterior, probability: float) -> np.ndarray:
     """(2, *X's shape): quantiles of replicates, which are the same at every call."""
     levels, (count, width) = tails(probability), posterior.shape
     check_memory("The intervals of every cell", 16 * count * width, "Use sample_predictive.")
-    rng, bounds, draws = np.random.default_rng(0), np.empty((2, count, width)), posterior.draws
+    rng, bounds, draws = np.random.default_rng(0), np.empty((2, count, width)), posterior.predictive
     repeats = math.ceil(_REPLICATES * max(0.1 / (1 - probability), 1) ** 0.5 / len(draws))
     for rows in chunks(count, width * repeats * len(draws), 2**24):
         replicates = []
@@ -114,7 +156,7 @@ def samples(
     """Replicates of X, or of new rows with these companions."""
     shape = (count, *(new or posterior.observed).X.shape)
     check_memory("These draws", 8 * math.prod(shape), "Lower num_draws or num_rows.")
-    result, draws, (location, scale) = np.empty(shape), posterior.draws, posterior.units
+    result, draws, (location, scale) = np.empty(shape), posterior.predictive, posterior.units
     for i, index in enumerate(np.resize(rng.permutation(len(draws)), count)):
         if new is None:
             cells = posterior.form.law.sample(rng, *posterior.at(draws[index], slice(None)))
@@ -154,7 +196,7 @@ def covariance(posterior: Posterior, probability: float | None = None) -> np.nda
         posterior.observed.X.shape[1],
     )
     check_memory("The covariance", 24 * size**2, "Work with features, which are its factors.")
-    parts = [_covariance_parts(posterior, draw) for draw in posterior.draws]
+    parts = [_covariance_parts(posterior, draw) for draw in posterior.predictive]
     result = np.empty((2 if levels else 1, size, size))
     for rows in chunks(size, size * len(parts), 2**24):
         blocks = np.stack([factor[:, rows].T @ factor for factor, _ in parts])

@@ -9,6 +9,7 @@ from numpyro_ibp.core import rng
 from numpyro_ibp.core.axes import ByRow, BySlot, Features, Seed
 from numpyro_ibp.core.shard import Shard
 from numpyro_ibp.likelihoods import gaussian
+from numpyro_ibp.likelihoods.cells import dot
 from numpyro_ibp.likelihoods.gaussian import Data, Factors, Scales
 from numpyro_ibp.process.odds import SlotOdds
 from numpyro_ibp.samplers import assignments, singletons
@@ -45,7 +46,7 @@ def births_and_deaths(
     shard: Shard,
 ) -> tuple[Factors, BySlot, Array]:
     """The last part of `step`. `errors` are the rows' squared residuals."""
-    (Z, A, offset), seeds = factors, rng.stream(seed)
+    (Z, A, _), seeds = factors, rng.stream(seed)
     length, (counts, old) = len(Z), singletons.census(Z, shard)
     shared = factors._replace(A=jnp.where(counts[:, None] > 1, A, 0))
 
@@ -60,10 +61,43 @@ def births_and_deaths(
     statistics = errors, data.row_cells
     new = singletons.step(next(seeds), old, counts, odds, statistics, log_ratio, shard)
 
+    factors, counts, R = _moved(
+        next(seeds), factors, counts, (old, new), residuals(new), scales, shard
+    )
+    return factors, counts, shard.sum(put(errors, new, R).sum())
+
+
+def weighted_births_and_deaths(
+    seed: Seed, data: Data, factors: Factors, scales: Scales, odds: SlotOdds, shard: Shard
+) -> tuple[Factors, BySlot]:
+    """The same where `data.observed` holds each cell's precision, and the noise scale is 1."""
+    (Z, A, offset), seeds = factors, rng.stream(seed)
+    counts, old = singletons.census(Z, shard)
+    cells = (
+        data.X - dot(Z, jnp.where(counts[:, None] > 1, A, 0)) - offset,
+        jnp.asarray(data.observed),
+    )
+    log_ratio = partial(gaussian.weighted_singleton_log_ratio, scales=scales)
+    new = singletons.step(next(seeds), old, counts, odds, cells, log_ratio, shard)
+    rows = singletons.fetch(lambda at: (cells[0][at], cells[1][at]), new, len(Z), shard)
+    return _moved(next(seeds), factors, counts, (old, new), rows, scales, shard)[:2]
+
+
+def _moved(
+    seed: Seed,
+    factors: Factors,
+    counts: BySlot,
+    holders: tuple[BySlot, BySlot],
+    rows: tuple[Features, Features],
+    scales: Scales,
+    shard: Shard,
+) -> tuple[Factors, BySlot, Features]:
+    """Give the one-row slots their new holders, and features drawn for those rows."""
+    (Z, A, offset), (old, new) = factors, holders
     held, slots = new != singletons.NO_ROW, jnp.arange(len(A))
     together = (held & (new == new[:, None])).astype(A.dtype)
-    features, R = gaussian.draw_singletons(next(seeds), *residuals(new), together, scales)
-    for rows, value in ((old, 0), (new, 1)):
-        Z = Z.at[singletons.places(rows, length, shard), slots].set(value, mode="drop")
+    features, R = gaussian.draw_singletons(seed, *rows, together, scales)
+    for each, value in ((old, 0), (new, 1)):
+        Z = Z.at[singletons.places(each, len(Z), shard), slots].set(value, mode="drop")
     A, counts = jnp.where(held[:, None], features, A), jnp.where(counts > 1, counts, held)
-    return Factors(Z, A, offset), counts.astype(A.dtype), shard.sum(put(errors, new, R).sum())
+    return Factors(Z, A, offset), counts.astype(A.dtype), R

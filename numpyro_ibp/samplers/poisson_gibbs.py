@@ -16,7 +16,7 @@ from numpyro_ibp.core.axes import BySlot, Pair, Seed
 from numpyro_ibp.core.parts import Parts
 from numpyro_ibp.core.shard import Shard
 from numpyro_ibp.likelihoods import poisson
-from numpyro_ibp.likelihoods.cells import Side
+from numpyro_ibp.likelihoods.cells import Side, masked
 from numpyro_ibp.likelihoods.conjugate import Gamma, positive
 from numpyro_ibp.likelihoods.poisson import Data
 from numpyro_ibp.samplers import rescale, slots
@@ -30,25 +30,30 @@ class _Slot(NamedTuple):
     cost: Array  # each line's −log P(all zeros), for a unit of its own value
     overdispersion: Array | None
     shard: Shard  # over which a line's cells lie
+    varied: bool = False  # whether the overdispersion is a variation, under which all cells count
 
     def step(self, rate: Array, change: Array) -> Array:
         # Rounding must not take a rate to zero when the one slot that explains a cell leaves it.
         floor = (8 * jnp.finfo(rate.dtype).eps - 1) * rate
         return jnp.maximum(self.side.own(change) * self.other, floor)
 
-    def evaluate(self, rate: Array, change: Array) -> tuple[Array, Array]:
-        """Each line's gain from a change, and its share of the counts for a unit afterwards."""
-        x, step = self.side.values, self.step(rate, change)
-        gain = self.side.total(poisson.log_gain(x, rate, step, self.overdispersion))
-        gain, share = self.shard.sum((gain, self._shares(rate + step)))
-        return gain - change * self.cost, share
+    def gain(self, rate: Array, change: Array) -> Array:
+        """Each line's, from a change in its value."""
+        x, step, excess = self.side.values, self.step(rate, change), self.overdispersion
+        if self.varied and excess is not None:
+            return self._total(masked(self.side, poisson.varied_gain(x, rate, step, excess)))
+        return self._total(poisson.log_gain(x, rate, step, excess)) - change * self.cost
 
-    def share(self, rate: Array) -> Array:
-        return self.shard.sum(self._shares(rate))
+    def split(self, rate: Array) -> Pair:
+        """For a unit of each line's value: its share of the counts, and its cost."""
+        x, excess = self.side.values, self.overdispersion
+        if self.varied and excess is not None:
+            weight = masked(self.side, self.other / (1 + excess * rate))
+            return self._total(weight * x / rate), self._total(weight)
+        return self._total(poisson.slope(x, rate, excess) * self.other), self.cost
 
-    def _shares(self, rate: Array) -> Array:
-        slope = poisson.slope(self.side.values, rate, self.overdispersion)
-        return self.side.total(slope * self.other)
+    def _total(self, cells: Array) -> Array:
+        return self.shard.sum(self.side.total(cells))
 
 
 def _move(seed: Seed, slot: _Slot, rate: Array, old: Array, prior: Gamma) -> Array:
@@ -57,30 +62,44 @@ def _move(seed: Seed, slot: _Slot, rate: Array, old: Array, prior: Gamma) -> Arr
     The counts that a split would give it are about Poisson. The proposal mixes the conjugate law
     for none with that for their mean given some, which matters when the prior's shape is small.
     """
-    total_rate, seeds = prior.rate + slot.cost, rng.stream(seed)
+    seeds = rng.stream(seed)
 
-    def mixture(share: Array) -> tuple[Array, Array]:
-        share = jnp.maximum(share, 1e-20)
-        return share, prior.shape - share / jnp.expm1(-share)
+    def mixture(value: Array, rate: Array) -> tuple[Array, Array, Array]:
+        share, cost = slot.split(rate)
+        share = jnp.maximum(value * share, 1e-20)
+        return share, prior.shape - share / jnp.expm1(-share), prior.rate + cost
 
-    def log_proposal(share: Array, shape: Array, x: Array) -> Array:
+    def log_proposal(share: Array, shape: Array, total_rate: Array, x: Array) -> Array:
         none = poisson.gamma_log_pdf(prior.shape, total_rate * x) - share
         some = poisson.gamma_log_pdf(shape, total_rate * x) + jnp.log(-jnp.expm1(-share))
         return jnp.logaddexp(none, some)
 
-    share, shape = mixture(old * slot.share(rate))
+    share, shape, total_rate = mixture(old, rate)
     coin, bar = jnp.log(rng.uniform(next(seeds), (2, *old.shape)))
     proposal = Gamma(jnp.where(coin < -share, prior.shape, shape), total_rate)
     new = proposal.draw(next(seeds), old.shape)
-    gain, unit_share = slot.evaluate(rate, new - old)
     log_ratio = (
-        gain
+        slot.gain(rate, new - old)
         + prior.shape * (jnp.log(new) - jnp.log(old))
         - prior.rate * (new - old)
-        + log_proposal(*mixture(new * unit_share), old)
-        - log_proposal(share, shape, new)
+        + log_proposal(*mixture(new, rate + slot.step(rate, new - old)), old)
+        - log_proposal(share, shape, total_rate, new)
     )
     return jnp.where(bar < log_ratio, new, old)
+
+
+def _depths(
+    seed: Seed, slot: _Slot, rate: Array, old: Array, held: Pair, priors: tuple[Gamma, Gamma]
+) -> Array:
+    """Redraw each row's exposure times its depth, with its amounts of the features held.
+
+    It is then only the background's weight. A second test allows for the weights' prior.
+    """
+    seeds, (count, amount), (own, weights) = rng.stream(seed), held, priors
+    new = _move(next(seeds), slot, rate, old, own)
+    log_ratio = -count * weights.shape * jnp.log(new / old)
+    log_ratio -= weights.rate * amount * (1 / new - 1 / old)
+    return jnp.where(jnp.log(rng.uniform(next(seeds), old.shape)) < log_ratio, new, old)
 
 
 def factors(data: Data, parts: Parts[Array]) -> tuple[Array, Array]:
@@ -92,8 +111,14 @@ def factors(data: Data, parts: Parts[Array]) -> tuple[Array, Array]:
 def step(
     seed: Seed, data: Data, parts: Parts[Array], given: slots.Conditions[Gamma]
 ) -> tuple[Parts[Array], BySlot]:
-    """Returns the parts and the slots' counts. The background is fixed unless it has a prior."""
+    """Returns the parts and the slots' counts. The background is fixed unless it has a prior.
+
+    If the rows have depths, then the dispersion is a variation, and the counts hold every cell.
+    """
     counts, priors, overdispersion, odds, shard = given
+    known, varied = data.exposure, parts.row_factor is not None
+    if parts.row_factor is not None:
+        data = data._replace(exposure=known * parts.row_factor[:, 0])
     (held, features), seeds = factors(data, parts), rng.stream(seed)
     held, num_slots = shard.real(held.T).T, len(counts)
     per_rate, missing = poisson.zero_slope(overdispersion), data.missing
@@ -101,17 +126,19 @@ def step(
     side = data.counts.columns
     costs = per_rate * shard.sum(poisson.observed_sums(missing and missing.columns, held))
 
-    def visit_feature(rate: Array, k: Array) -> tuple[Array, Array]:
-        pair = priors.A, priors.offset or priors.A
+    def visit_feature(i: Array, carry: Pair) -> Pair:
+        (rate, features), k, pair = carry, order[i], (priors.A, priors.offset or priors.A)
         prior = Gamma(*(jnp.where(k < num_slots, *each) for each in zip(*pair, strict=True)))
-        slot = _Slot(side, side.other(held[k]), costs[k], overdispersion, shard)
-        # An empty slot's old value is stale. No count falls to it, so its move is a prior draw.
+        slot = _Slot(side, side.other(held[k]), costs[k], overdispersion, shard, varied)
         new = _move(rng.fold(next(seeds), k), slot, rate, positive(features[k]), prior)
-        return rate + slot.step(rate, new - features[k]), new
+        return rate + slot.step(rate, new - features[k]), features.at[k].set(new)
 
-    visited = jnp.arange(num_slots + bool(priors.offset))
-    rate, new = lax.scan(visit_feature, poisson.rates(side, features, held), visited)
-    features = features.at[: len(new)].set(new)
+    # No count falls to an empty slot, so its feature is a draw from the prior.
+    used = jnp.append(counts > 0, bool(priors.offset))
+    (order,), fresh = jnp.nonzero(used, size=len(used)), priors.A.draw(next(seeds), parts.A.shape)
+    features = features.at[:-1].set(jnp.where(used[:-1, None], features[:-1], fresh))
+    rate = positive(side.product(features, held)) if varied else poisson.rates(side, features, held)
+    rate, features = lax.fori_loop(0, used.sum(), visit_feature, (rate, features))
 
     side = data.counts.rows
     costs = per_rate * poisson.observed_sums(missing and missing.rows, features[:-1])
@@ -120,24 +147,43 @@ def step(
         prior = Gamma(priors.V.shape, priors.V.rate / data.exposure)
         weights = jnp.where(old, held[:-1], prior.draw(shard.own(next(seeds)), weights.shape))
 
+    def in_rows(k: Array | int) -> _Slot:
+        own = Shard(len(known))
+        return _Slot(side, side.other(features[k]), costs[k], overdispersion, own, varied)
+
     def visit_rows(carry: Pair, k: Array) -> tuple[Pair, Pair]:
         (rate, counts), weight = carry, weights[k]
-        slot = _Slot(side, side.other(features[k]), costs[k], overdispersion, Shard(len(weight)))
-        sign = jnp.where(old[k], -1, 1)
-        gain = sign * slot.evaluate(rate, sign * weight)[0]
+        slot, sign = in_rows(k), jnp.where(old[k], -1, 1)
+        gain = sign * slot.gain(rate, sign * weight)
         on, counts = slots.redraw(rng.fold(next(seeds), k), odds, counts, k, old[k], gain, shard)
-        rate += slot.step(rate, jnp.where(on == old[k], 0, sign * weight))
-        if priors.V:
+
+        def update(_: Array, carry: Pair) -> Pair:
+            rate, weight = carry
+            rate += slot.step(rate, jnp.where(on == old[k], 0, sign * weight))
+            if not priors.V:
+                return rate, weight
             new = _move(shard.own(rng.fold(next(seeds), k)), slot, rate, weight, prior)
-            rate, weight = rate + slot.step(rate, on * (new - weight)), jnp.where(on, new, weight)
+            return rate + slot.step(rate, on * (new - weight)), jnp.where(on, new, weight)
+
+        # Most slots are empty and stay so. Unlike a branch not taken, a loop of no turns is free.
+        turns = 1 * (used[k] | (counts[k] > 0))
+        rate, weight = lax.fori_loop(0, turns, update, (rate, weight))
         return (rate, counts), (on, weight)
 
-    start: Pair = jnp.where(side.values > 0, side.adopt(rate), 1), counts
-    (_, counts), drawn = lax.scan(visit_rows, start, jnp.arange(num_slots))
+    start: Pair = rate if varied else jnp.where(side.values > 0, side.adopt(rate), 1), counts
+    (rate, counts), drawn = lax.scan(visit_rows, start, jnp.arange(num_slots))
     Z, weights = drawn
     parts = parts._replace(Z=Z.T, A=features[:-1], offset=features[-1])
+    exposure = data.exposure
+    if priors.V and (law := priors.row_factor):
+        amounts, laws = (
+            (Z.sum(0), (Z * weights).sum(0)),
+            (law._replace(rate=law.rate / known), priors.V),
+        )
+        exposure = _depths(shard.own(next(seeds)), in_rows(-1), rate, exposure, amounts, laws)
+        parts = parts._replace(row_factor=(exposure / known)[:, None])
     if priors.V:
-        V, A = weights / data.exposure, parts.A
+        V, A = weights / exposure, parts.A
         factor = rescale.step(
             next(seeds),
             counts * priors.V.shape - jnp.broadcast_to(priors.A.shape, A.shape).sum(1),

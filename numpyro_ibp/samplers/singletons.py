@@ -68,7 +68,7 @@ def step(
     rows: BySlot,
     counts: BySlot,
     odds: SlotOdds,
-    statistics: tuple[ByRow, ByRow],
+    statistics: Pair,
     log_ratio: Callable[[Array, Array, Array], Array],
     shard: Shard,
 ) -> BySlot:

@@ -90,10 +90,10 @@ def _move(
     old = dot(Z[:, pair], jnp.array([1.0, 2.0])).astype(int)
     union = old > 0
 
-    # Y is what the pair and a free offset have to explain.
+    # Y is what the pair and a free offset have to explain, times each cell's precision.
     def rest(X: Array, Z: Array, observed: Array | None, real: Array) -> Array:
         Y = X - dot(Z, A.at[pair].set(0)) - (offset if scales.offset is None else 0)
-        return Y * (real[:, None] if observed is None else observed)
+        return Y * real[:, None] if observed is None else Y * observed
 
     real = shard.real(jnp.ones(rows, bool), False)
     Y = blocks.row_by_row(rest, data.X, Z, observed, real)
@@ -145,6 +145,7 @@ def _move(
     fitted = dot(design, values)
 
     def errors(Y: Array, observed: Array | None, *labels: Array) -> list[Array]:
+        Y = Y if observed is None else Y / jnp.where(observed > 0, observed, 1)
         before, after = ((Y - fitted[i][labels[i]]) ** 2 for i in range(2))
         return [(x if observed is None else x * observed).sum(1) for x in (after - before, after)]
 

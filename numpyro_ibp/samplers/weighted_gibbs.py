@@ -2,7 +2,8 @@
 
 Each entry of Z is drawn with its weight integrated out, and likewise each entry of Y. The feature
 of an empty slot is a draw from its prior, and a birth is a row's taking it up with a weight to fit.
-Y and the offsets may be absent.
+V, Y and the offsets may be absent. A cell's stored mark may be any precision, and then multiplies
+the noise's.
 """
 
 from collections.abc import Callable
@@ -23,9 +24,8 @@ _Drawn = tuple[Array, Array | None]  # a slot's values, and where they are on
 
 
 def _factors(parts: Parts[Array]) -> tuple[Array, Array]:
-    assert parts.V is not None
     features = parts.A if parts.Y is None else parts.A * parts.Y.T
-    return (parts.Z * parts.V).T, features
+    return (parts.Z if parts.V is None else parts.Z * parts.V).T, features
 
 
 def residual(cells: Cells, parts: Parts[Array], shard: Shard) -> Array:
@@ -76,7 +76,6 @@ def step(
     """Returns the parts, the slots' counts and `errors`. V is stale where Z is 0."""
     counts, priors, noise_scale, odds, shard = given
     (held, features), seeds, weights_prior = _factors(parts), rng.stream(seed), priors.V
-    assert weights_prior is not None
     precision, one = jnp.ravel(noise_scale**-2), jnp.ones(())
     by_row, by_column = (precision, one) if noise_scale.shape[1:] == (1,) else (one, precision)
 
@@ -101,7 +100,9 @@ def step(
         counts: Array, k: Array, slope: Array, curvature: Array
     ) -> tuple[Array, _Drawn]:
         noise = rng.normal(shard.own(rng.fold(next(seeds), k)), slope.shape)
-        gain, value = weighted.slab(slope, curvature, weights_prior, noise)
+        gain, value = slope - curvature / 2, jnp.ones(())
+        if weights_prior:
+            gain, value = weighted.slab(slope, curvature, weights_prior, noise)
         on, counts = slots.redraw(rng.fold(next(seeds), k), odds, counts, k, old[k], gain, shard)
         return counts, (on * value, on)
 
@@ -115,18 +116,20 @@ def step(
             next(seeds), side, R, row_offset, prior, ones, precisions, lambda x: x
         )
 
-    loc, scale = weights_prior
-    squares, sums = shard.sum(((held**2).sum(1), held.sum(1)))
-    factor = rescale.step(
-        next(seeds),
-        (counts - (features.shape[1] if Y is None else Y.sum(1))).astype(held.dtype),
-        {
-            2: squares / (2 * scale**2),
-            1: -loc * sums / scale**2,
-            -2: ((features / priors.A.scale) ** 2).sum(1) / 2,
-        },
-    )[:, None]
     assert Z is not None
-    parts = parts._replace(Z=Z.T, V=(held * factor).T, A=features / factor, offset=offset)
-    parts = parts._replace(Y=None if Y is None else Y.T, row_offset=row_offset)
+    parts = parts._replace(Z=Z.T, A=features, offset=offset, row_offset=row_offset)
+    parts = parts._replace(Y=None if Y is None else Y.T)
+    if weights_prior:
+        loc, scale = weights_prior
+        squares, sums = shard.sum(((held**2).sum(1), held.sum(1)))
+        factor = rescale.step(
+            next(seeds),
+            (counts - (features.shape[1] if Y is None else Y.sum(1))).astype(held.dtype),
+            {
+                2: squares / (2 * scale**2),
+                1: -loc * sums / scale**2,
+                -2: ((features / priors.A.scale) ** 2).sum(1) / 2,
+            },
+        )[:, None]
+        parts = parts._replace(V=(held * factor).T, A=features / factor)
     return parts, counts, errors(cells, R, noise_scale.shape, shard)

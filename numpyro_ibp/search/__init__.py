@@ -9,9 +9,18 @@ from contextlib import ExitStack, contextmanager
 
 from threadpoolctl import threadpool_limits
 
-from numpyro_ibp.search import binary, counts, dictionary, linear
+from numpyro_ibp.search import binary, counts, dictionary, linear, misfit, robust, varied_counts
 
-__all__ = ["binary", "counts", "dictionary", "linear", "one_blas_thread"]
+__all__ = [
+    "binary",
+    "counts",
+    "dictionary",
+    "linear",
+    "misfit",
+    "one_blas_thread",
+    "robust",
+    "varied_counts",
+]
 
 _lock, _limit, _users = threading.Lock(), ExitStack(), 0
 

@@ -8,6 +8,7 @@ from numpyro_ibp.search.score import Matrix, Model, Problem, evaluate, select
 # A climb ends when it stops gaining, so the first two only bound the time.
 _MAX_ROUNDS, _MAX_CLIMBS = 30, 10
 _PATIENCE = 3  # climbs that gain nothing; each drops other slots, so one failure says little
+_NARROW = 4  # columns
 
 
 def assign(Z: Matrix, A: Matrix, R: Matrix, observed: Matrix | None, costs: Matrix) -> Matrix:
@@ -76,9 +77,31 @@ def _climb(rng: np.random.Generator, problem: Problem, Z: Matrix) -> tuple[Probl
     return problem, model
 
 
+def _looking_ahead(
+    rng: np.random.Generator, problem: Problem, model: Model
+) -> tuple[Problem, Model]:
+    """Add slots though each loses, and keep the best on the way.
+
+    `select` holds the noise fixed, so a slot gains at most half a nat a cell. With few columns that
+    is less than a common feature's entries cost, and only the fall of the noise repays them.
+    """
+    best = problem, model
+    for _ in range(min(problem.num_columns + 3, problem.max_features - model.Z.shape[1])):
+        guesses = candidates.sides(problem, candidates.two_valued(rng, model))
+        tried = [evaluate(problem, np.column_stack([model.Z, z])) for z in guesses if z.any()]
+        if not tried:
+            break
+        problem, model = _polish(problem, max(tried, key=lambda x: x.score).Z)
+        if model.score > best[1].score:
+            best = problem, model
+    return best
+
+
 def search(rng: np.random.Generator, problem: Problem, Z: Matrix) -> tuple[Problem, Model]:
     """Climb, then drop the slots that look most like blends and climb again, while that helps."""
     filled, best = _climb(rng, problem, Z)
+    if problem.num_columns <= _NARROW:
+        filled, best = _looking_ahead(rng, filled, best)
     failures = 0
     for _ in range(_MAX_CLIMBS):
         suspicion = candidates.relatedness(best).max(1, initial=0)

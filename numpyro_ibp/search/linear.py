@@ -15,7 +15,7 @@ def column_means(X: Matrix) -> Matrix:
     return np.nansum(X, 0) / np.maximum((~np.isnan(X)).sum(0), 1)
 
 
-def _fill(X: Matrix, observed: Matrix) -> Matrix:
+def fill(X: Matrix, observed: Matrix) -> Matrix:
     """Fill the missing cells of X, which hold the column means, from a low-rank fit."""
     for _ in range(12):
         mean = X.mean(0)
@@ -32,7 +32,7 @@ def _fit(rng: np.random.Generator, X: Matrix, Z: Matrix, offset: bool, max_featu
     observed = None
     if missing.any():
         observed = 1.0 - missing
-        X = _fill(np.where(missing, column_means(X), X), observed)
+        X = fill(np.where(missing, column_means(X), X), observed)
     Y = X - X.mean(0) if offset else X
     whole = problem = Problem(Y, observed, X.shape[1], offset, max_features)
     if observed is None and X.shape[1] > len(X) and Y.any():

@@ -31,6 +31,10 @@ class Start(NamedTuple):
     noise_scale: Matrix | float = math.nan
     feature_scale: float = math.nan
     weight_scale: float = math.nan
+    # Of robust noise, whose search gives all of it.
+    row_factor: Matrix | None = None
+    tails: float | None = None
+    outlier_rate: float | None = None
 
     @property
     def held(self) -> Matrix:
@@ -38,4 +42,9 @@ class Start(NamedTuple):
 
     def parts(self) -> Parts[np.ndarray]:
         everywhere = np.ones(self.A.T.shape, bool)
-        return Parts(self.Z, self.A, self.V, everywhere, self.offset, self.row_offset)
+        parts = Parts(self.Z, self.A, self.V, everywhere, self.offset, self.row_offset)
+        if self.row_factor is None:
+            return parts
+        tails, rate = (x if x is None else np.asarray(x) for x in (self.tails, self.outlier_rate))
+        parts = parts._replace(dispersion=np.asarray(self.noise_scale), row_factor=self.row_factor)
+        return parts._replace(tails=tails, outlier_rate=rate)

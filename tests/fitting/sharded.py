@@ -17,6 +17,7 @@ from numpyro_ibp.plans.tunable import tuned_plan
 from numpyro_ibp.tracing.program import Program
 from tests import cases
 from tests.fits import CASES, empty_ensemble, quiet
+from tests.misfits import MISFITS
 from tests.monte_carlo import MAX_Z, worst_matrix_z
 from tests.oracles import all_matrices, matrix_index
 
@@ -126,7 +127,10 @@ def recovery(model):
 def variant(name):
     """What else the sweeps do: ordered slots, missing cells, long shards, empty ones, exposures."""
     options = {"num_warmup": 60, "num_samples": 20, "num_chains": 1, "truncation": 16}
-    if name == "counts":
+    if name.startswith("robust"):
+        make, options["model"] = MISFITS["gross" if name == "robust" else "counts"]
+        case = make(0, rows=200)
+    elif name == "counts":
         case, exposure = CASES["poisson"](0), np.linspace(0.8, 1.2, 300)
         options |= {"model": "poisson", "exposure": exposure, "overdispersed": True}
     else:
@@ -137,6 +141,10 @@ def variant(name):
     one, three = (quiet(X, devices=devices, **options) for devices in (None, 3))
     three = three.resume(5, devices=3, progress_bar=False)
     assert three.impute().shape == X.shape and np.isfinite(three.impute()).all()
+    if name.startswith("robust"):
+        assert three.noise["model"] == "robust" and three.stable().num_features == 6
+        ours, theirs = (x.traces["log_likelihood"][0, -5:] for x in (three, one))
+        assert abs(ours.mean() - theirs.mean()) < 0.01 * abs(theirs.mean())
     if name != "two rows":
         assert case.found(three.features).all()
         assert (one.impute() - three.impute()).std() < 0.1 * one.impute().std()

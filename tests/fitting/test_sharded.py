@@ -44,7 +44,14 @@ def test_a_sharded_fit_finds_the_features(model):
 
 
 @pytest.mark.parametrize(
-    "name", ["long", *(pytest.param(k, marks=slow) for k in ("sticks", "counts", "two rows"))]
+    "name",
+    [
+        pytest.param("long", marks=pytest.mark.exact),
+        *(
+            pytest.param(k, marks=slow)
+            for k in ("sticks", "counts", "two rows", "robust", "robust counts")
+        ),
+    ],
 )
 def test_a_sharded_fit_agrees_with_one_on_one_device(name):
     on_three_devices(f"variant({name!r})")

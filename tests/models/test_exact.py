@@ -13,7 +13,7 @@ from numpyro.infer.util import log_density
 from scipy import sparse
 
 from numpyro_ibp import IBP, IBPGibbs, PoissonFactors, models
-from numpyro_ibp.likelihoods import cells, poisson, weighted
+from numpyro_ibp.likelihoods import cells, poisson, robust, weighted
 from numpyro_ibp.samplers import rescale
 from tests.monte_carlo import MAX_Z, each_key, z_scores
 from tests.test_own_likelihood import censored
@@ -41,6 +41,12 @@ TEMPLATES = {
     "large counts": partial(models.poisson, column_rates=np.array([1e3, 1e4, 1e5])),
     "ratings with sticks": partial(models.ratings, prior="stick_breaking", **UNIT),
     "unweighted counts": unweighted_counts,
+    "robust": partial(models.gaussian, noise="robust", noise_floor=0.2, **UNIT),
+    "robust weights": partial(models.sparse_coding, noise="robust", noise_floor=0.2, **UNIT),
+    "robust factor_analysis": partial(
+        models.factor_analysis, noise="robust", noise_floor=0.2, **UNIT
+    ),
+    "robust counts": partial(models.poisson, noise="robust", **COUNTS),
     "censored": partial(censored, prior=lambda n, k: IBP(1.0, num_rows=n, truncation=k)),
 }
 
@@ -57,7 +63,7 @@ def joint_z(name, chains=1500, steps=25):
         model = handlers.substitute(handlers.seed(handlers.uncondition(template), key), z)
         sites = {k: site["value"] for k, site in handlers.trace(model).get_trace(blank).items()}
         X = sites.pop("X")
-        return jnp.where(hidden, jnp.nan, X.T if name == "factor_analysis" else X), sites
+        return jnp.where(hidden, jnp.nan, X.T if "factor_analysis" in name else X), sites
 
     def statistics(X, z):
         site = handlers.trace(handlers.substitute(template, z)).get_trace(X)["X"]
@@ -89,8 +95,12 @@ def joint_z(name, chains=1500, steps=25):
     return z_scores(np.asarray(means, float) - reference, 0).max()
 
 
-MARKS = {"sparse_coding": []} | dict.fromkeys(
-    ["shared noise", "large counts", "ratings with sticks", "unweighted counts"], slow
+MARKS = (
+    {"sparse_coding": []}
+    | dict.fromkeys(
+        ["shared noise", "large counts", "ratings with sticks", "unweighted counts"], slow
+    )
+    | dict.fromkeys(["robust weights", "robust factor_analysis"], slow)
 )
 
 
@@ -120,6 +130,13 @@ def test_it_catches_a_wrong_proposal_density(monkeypatch):
     right = poisson.gamma_log_pdf
     monkeypatch.setattr(poisson, "gamma_log_pdf", lambda a, y: right(a, y) - 0.1 * jnp.log(y))
     assert joint_z("poisson") > MAX_Z
+
+
+@slow
+def test_it_catches_cell_precisions_that_ignore_gross_errors(monkeypatch):
+    right = robust.draw_precisions
+    monkeypatch.setattr(robust, "draw_precisions", lambda *a: right(*a[:3], 1e-9))
+    assert joint_z("robust weights") > MAX_Z
 
 
 @pytest.mark.exact

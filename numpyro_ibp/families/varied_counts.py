@@ -1,0 +1,170 @@
+"""`VariedCounts`: counts with a depth for each row, and a gamma factor on each cell's rate.
+
+Every cell counts here, zeros included, so the sweep is dense.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from numpyro.distributions import Distribution
+from scipy import sparse, special
+
+from numpyro_ibp import search
+from numpyro_ibp.core import rng, shrinkage
+from numpyro_ibp.core.axes import Fn, Seed
+from numpyro_ibp.core.parts import Parts
+from numpyro_ibp.core.shard import Shard
+from numpyro_ibp.data.observed import Observed
+from numpyro_ibp.distributions.robust import VariedCounts
+from numpyro_ibp.families import base
+from numpyro_ibp.families.base import Conditions, Sweep, dense, site_of
+from numpyro_ibp.families.law import Numbers, Parameters, Rows, Slab, gamma_draw, gamma_ratio
+from numpyro_ibp.families.poisson import Poisson, Prepared, exposure_of
+from numpyro_ibp.likelihoods import poisson
+from numpyro_ibp.likelihoods.cells import dot, from_dense, masked
+from numpyro_ibp.samplers import poisson_gibbs
+from numpyro_ibp.search.start import Outline, Start
+from numpyro_ibp.tracing.program import Trace
+
+
+def _variation(given: Parameters) -> float:
+    return float(np.asarray(given.dispersion))
+
+
+class Varied(Poisson):
+    every_cell = True
+
+    def in_rows(
+        self, predictor: np.ndarray, given: Parameters, factor: np.ndarray
+    ) -> tuple[np.ndarray, Parameters]:
+        return predictor * factor, given._replace(row_factor_prior=None)
+
+    def variance(self, predictor: np.ndarray, given: Parameters) -> np.ndarray:
+        return predictor * (1 + _variation(given) * predictor)
+
+    def log_prob(self, x: np.ndarray, predictor: np.ndarray, given: Parameters) -> np.ndarray:
+        rate, size = np.maximum(np.asarray(predictor, float), 1e-300), 1 / _variation(given)
+        ways = -np.log(x + size) - special.betaln(size, x + 1)
+        return ways - special.xlog1py(x, size / rate) - size * np.log1p(rate / size)
+
+    def sample(
+        self, rng: np.random.Generator, predictor: np.ndarray, given: Parameters
+    ) -> np.ndarray:
+        if (prior := given.row_factor_prior) is not None:
+            predictor = predictor * rng.gamma(prior[0], 1 / prior[1], (*predictor.shape[:-1], 1))
+        variation = _variation(given)
+        return 1.0 * rng.poisson(rng.gamma(1 / variation, variation * np.maximum(predictor, 0)))
+
+    def new_rows(self, observed: Observed, given: Parameters) -> Rows:
+        return VariedRows(observed, given)
+
+    def covers(self, fn: Distribution) -> bool:
+        return type(fn) is VariedCounts
+
+    def roles(self, trace: Trace, X: str) -> Parts[str]:
+        """Only the template builds this likelihood, so its priors need no checks."""
+        variation, depth = (
+            site_of(trace, x) for x in (trace[X]["fn"].variation, trace[X]["fn"].row_factor)
+        )
+        base.require(variation and depth, "the variation or the depth is fixed")
+        return base.factor_roles(trace, X)._replace(dispersion=variation, row_factor=depth)
+
+    def dispersion(self, fn: Distribution) -> Array:
+        return fn.variation
+
+    def prepare(self, observed: Observed, complete: bool | None = None) -> Prepared:
+        exposure = jnp.asarray(exposure_of(observed), float)
+        return Prepared(poisson.Data(from_dense(dense(observed), complete), None, exposure), None)
+
+    def search(self, rng: np.random.Generator, observed: Observed, outline: Outline) -> Start:
+        X = poisson.split(observed.X)
+        return search.varied_counts.find(rng, *X, exposure_of(observed), outline.slots)
+
+    def extend(self, observed: Observed, start: Start) -> Start:
+        return search.varied_counts.extend(*poisson.split(observed.X), exposure_of(observed), start)
+
+    def sweep(self, seed: Seed, data: Prepared, parts: Parts[Array], given: Conditions) -> Sweep:
+        seeds, (_, priors, old, _, shard) = rng.stream(seed), given
+        parts, counts = poisson_gibbs.step(next(seeds), data.data, parts, given)
+        rows = _by_row(data.data, parts, shard)
+        # The density is costly, so this is one Metropolis step, whose width is anywhere from the
+        # posterior's on counts that are all large to a factor of e.
+        reach, bar = rng.uniform(next(seeds), (2,))
+        narrowest = (shard.num_rows * parts.A.shape[1]) ** -0.5
+        step = (3 * narrowest) ** jnp.sqrt(reach) * rng.normal(next(seeds))
+        log_ratio = shrinkage.prior_change(priors.dispersion, old, old * jnp.exp(step)) + step
+        new = jnp.where(jnp.isfinite(log_ratio), old * jnp.exp(step), old)
+        before, after = lax.map(rows, jnp.stack([old, new]))
+        accept = jnp.log(bar) < log_ratio + shard.sum((after - before).sum())
+        total = shard.sum(jnp.where(accept, after, before).sum())
+        return parts._replace(dispersion=jnp.where(accept, new, old)), counts, total
+
+    def summarise(self, data: Prepared, parts: Parts[Array], given: Conditions) -> Array:
+        return given.shard.sum(_by_row(data.data, parts, given.shard)(given.dispersion).sum())
+
+
+VARIED = Varied()
+
+
+def _by_row(data: poisson.Data, parts: Parts[Array], shard: Shard) -> Fn:
+    """Each row's log likelihood, as a function of the variation."""
+    (held, features), side = poisson_gibbs.factors(data, parts), data.counts.rows
+    assert parts.row_factor is not None
+    rate = dot(held.T, features) * parts.row_factor
+    return lambda x: shard.real(masked(side, poisson.varied_log_pmf(side.values, rate, x)).sum(1))
+
+
+class VariedRows(Rows):
+    """Gamma laws with the right mode and curvature stand in for the weights' and the depth's."""
+
+    def __init__(self, observed: Observed, given: Parameters) -> None:
+        X = observed.X.toarray() if sparse.issparse(observed.X) else np.asarray(observed.X)
+        self.X, self.seen, self.given = np.nan_to_num(X), ~np.isnan(X), given
+        self.A, self.background = given.A.astype(float), given.offset.astype(float)
+        self.exposure, self.variation = exposure_of(observed)[:, None], _variation(given)
+        self.held, self.unit = np.zeros((len(self.A), len(X))), np.zeros(X.shape) + self.background
+        self.depth = self.exposure
+        self.strength = 400.0  # so that the cooling starts at a hundredth of the counts
+
+    def _law(
+        self, rest: Numbers, part: np.ndarray, mode: np.ndarray, heat: float, prior: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The shape and rate for the multiple of `part` that each row has on top of `rest`."""
+        for _ in range(7):
+            rate = rest + mode[:, None] * part
+            share, trust = 1 - rest / rate, heat * self.seen / (1 + self.variation * rate)
+            first, second = ((trust * self.X * each).sum(1) for each in (share, share**2))
+            cost = prior[1] + (trust * part).sum(1)
+            mode = mode * (prior[0] + second) / np.maximum(cost * mode - first + second, prior[0])
+        return prior[0] + second, (prior[0] + second) / mode, prior
+
+    def begin(self, u: float, heat: float) -> Numbers:
+        prior, part = np.asarray(self.given.row_factor_prior, float), self.exposure * self.unit
+        if heat < 0.05:  # the features have yet to take their share
+            return 0.0
+        start = (self.X.sum(1) + prior[0]) / ((self.seen * part).sum(1) + prior[1])
+        depth, correction = gamma_draw(u, *self._law(0.0, part, start, heat, prior))
+        self.depth = self.exposure * depth[:, None]
+        return correction
+
+    def _without(self, k: int) -> np.ndarray:
+        return np.maximum(self.unit - np.outer(self.held[k], self.A[k]), self.background)
+
+    def slab(self, k: int, heat: float) -> Slab:
+        rest, part = self.depth * self._without(k), self.depth * self.A[k]
+        prior, size = np.asarray(self.given.V_prior, float), 1 / self.variation
+        start = (prior[0] + self.X.sum(1)) / (prior[1] + (self.seen * part).sum(1))
+        law = self._law(rest, part, start, heat, prior)
+        mode = law[0] / law[1]
+        step = mode[:, None] * part
+        cells = self.X * np.log1p(step / rest) - (self.X + size) * np.log1p(step / (rest + size))
+        gain = heat * (self.seen * cells).sum(1) + gamma_ratio(mode, *law)
+        return Slab(gain, mode, lambda u: gamma_draw(u, *law))
+
+    def set(self, k: int, held: np.ndarray) -> None:
+        self.unit = self._without(k) + np.outer(held, self.A[k])
+        self.held[k] = held
+
+    def evaluate(self) -> tuple[np.ndarray, np.ndarray]:
+        terms = VARIED.log_prob(self.X, self.depth * self.unit, self.given)
+        return (self.seen * terms).sum(1), self.held

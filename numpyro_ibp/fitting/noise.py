@@ -1,0 +1,85 @@
+"""`fit`'s `noise="auto"`: plain noise where the data allows it, and robust noise elsewhere."""
+
+import math
+import os
+
+import numpy as np
+from scipy import sparse
+
+from numpyro_ibp import search
+from numpyro_ibp.data.observed import Observed
+from numpyro_ibp.families.poisson import exposure_of
+from numpyro_ibp.fitting.checkpoint import saved_settings
+from numpyro_ibp.fitting.placement import Placement
+from numpyro_ibp.likelihoods.poisson import split
+from numpyro_ibp.models.template import Template, variant
+from numpyro_ibp.search.start import Outline
+from numpyro_ibp.tracing.program import Kwargs
+
+_ROWS, _CELLS = 1000, 2**17  # the test sees a sample of the rows, of whichever size is the greater
+_SLOTS = 128  # for the test's own search, whatever the fit's truncation
+# Robust counts are dense. They are chosen only where that costs little more than the sparse sweep.
+_FEW_CELLS, _LEAST_DENSITY, _MOST_CELLS = 2**17, 0.15, 2**22
+
+
+def _sample(observed: Observed, placement: Placement) -> Observed:
+    """Of all processes' rows. It has each column's extremes, which is where gross errors lie."""
+    X, share = observed.X, max(_ROWS, _CELLS / observed.X.shape[1]) / placement.num_rows
+    rows = np.random.default_rng(0).permutation(X.shape[0])[: math.ceil(share * X.shape[0])]
+    if len(rows) < X.shape[0] and not sparse.issparse(X):
+        low, high = np.fmin.reduce(X[rows]), np.fmax.reduce(X[rows])
+        beyond = ((2 * low - high > X) | (2 * high - low < X)).any(1)
+        rows = np.union1d(rows, np.flatnonzero(beyond)[: 1 + len(rows) // 100])
+    return observed.joined(placement.gather(observed.take(np.sort(rows))))
+
+
+def choose_noise(
+    template: Template,
+    arguments: Kwargs,
+    method: str,
+    observed: Observed,
+    placement: Placement,
+    checkpoint: str | os.PathLike | None,
+) -> tuple[Template, Kwargs]:
+    """The template to run, and its arguments, which name the noise unless it is plain."""
+    if template.robust is None:
+        return template, arguments
+    noise, others = (
+        arguments.get("noise", "auto"),
+        {k: x for k, x in arguments.items() if k != "noise"},
+    )
+    if isinstance(noise, str) and noise == "auto":
+        if method != "gibbs" or "overdispersed" in arguments:
+            noise = "plain"
+        elif saved := [x for x in placement.gather(saved_settings(checkpoint, placement)) if x]:
+            noise = "robust" if saved[0].get("noise") == repr("robust") else "plain"
+        else:
+            noise = "robust" if needs_robust(template, observed, placement) else "plain"
+    plain = isinstance(noise, str) and noise == "plain"
+    return variant(template, noise), others if plain else others | {"noise": noise}
+
+
+def needs_robust(template: Template, observed: Observed, placement: Placement) -> bool:
+    """The same for every seed, and in every process."""
+    assert template.robust
+    rng, X = np.random.default_rng(0), observed.X
+    if template.family.counts:
+        cells, stored = placement.num_rows * X.shape[1], sum(placement.gather(X.nnz))
+        if cells > (_FEW_CELLS if stored < _LEAST_DENSITY * cells else _MOST_CELLS):
+            return False
+    sample = _sample(observed, placement)
+    with search.one_blas_thread():
+        if template.family.counts:
+            found = search.misfit.of_counts(rng, *split(sample.X), exposure_of(sample), _SLOTS)
+        else:
+            X = np.asarray(template.robust.scaling(sample, lambda x: [x])[0], float)
+            found = search.misfit.of_reals(rng, X, outline_of(template, X.shape[1]))
+    return placement.gather(bool(found))[0]
+
+
+def outline_of(template: Template, columns: int) -> Outline:
+    if template.name == "factor_analysis":
+        return Outline(_SLOTS, row_offset=True, noise=(columns, 1), weight_mean=0.0)
+    if template.family.has_weights:
+        return Outline(_SLOTS, offset=True, noise=(columns,), weight_mean=0.0)
+    return Outline(_SLOTS, offset=True)

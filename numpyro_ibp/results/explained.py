@@ -1,0 +1,45 @@
+"""How much of the data each feature explains."""
+
+import numpy as np
+
+from numpyro_ibp.families.law import Parameters
+from numpyro_ibp.results.posterior import Posterior, Summary
+from numpyro_ibp.results.support import Found
+
+_CELLS = 2**21  # larger data is judged by evenly spaced rows
+
+
+def shares(posterior: Posterior, summary: Summary) -> np.ndarray:
+    """Each feature's part of the fall in deviance, as a share of the deviance without features.
+
+    As the weights go from their means to their values, each cell's fall is divided among the
+    features by their parts in the change of its predictor. So the shares add up.
+    """
+    (rows, x), law, mean = posterior.sample(_CELLS), posterior.form.law, summary.parameters
+    A, weights = Found.of(posterior.form, mean.A, summary.held)
+    transposed, known = posterior.form.transposed, posterior.observed.take(rows)
+    base = weights.mean(0) @ A + (mean.row_offset if transposed else mean.offset)
+    if mean.row_offset is not None and not transposed:
+        base = base + mean.row_offset[rows, None]
+    weights = weights[rows] - weights.mean(0)
+    given = mean._replace(
+        dispersion=mean.dispersion if mean.dispersion is None else mean.dispersion.T
+    )
+
+    def at(step: float) -> tuple[np.ndarray, Parameters]:
+        predictor, own = known.predictor(base + step * weights @ A), given
+        if given.row_factor is not None:
+            predictor, own = law.in_rows(predictor, given, given.row_factor.reshape(-1, 1)[rows])
+        return predictor, own
+
+    seen, x = ~np.isnan(x), np.nan_to_num(x)
+    seen = seen * (law.gross(x, *at(1)) < 0.5)
+    first, change = at(0)[0], at(1)[0] - at(0)[0]
+    slopes, last = np.zeros(x.shape), law.deviance(x, *at(0))
+    total = (seen * last).sum()
+    fall = last - law.deviance(x, *at(1))
+    np.divide(fall, change, slopes, where=abs(change) > 1e-9 * (1 + abs(first)))
+    unit = known._replace(offset=None).predictor(np.ones((len(x), 1)))
+    if law.counts and given.row_factor is not None:
+        unit = unit * given.row_factor[rows]
+    return np.maximum((((seen * slopes * unit) @ A.T) * weights).sum(0), 0) / (total + 1e-300)

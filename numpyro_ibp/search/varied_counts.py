@@ -1,0 +1,187 @@
+"""The search for counts whose rates vary from cell to cell, in rows of unknown depth.
+
+The Poisson search takes such variation for further features. So its result is fitted again under
+the negative binomial law, and features are dropped for as long as noise could have made them.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from numpyro_ibp.search import counts
+from numpyro_ibp.search.score import Matrix
+from numpyro_ibp.search.start import Start
+
+_MAX_CELLS, _LEAST_ROWS = 2**17, 1000  # the search sees a sample of larger data
+# A feature of pure noise gains half the square of √rows + √columns (Marchenko and Pastur 1967).
+_MARGIN = 1.2
+_TRIED = 3  # of the features that seem least needed, before the dropping ends
+_VARIATIONS = np.geomspace(1e-4, 3, 40)
+
+
+class _Fit(NamedTuple):
+    """The last slot is the background, and its weights are the rows' depths times exposures."""
+
+    X: Matrix
+    seen: Matrix
+    H: Matrix
+    A: Matrix
+    variation: float
+
+    def terms(self, rate: Matrix) -> Matrix:
+        """Each cell's log likelihood, but for what the rate does not change."""
+        size = 1 / self.variation
+        return -self.seen * (self.X * np.log1p(size / rate) + size * np.log1p(rate / size))
+
+    @property
+    def rate(self) -> Matrix:
+        return self.H @ self.A + 1e-12
+
+    @property
+    def value(self) -> float:
+        return float(self.terms(self.rate).sum())
+
+    def climbed(self, passes: int, free_depths: bool = False) -> "_Fit":
+        """Multiplicative updates, with each cell weighted by its Poisson share of the variance."""
+        H, A, free = self.H.copy(), self.A.copy(), len(self.A) - (not free_depths)
+        for turn in range(2 * passes):
+            rate = H @ A + 1e-12
+            trust = self.seen / (1 + self.variation * rate)
+            ratios = trust * self.X / rate
+            if turn % 2:
+                A = np.maximum(A * (H.T @ ratios) / (H.T @ trust + 1e-30), 1e-12)
+            else:
+                H[:, :free] *= (ratios @ A[:free].T + 1e-12) / (trust @ A[:free].T + 1e-12)
+        return self._replace(H=H, A=A)
+
+    def with_variation(self) -> "_Fit":
+        """That at which Pearson's statistic is the number of cells less the fit's freedom."""
+        rate, (rows, columns) = self.rate, self.X.shape
+        counted = self.seen * rate / (rate + 0.2)  # tiny rates have wild residuals, and tell little
+        errors = counted * (self.X - rate) ** 2 / rate
+        room = max(1 - (len(self.A) - 1) * (0.6 / columns + 0.8 / rows), 0.3)  # many values are 0
+        sums = np.array([(errors / (1 + x * rate)).sum() for x in _VARIATIONS])
+        return self._replace(variation=float(np.interp(-room * counted.sum(), -sums, _VARIATIONS)))
+
+    def replacements(self) -> list[tuple[float, int, Matrix]]:
+        """For each feature: roughly what is lost if a mixture of the others takes its place."""
+        from scipy.optimize import nnls  # it would double this package's import time
+
+        rate, found = self.rate, []
+        precision = self.seen / (rate * (1 + self.variation * rate) + 0.1)
+        for k, weights in enumerate(np.sqrt(self.H.T**2 @ precision)[:-1]):
+            mixture, error = (
+                nnls((np.delete(self.A[:-1], k, 0) * weights).T, self.A[k] * weights)
+                if len(self.A) > 2
+                else (np.zeros(0), 0.0)
+            )
+            found.append((error, k, np.append(mixture, 0)))
+        return sorted(found, key=lambda each: each[0])
+
+    def without(self, k: int, mixture: Matrix) -> "_Fit":
+        H, A = np.delete(self.H, k, 1), np.delete(self.A, k, 0)
+        # A multiplicative update cannot leave zero.
+        H = H + np.outer(self.H[:, k], mixture)
+        H[:, :-1] += 0.02 * H[:, :-1].mean(0)
+        A = A + 0.02 * A.mean(1, keepdims=True) * self.A[k] / self.A[k].mean()
+        return self._replace(H=H, A=A)
+
+    def thinned(self) -> "_Fit":
+        """Without each weight that gains its row less than a nat and a half."""
+        H, rate = self.H.copy(), self.rate
+        for k in np.argsort(H[:, :-1].sum(0) * self.A[:-1].sum(1)):
+            less = np.maximum(rate - np.outer(H[:, k], self.A[k]), 1e-6 * rate)
+            idle = (self.terms(rate) - self.terms(less)).sum(1) < 1.5
+            H[idle, k], rate[idle] = 0, less[idle]
+        return self._replace(H=H)
+
+
+def _pruned(fit: _Fit, least: float) -> _Fit:
+    while len(fit.A) > 1:
+        fit = fit.with_variation().climbed(10)
+        tries = (fit.without(k, x).climbed(40) for _, k, x in fit.replacements()[:_TRIED])
+        bar = fit.value - least
+        if (smaller := next((x for x in tries if x.value > bar), None)) is None:
+            break
+        fit = smaller
+    return fit
+
+
+def _with_depths(fit: _Fit, least: float) -> _Fit:
+    """If a feature is the background in disguise, then its weights are the depths."""
+    shares = fit.H * fit.A.sum(1) / (fit.H @ fit.A.sum(1))[:, None]
+    k = int(np.quantile(shares[:, :-1] + shares[:, -1:], 0.1, axis=0).argmax())
+    H, A, sizes = np.delete(fit.H, k, 1), np.delete(fit.A, k, 0), fit.A.sum(1)
+    H[:, -1] += fit.H[:, k] * sizes[k] / sizes[-1]
+    A[-1] = (fit.H[:, [k, -1]].sum(0) @ fit.A[[k, -1]]) / H[:, -1].sum()
+    merged = fit._replace(H=H, A=A).climbed(100, free_depths=True)
+    share = merged.H[:, -1] * merged.A[-1].sum() / merged.rate.sum(1)
+    everywhere = np.quantile(share, 0.05) > 0.1 * np.median(share)
+    return merged if everywhere and merged.value > fit.value - least else fit
+
+
+def depths_differ(start: Start) -> bool:
+    """Whether a row's weights rise and fall together. Small ones are mostly error."""
+    Z, pairs = start.held > 0.3, np.triu_indices(len(start.A), 1)
+    logs = np.log(np.where(Z, start.held, 1))
+    logs = Z * (logs - logs.sum(0) / np.maximum(Z.sum(0), 1))
+    logs /= np.sqrt((logs**2).sum(0) / np.maximum(Z.sum(0), 1)) + 1e-12
+    products, together = (logs.T @ logs)[pairs].sum(), (1.0 * Z.T @ Z)[pairs].sum()
+    return bool(products > max(0.2 * together, 5 * np.sqrt(together)))
+
+
+def totals(
+    X: sparse.csr_array, missing: sparse.csr_array, exposure: Matrix
+) -> tuple[Matrix, Matrix]:
+    """Each row's total, and what the average row would have in its observed cells."""
+    columns = (X.sum(0) + 0.1) / np.maximum(exposure.sum() - exposure @ missing, exposure.min())
+    return X.sum(1) + 1, exposure * np.maximum(columns.sum() - missing @ columns, 0) + 1
+
+
+def _start(fit: _Fit, exposure: Matrix) -> Start:
+    depths = np.maximum(fit.H[:, -1] / exposure, 1e-6 * (fit.H[:, -1] / exposure).mean())
+    level = depths.mean()
+    held = fit.H[:, :-1] / (exposure * depths / level)[:, None]
+    sizes = np.count_nonzero(held, axis=0)
+    order = np.argsort(-sizes)[: np.count_nonzero(sizes)]
+    Z, unit = held[:, order] > 0, held.sum(0)[order] / sizes[order]
+    # The mode has many exact zeros, which a sampler would take long to leave.
+    A = fit.A + 0.05 / (fit.H.sum(0)[:, None] + 1 / fit.A.mean(1, keepdims=True))
+    start = Start(Z, A[order] * unit[:, None], A[-1] * level, np.where(Z, held[:, order] / unit, 1))
+    return start._replace(noise_scale=fit.variation, row_factor=depths[:, None] / level)
+
+
+def find(
+    rng: np.random.Generator,
+    X: sparse.csr_array,
+    missing: sparse.csr_array,
+    exposure: Matrix,
+    limit: int,
+) -> Start:
+    if X.shape[0] > (most := max(_MAX_CELLS // X.shape[1], _LEAST_ROWS)):
+        rows = rng.permutation(X.shape[0])[:most]
+        return extend(
+            X, missing, exposure, find(rng, X[rows], missing[rows], exposure[rows], limit)
+        )
+    return refit(X, missing, exposure, counts.find(rng, X, missing, exposure, limit))
+
+
+def refit(X: sparse.csr_array, missing: sparse.csr_array, exposure: Matrix, start: Start) -> Start:
+    """From the result of the Poisson search."""
+    held = start.held + 0.02 * start.Z.mean(0)
+    H = np.column_stack([held, np.ones(len(held))]) * exposure[:, None]
+    if differ := not len(start.A) or depths_differ(start):
+        H[:, -1] *= np.divide(*totals(X, missing, exposure))
+    fit = _Fit(X.toarray(), 1 - missing.toarray(), H, np.vstack([start.A, start.offset]), 1.0)
+    least = _MARGIN * np.sqrt(X.shape).sum() ** 2 / 2
+    fit = _pruned(fit.with_variation().climbed(40), least).climbed(60)
+    fit = _with_depths(fit, least) if differ and len(fit.A) > 1 else fit
+    return _start(fit.thinned().climbed(20).thinned().with_variation(), exposure)
+
+
+def extend(X: sparse.csr_array, missing: sparse.csr_array, exposure: Matrix, start: Start) -> Start:
+    """Z, V and the depths for these rows, with the features held."""
+    differ = np.ptp(np.asarray(start.row_factor)) > 1e-6
+    depths = np.divide(*totals(X, missing, exposure)) if differ else np.ones(X.shape[0])
+    return counts.extend(X, missing, exposure * depths, start)._replace(row_factor=depths[:, None])

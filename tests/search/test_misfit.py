@@ -1,0 +1,77 @@
+"""The choice of the noise, and the searches under robust noise. Nothing here is compiled."""
+
+import numpy as np
+import pytest
+
+from numpyro_ibp import search
+from numpyro_ibp.data.observed import Observed
+from numpyro_ibp.fitting.noise import needs_robust, outline_of
+from numpyro_ibp.fitting.placement import Placement
+from numpyro_ibp.models import TEMPLATES
+from tests import cases
+from tests.fits import CASES
+from tests.misfits import MISFITS
+
+# The features explain these two, in pieces that the test of replication then discards.
+ABSORBED = {"correlated", "graded"}
+
+
+def chosen(X, model):
+    template = TEMPLATES[model]
+    return needs_robust(template, Observed(template.family.read("X", 1.0 * X)), Placement(len(X)))
+
+
+def start_of(X, model):
+    template = TEMPLATES[model].robust
+    X = template.scaling(Observed(template.family.read("X", 1.0 * X)), lambda x: [x])[0]
+    outline = outline_of(template, X.shape[1])
+    with search.one_blas_thread():
+        observed = Observed(X.T if model == "factor_analysis" else X)
+        return template.family.search(np.random.default_rng(0), observed, outline)
+
+
+@pytest.mark.parametrize("model", ["gaussian", "sparse_coding", "factor_analysis", "poisson"])
+def test_clean_data_keeps_plain_noise(model):
+    X = CASES[model](1).X
+    assert not chosen(X, model) and not chosen(cases.hide(X)[0], model)
+
+
+@pytest.mark.parametrize("name", sorted(MISFITS.keys() - ABSORBED))
+def test_a_misfit_is_noticed_and_its_features_found(name):
+    make, model = MISFITS[name]
+    case = make(1)
+    assert chosen(case.X, model)
+    start = start_of(case.X, model)
+    assert case.found(start.A).all() and len(start.A) <= len(case.A) + 2
+
+
+def test_one_gross_error_is_noticed_beyond_the_sample_and_a_long_matrix_is_assigned():
+    case = cases.flat(0, rows=30_000, columns=40, features=4)
+    assert not chosen(case.X, "gaussian")
+    case.X[12_345, 7] = -1e30
+    assert chosen(case.X, "gaussian")
+    Z = start_of(case.X, "gaussian").Z
+    assert (
+        Z.shape == case.Z.shape and (Z[:, :, None] == case.Z[:, None]).mean(0).max(0).min() > 0.999
+    )
+
+
+def test_cells_at_a_bound_are_no_reason_for_heavy_tails():
+    X = np.maximum(cases.flat(0, rows=300, columns=30, features=4).X, 0)
+    assert not chosen(X, "gaussian")
+    X[3, 3] = 999
+    assert chosen(X, "gaussian")
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("model", ["gaussian", "sparse_coding", "factor_analysis", "poisson"])
+@pytest.mark.parametrize("shape", [(1, 1), (1, 6), (30, 1), (2, 2), (30, 5)])
+def test_degenerate_data_gives_a_finite_start(model, shape):
+    counts = 1.0 * np.random.default_rng(0).poisson(3, shape)
+    holed = counts.copy()
+    holed[1:2], holed[:, 1:2] = np.nan, np.nan
+    for X in (counts, holed, np.zeros(shape), np.ones(shape)):
+        assert chosen(X, model) in (True, False)
+        parts = start_of(X, model).parts()
+        assert all(np.isfinite(x).all() for _, x in parts.items())
+        assert (parts.dispersion > 0).all() and (parts.row_factor > 0).all()
