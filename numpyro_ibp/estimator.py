@@ -7,7 +7,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from numpyro_ibp.core.axes import Matrix
 from numpyro_ibp.data.containers import check_storage, unmasked
-from numpyro_ibp.data.tables import Table, in_columns, read_table
+from numpyro_ibp.data.tables import Table, in_columns, is_anndata, read_table
 from numpyro_ibp.fitting.fit import fit
 from numpyro_ibp.fitting.placement import Devices
 from numpyro_ibp.models import template_of
@@ -50,6 +50,7 @@ class IBPTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         beam_width: int | None = None,
         power: float | None = None,
         nonnegative: bool | None = None,
+        layer: str | None = None,
     ) -> None:
         self.model, self.method, self.prior = model, method, prior
         self.truncation, self.max_truncation = truncation, max_truncation
@@ -57,16 +58,17 @@ class IBPTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         self.random_state, self.devices, self.max_memory = random_state, devices, max_memory
         self.noise, self.overdispersed, self.batch_size = noise, overdispersed, batch_size
         self.beam_width, self.power, self.nonnegative = beam_width, power, nonnegative
+        self.layer = layer
 
     def _validated(self, X: Table, reset: bool = False) -> Matrix:
         absent = template_of(self.model).family.absent
-        values, labels = read_table("X", X, absent)
+        values, labels = read_table("X", X, absent, self.layer if reset or is_anndata(X) else None)
         check_storage("X", values, absent)
         formats = ("csr", "csc", "coo")
         values = check_array(
             unmasked(values), formats, ensure_all_finite="allow-nan", estimator=self, input_name="X"
         )
-        named = labels.kind not in (None, "xarray")
+        named = labels.kind not in (None, "xarray") and not is_anndata(X)
         if reset:
             self._labels = labels
         elif not (
@@ -78,6 +80,7 @@ class IBPTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
 
     def fit(self, X: Table, y: object = None) -> "IBPTransformer":
         options = {k: x for k, x in self.get_params(deep=False).items() if x is not None}
+        options.pop("layer", None)
         seed = options.pop("random_state", None)
         if not isinstance(seed, int | np.integer):
             seed = check_random_state(seed).randint(2**31)

@@ -6,6 +6,7 @@ import json
 import zipfile
 from decimal import Decimal
 
+import anndata
 import jax
 import numpy as np
 import numpyro
@@ -21,7 +22,16 @@ from numpyro import handlers
 from numpyro.infer import MCMC
 from scipy import sparse
 
-from numpyro_ibp import IBP, Fit, GaussianFactors, IBPGibbs, PoissonFactors, fit, models
+from numpyro_ibp import (
+    IBP,
+    CollapsedGaussian,
+    Fit,
+    GaussianFactors,
+    IBPGibbs,
+    PoissonFactors,
+    fit,
+    models,
+)
 from numpyro_ibp.data.containers import as_matrix, as_ratings
 from numpyro_ibp.data.tables import Labels, in_columns, in_rows, labels_of
 from numpyro_ibp.estimator import IBPTransformer
@@ -39,6 +49,10 @@ FRAME = pd.DataFrame(X, [f"r{i}" for i in range(len(X))], [f"{j:03}" for j in ra
 SHORT = {"num_warmup": 100, "num_samples": 100, "num_chains": 2}
 
 
+def annotated(frame):
+    return anndata.AnnData(frame.astype(float).rename(index=str))
+
+
 @functools.cache
 def fit_of(kind):
     return quiet(KINDS[kind](FRAME), **SHORT)
@@ -46,7 +60,7 @@ def fit_of(kind):
 
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)
 @given(
-    st.sampled_from([*KINDS.values(), lambda frame: pa.RecordBatch.from_pandas(frame)]),
+    st.sampled_from([*KINDS.values(), lambda frame: pa.RecordBatch.from_pandas(frame), annotated]),
     st.lists(st.sampled_from(["float64", "float32", "Int8", "UInt64"]), min_size=4, max_size=4),
     st.permutations(range(5)),
     st.permutations(range(4)),
@@ -186,6 +200,17 @@ def test_the_densities_read_every_form(law, validate):
     assert [fn.log_prob(form) for form in FORMS] == [fn.log_prob(PLAIN)] * len(FORMS)
 
 
+def test_the_collapsed_density_reads_tables():
+    fn, whole = CollapsedGaussian(np.ones((3, 1)), 0.5, 1.0), np.nan_to_num(PLAIN)
+    for form in (
+        whole.tolist(),
+        pd.DataFrame(whole),
+        pl.DataFrame(whole),
+        pd.DataFrame(whole, dtype="Int8"),
+    ):
+        assert fn.log_prob(form) == fn.log_prob(whole)
+
+
 def test_a_mask_that_reaches_the_sampler_is_refused():
     def model():
         Z = numpyro.sample("Z", IBP(1.0, num_rows=3, truncation=2))
@@ -217,6 +242,22 @@ def test_the_transformer_passes_options_on():
 def test_a_doubtful_column_is_named(column, message):
     with pytest.raises(UserWarning, match=rf"columns \['odd'\] of X {message}"):
         fit(FRAME.assign(odd=column), progress_bar=False)
+
+
+def test_an_empty_column_gets_no_confident_value():
+    levels = X + 100 * np.arange(36)
+    levels[:, 5] = np.nan
+    lower, upper = quiet(levels, **SHORT).impute_interval()
+    assert lower[:, 5].max() < 1 and upper[:, 5].min() > 3499
+    assert np.delete(upper - lower, 5, 1).max() < 4
+
+
+@pytest.mark.parametrize("odd", ["identifier", "noise"])
+def test_a_wide_column_does_not_hide_the_features(odd):
+    case, rng = cases.flat(0, rows=300, columns=29, features=4, share=0.3), np.random.default_rng(0)
+    column = rng.permutation(300) if odd == "identifier" else rng.normal(0, 1000, 300)
+    result = quiet(np.column_stack([case.X, column]), num_warmup=60, num_samples=40, num_chains=2)
+    assert case.found(result.features[:, :-1]).all() and result.num_features == 4
 
 
 def test_too_many_slots_are_refused_at_once():

@@ -1,27 +1,22 @@
 """Keeping within memory, and refusing at once what would not fit."""
 
-import contextlib
 import math
-import os
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
+import psutil
 from numpy.typing import DTypeLike
 
 
-def machine_memory() -> float:
-    """The bytes of this machine, or of its container; infinite if the system does not say."""
-    limits = [float("inf")]
-    with contextlib.suppress(AttributeError, ValueError, OSError):
-        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    with contextlib.suppress(ValueError, OSError):
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return min(limits)
+def cores() -> int:
+    """Those that this process may use, under its affinity and its container's quota."""
+    import joblib  # it would add a tenth to this package's import time
+
+    return joblib.cpu_count()
 
 
 def check_memory(what: str, needed: float, fix: str, limit: float | None = None) -> None:
-    allowed = machine_memory() if limit is None else limit
+    allowed = psutil.virtual_memory().total if limit is None else limit
     if needed > allowed:
         source = "this machine has" if limit is None else "max_memory allows"
         raise ValueError(
@@ -46,4 +41,4 @@ def chunks(count: int, width: int, cells: int = 2**20) -> Iterator[slice]:
 
 def at_once(chains: int, cells: int) -> int:
     """How many chains run side by side. A large one fills the cores by itself."""
-    return 1 if cells > 2**24 else min(chains, os.cpu_count() or 1)
+    return 1 if cells > 2**24 else min(chains, cores())

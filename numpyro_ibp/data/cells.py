@@ -75,8 +75,8 @@ def doubts(X: np.ndarray, columns: Names) -> Iterator[str]:
     low, high = np.fmin.reduce(X), np.fmax.reduce(X)
     if empty := named(np.flatnonzero(np.isnan(low))):
         yield (
-            f"The columns {empty} of X have no observed cell. Their predictions and intervals rest "
-            "on the other columns' level alone, and should not be trusted. Drop them."
+            f"The columns {empty} of X have no observed cell. Their predictions are only the "
+            "other columns' level, and their intervals span all the other columns'. Drop them."
         )
     spanning = np.flatnonzero((high - low == len(X) - 1) & (len(X) >= _FEWEST_NUMBERED))
     numbered = (j for j in spanning if (np.diff(np.sort(X[:, j])) == 1).all())

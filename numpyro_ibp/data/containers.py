@@ -48,7 +48,7 @@ def check_storage(name: str, X: Matrix, absent: float) -> None:
 
 
 def as_matrix(
-    name: str, X: Table, allow_no_rows: bool = False, absent: float = 0.0
+    name: str, X: Table, allow_no_rows: bool = False, absent: float = 0.0, layer: str | None = None
 ) -> tuple[Matrix, Labels]:
     """X as a checked matrix of floats, with NaN in masked cells. X itself is not changed.
 
@@ -58,7 +58,7 @@ def as_matrix(
     """
     if is_traced(X):
         raise TypeError(f"{name} is traced. Call fit outside jit, or use IBPGibbs with MCMC.")
-    X, labels = read_table(name, X, absent)
+    X, labels = read_table(name, X, absent, layer)
     check_storage(name, X, absent)
     check_data(name, matrix := _floats(name, X), allow_no_rows)
     return matrix, labels

@@ -1,4 +1,4 @@
-"""Tables in and out: pandas, xarray, and what Narwhals reads, such as Polars and Arrow."""
+"""Tables in and out: pandas, xarray, AnnData, and what Narwhals reads, such as Polars and Arrow."""
 
 import sys
 from collections.abc import Iterable
@@ -13,10 +13,11 @@ from numpyro_ibp.core.axes import Matrix
 from numpyro_ibp.core.checks import optional
 
 if TYPE_CHECKING:
+    from anndata import AnnData
     from pandas import DataFrame, Index, Series
     from xarray import DataArray
 
-Table: TypeAlias = "ArrayLike | Matrix | DataFrame | DataArray | nw.DataFrame"  # as users hold it
+Table: TypeAlias = "ArrayLike | Matrix | DataFrame | DataArray | AnnData | nw.DataFrame"
 Labelled: TypeAlias = "np.ndarray | DataFrame | Series"  # a result, in X's kind of table if any
 Names: TypeAlias = "Index | list[str] | None"
 Axis = Literal["row", "column", "feature"]
@@ -30,6 +31,7 @@ class Labels(NamedTuple):
     columns: Names = None
     kind: str | None = None  # the table's package
     dims: tuple[str, str] = ("row", "column")  # xarray's names for the axes
+    layer: str | None = None  # of an AnnData
 
     def along(self, axis: Axis) -> Names:
         return {"row": self.rows, "column": self.columns, "feature": None}[axis]
@@ -70,6 +72,10 @@ class Labels(NamedTuple):
 
 def _is_data_array(X: object) -> TypeGuard["DataArray"]:
     return "xarray" in sys.modules and isinstance(X, sys.modules["xarray"].DataArray)
+
+
+def is_anndata(X: object) -> TypeGuard["AnnData"]:
+    return "anndata" in sys.modules and isinstance(X, sys.modules["anndata"].AnnData)
 
 
 def has_text(values: Iterable[object]) -> bool:
@@ -133,6 +139,16 @@ def _from_narwhals(name: str, X: nw.DataFrame) -> np.ndarray:
     return values
 
 
+def _from_anndata(name: str, X: "AnnData", layer: str | None) -> Table:
+    layers = [key for key in X.layers if key is not None]
+    if layer is None and X.X is None:
+        raise ValueError(f"{name}.X is None. Pass layer, one of {layers}.")
+    if layer is not None and layer not in layers:
+        raise ValueError(f"{name} has no layer {layer!r}. Its layers are {layers}.")
+    values = X.X if layer is None else X.layers[layer]
+    return values[:] if X.isbacked else values
+
+
 def _narwhals(X: Table) -> nw.DataFrame | None:
     if hasattr(X, "__arrow_c_stream__") and hasattr(X, "num_columns"):  # Arrow's record batch too
         return nw.from_arrow(X, backend="pyarrow")
@@ -143,6 +159,8 @@ def _narwhals(X: Table) -> nw.DataFrame | None:
 def labels_of(X: Table) -> Labels:
     if nw.dependencies.is_pandas_dataframe(X):
         return Labels(X.index, X.columns, "pandas")
+    if is_anndata(X):
+        return Labels(X.obs_names, X.var_names, "pandas")
     if _is_data_array(X) and X.ndim == 2:
         rows, columns = (X.indexes.get(dim) for dim in X.dims)
         return Labels(rows, columns, "xarray", (str(X.dims[0]), str(X.dims[1])))
@@ -150,7 +168,9 @@ def labels_of(X: Table) -> Labels:
     return Labels() if table is None else Labels(None, table.columns, str(table.implementation))
 
 
-def read_table(name: str, X: Table, absent: float = 0.0) -> tuple[Table, Labels]:
+def read_table(
+    name: str, X: Table, absent: float = 0.0, layer: str | None = None
+) -> tuple[Table, Labels]:
     """A table's numbers and its labels. Anything else passes through.
 
     :param absent: what a cell that a sparse table lacks will be taken for.
@@ -158,13 +178,17 @@ def read_table(name: str, X: Table, absent: float = 0.0) -> tuple[Table, Labels]
     labels = labels_of(X)
     if not isinstance(labels.columns, list | None):
         _check_names(name, labels.columns)
+    if is_anndata(X):
+        return _from_anndata(name, X, layer), labels._replace(layer=layer)
+    if layer is not None:
+        raise TypeError(f"layer is for an AnnData, but {name} is a {type(X).__name__}. Drop it.")
     if labels.kind == "pandas":
         return _from_pandas(name, X, absent), labels
     table = _narwhals(X)
     return X if table is None else _from_narwhals(name, table), labels
 
 
-def _positions(wanted: Iterable[object], held: Iterable[object]) -> list[int]:
+def positions(wanted: Iterable[object], held: Iterable[object]) -> list[int]:
     """Where each wanted label is held, or -1. One that became text, as in Polars, still matches."""
     places = {label: j for j, label in enumerate(held)}
     texts = {str(label): j for label, j in places.items()}
@@ -177,7 +201,7 @@ def in_columns(name: str, X: Matrix, given: Labels, fitted: Labels) -> tuple[Mat
         X, given = X.T, Labels(given.columns, given.rows, "xarray", fitted.dims)
     if given.columns is None or fitted.columns is None:
         return X, given
-    order = _positions(fitted.columns, given.columns)
+    order = positions(fitted.columns, given.columns)
     lacking, used = [x for x, j in zip(fitted.columns, order, strict=True) if j < 0], set(order)
     unknown = [x for j, x in enumerate(given.columns) if j not in used]
     if lacking or unknown:
@@ -203,7 +227,7 @@ def in_rows(name: str, value: "ArrayLike | Labelled | None", labels: Labels) -> 
         values = in_columns(name, values, own, labels)[0]
     if own.rows is None or labels.rows is None or list(own.rows) == list(labels.rows):
         return values
-    order = np.array(_positions(labels.rows, own.rows))
+    order = np.array(positions(labels.rows, own.rows))
     if (order < 0).all() and list(own.rows) == list(range(len(order))):  # pandas' default index
         return values
     if (order < 0).any() or len(set(own.rows)) < len(own.rows):

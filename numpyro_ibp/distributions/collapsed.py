@@ -10,6 +10,8 @@ from numpyro.distributions.util import validate_sample
 
 from numpyro_ibp.core.axes import Shape
 from numpyro_ibp.core.checks import check_count, check_positive
+from numpyro_ibp.data.containers import as_data
+from numpyro_ibp.data.tables import Table
 from numpyro_ibp.distributions.arguments import as_array, check_key
 from numpyro_ibp.distributions.factors import Factors
 from numpyro_ibp.likelihoods import collapsed
@@ -96,9 +98,11 @@ class CollapsedGaussian(Distribution):
                 f"{self.num_columns or 'columns'}), with a row for each row of Z, but got {shape}."
             )
 
+    def log_prob(self, value: Table) -> Array:
+        return self._log_prob(as_array(as_data("value", value)))
+
     @validate_sample
-    def log_prob(self, value: ArrayLike) -> Array:
-        X = as_array(value)
+    def _log_prob(self, X: Array) -> Array:
         self.check_value(X)
         Z, *scales = (jnp.asarray(x, float) for x in (self.Z, self.noise_scale, self.feature_scale))
         if X.ndim == 2 and not self.batch_shape:

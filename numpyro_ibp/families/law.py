@@ -138,6 +138,9 @@ class Rows:
     def _log_likelihood(self, predictor: np.ndarray) -> np.ndarray:
         return np.where(self.seen, self.law.log_prob(self.X, predictor, self.given), 0).sum(1)
 
+    def settle(self) -> None:
+        """End the cooling."""
+
     def begin(self, u: float, heat: float) -> Numbers:
         """Start a sweep. If rows have factors, draw them, and return as `Slab.draw` does."""
         return 0.0

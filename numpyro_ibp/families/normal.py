@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jax import Array
 from numpyro.distributions import Distribution
 from scipy import sparse, special
@@ -31,8 +32,7 @@ class NormalNoise(Family[Data, Errors]):
         return _scale(given) ** 2
 
     def log_prob(self, x: np.ndarray, predictor: np.ndarray, given: Parameters) -> np.ndarray:
-        scale = _scale(given)
-        return -(((x - predictor) / scale) ** 2) / 2 - np.log(np.sqrt(2 * np.pi) * scale)
+        return scipy.stats.norm.logpdf(x, predictor, _scale(given))
 
     def sample(
         self, rng: np.random.Generator, predictor: np.ndarray, given: Parameters

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 from jax import Array
 from numpyro.distributions import Distribution
 from scipy import sparse, special
@@ -23,6 +24,8 @@ from numpyro_ibp.likelihoods import conjugate, poisson
 from numpyro_ibp.samplers import poisson_gibbs
 from numpyro_ibp.search.start import Outline, Start
 from numpyro_ibp.tracing.program import Trace
+
+_SHARP = 1e5  # counts in a row, which fix its weights to within about a percent
 
 
 class Prepared(NamedTuple):
@@ -74,9 +77,8 @@ class Poisson(Family[Prepared, Array]):
     def log_prob(self, x: np.ndarray, predictor: np.ndarray, given: Parameters) -> np.ndarray:
         rate, excess = np.maximum(np.asarray(predictor, float), 1e-300), float(_excess(given))
         if not excess:
-            return special.xlogy(x, rate) - rate - special.gammaln(x + 1)
-        ways = -np.log(x + rate / excess) - special.betaln(rate / excess, x + 1)
-        return ways - x * np.log1p(1 / excess) - _zero_slope(given) * rate
+            return scipy.stats.poisson.logpmf(x, rate)
+        return scipy.stats.nbinom.logpmf(x, rate / excess, 1 / (1 + excess))
 
     def deviance(self, x: np.ndarray, predictor: np.ndarray, given: Parameters) -> np.ndarray:
         return 2 * special.kl_div(x, np.maximum(predictor, 1e-300))
@@ -154,7 +156,7 @@ class CountRows(Rows):
         self.A = np.vstack([given.A, given.offset]).astype(float)
         self.costs = np.maximum(self.A.sum(1) - missing @ self.A.T, 0).T * exposure
         self.exposure, self.held = exposure[self.cells[0]], np.zeros(self.costs[:-1].shape)
-        self.rates = self.background = self._feature(-1)
+        self.rates, self.background = self._feature(-1), self._feature(-1)
         self.strength = 400.0  # so that the cooling starts at a hundredth of the counts
 
     def _feature(self, k: int) -> np.ndarray:
@@ -194,6 +196,19 @@ class CountRows(Rows):
 
         law = shape + second, (shape + second) / mode, np.array([shape, rate])
         return Slab(gain(mode) + gamma_ratio(mode, *law), mode, lambda u: gamma_draw(u, *law))
+
+    def settle(self) -> None:
+        """Large counts leave each weight no room to move alone, so fit them all at once."""
+        if self.given.V_prior is None or not len(self.held):
+            return
+        for i in np.flatnonzero(self._total(self.counts.data) > _SHARP):
+            cells = slice(*self.counts.indptr[i : i + 2])
+            x, A = self.counts.data[cells], self.A[:, self.cells[1][cells]] * self.exposure[cells]
+            # What the features would add to the row's zeros is one more cell, with no count.
+            A, x = np.column_stack([A, np.maximum(self.costs[:, i] - A.sum(1), 0)]), np.append(x, 0)
+            deviations = np.sqrt(x + 1)
+            held = scipy.optimize.nnls((A[:-1] / deviations).T, (x - A[-1]) / deviations)[0]
+            self.held[:, i], self.rates[cells] = held, (held @ A[:-1] + A[-1])[:-1]
 
     def set(self, k: int, held: np.ndarray) -> None:
         feature = self._feature(k)

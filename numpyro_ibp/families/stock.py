@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+import scipy
 from jax import Array
 from numpyro.distributions import Distribution
-from scipy import special
 
 from numpyro_ibp.distributions.factors import Factors
 from numpyro_ibp.families import FAMILIES, GAUSSIAN, POISSON
@@ -25,9 +25,7 @@ class StudentT(Law):
         return np.where(df > 2, scale**2 * df / np.maximum(df - 2, 1e-30), np.inf)
 
     def log_prob(self, x: np.ndarray, predictor: np.ndarray, given: Parameters) -> np.ndarray:
-        df, scale = np.asarray(given.df), np.asarray(given.dispersion)
-        tail = np.log1p(((x - predictor) / scale) ** 2 / df)
-        return -special.betaln(df / 2, 0.5) - np.log(np.sqrt(df) * scale) - (df + 1) / 2 * tail
+        return scipy.stats.t.logpdf(x, given.df, predictor, given.dispersion)
 
     def sample(
         self, rng: np.random.Generator, predictor: np.ndarray, given: Parameters

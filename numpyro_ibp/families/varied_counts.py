@@ -5,9 +5,10 @@ Every cell counts here, zeros included, so the sweep is dense.
 
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jax import Array, lax
 from numpyro.distributions import Distribution
-from scipy import sparse, special
+from scipy import sparse
 
 from numpyro_ibp import search
 from numpyro_ibp.core import rng, shrinkage
@@ -43,9 +44,8 @@ class Varied(Poisson):
         return predictor * (1 + _variation(given) * predictor)
 
     def log_prob(self, x: np.ndarray, predictor: np.ndarray, given: Parameters) -> np.ndarray:
-        rate, size = np.maximum(np.asarray(predictor, float), 1e-300), 1 / _variation(given)
-        ways = -np.log(x + size) - special.betaln(size, x + 1)
-        return ways - special.xlog1py(x, size / rate) - size * np.log1p(rate / size)
+        rate, size = np.asarray(predictor, float), 1 / _variation(given)
+        return scipy.stats.nbinom.logpmf(x, size, size / (size + np.maximum(rate, 1e-15 * size)))
 
     def sample(
         self, rng: np.random.Generator, predictor: np.ndarray, given: Parameters

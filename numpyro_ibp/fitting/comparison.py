@@ -49,6 +49,7 @@ def compare(
     models: Sequence[str | Template] | Mapping[str, Kwargs],
     *,
     seed: int = 0,
+    layer: str | None = None,
     **options: Any,
 ) -> Labelled:
     """Fit each model with a tenth of the cells hidden, and rank them by those cells' log density.
@@ -60,6 +61,7 @@ def compare(
 
     :param models: names or templates; or, for each name in the table, further arguments of `fit`.
     :param seed: for the cells to hide, and for the fits.
+    :param layer: of an AnnData, in place of its `X`.
     :param options: arguments of `fit` for all the models.
 
     >>> rng = np.random.default_rng(0)
@@ -81,7 +83,7 @@ def compare(
         models = named
     calls = {str(name): {**options, **own} for name, own in models.items()}
     families = [template_of(call.get("model", "gaussian")).family for call in calls.values()]
-    X, labels = as_matrix("X", X, absent=families[0].absent)
+    X, labels = as_matrix("X", X, absent=families[0].absent, layer=layer)
     if sparse.issparse(X) and len({np.isnan(family.absent) for family in families}) > 1:
         raise ValueError(
             'A cell that the sparse X lacks is missing to "ratings", and zero to the other models. '

@@ -47,6 +47,7 @@ def fit(
     method: str = "gibbs",
     *,
     prior: Prior = "ibp",
+    layer: str | None = None,
     truncation: int | None = None,
     max_truncation: int = 128,
     num_warmup: int | None = None,
@@ -63,13 +64,14 @@ def fit(
     """Find the hidden features of a matrix, however many there are.
 
     :param X: rows by columns: an array, nested lists, a sparse matrix, or a table of pandas,
-        Polars, Arrow or xarray. NaN marks a missing cell.
+        Polars, Arrow or xarray, or an AnnData. NaN marks a missing cell.
     :param model: the name of a template in `numpyro_ibp.models`, or a `Template`.
     :param method: "gibbs" is exact. docs/methods.md compares the others, and lists the defaults of
         `num_warmup`, `num_samples` and `num_chains` for each.
     :param prior: "ibp", "two_parameter", "three_parameter", "stick_breaking" or "finite", each of
         which learns its parameters; or a function `(num_rows, truncation) -> distribution`, which
         may sample its own.
+    :param layer: of an AnnData, in place of its `X`.
     :param truncation: a fixed number of slots. By default the number grows whenever it binds.
     :param max_truncation: how far it may grow.
     :param num_warmup: iterations of each chain to discard after the search, or optimiser steps.
@@ -82,6 +84,7 @@ def fit(
     :param devices: shard the rows over these: a number, a list, or "all". Under `jax.distributed`,
         with "all", X is this process's own rows.
     :param max_memory: refuse a problem that would need more bytes; by default, the machine's.
+        In a container, pass its limit.
     :param options: `noise`, which is "auto", "plain" or "robust", for all templates but "binary"
         and "ratings"; `exposure` and `overdispersed` for "poisson";
         `batch_size` for "variational"; `beam_width` for "map"; `power` and `nonnegative` for "ep".
@@ -106,7 +109,7 @@ def fit(
         fix = "Use fewer rows, chains or slots, or split the rows over machines with devices."
         check_memory(f"Fitting X of shape {shape} with {slots} slots", needed, fix, max_memory)
 
-    X, labels = read_table("X", X, family.absent)
+    X, labels = read_table("X", X, family.absent, layer)
     if len(shape := getattr(X, "shape", ())) == 2:
         check_size(_cells(family, X), shape, truncation or min(32, limit))
     X, _ = as_matrix("X", X, absent=family.absent)

@@ -1,6 +1,5 @@
 """A template with its data, at unit scale."""
 
-import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ import numpyro.distributions as dist
 
 from numpyro_ibp.core.axes import Matrix, T
 from numpyro_ibp.core.checks import is_traced
+from numpyro_ibp.core.memory import cores
 from numpyro_ibp.data.observed import Observed
 from numpyro_ibp.families.base import NotTunable, site_of
 from numpyro_ibp.fitting.placement import Placement
@@ -128,7 +128,7 @@ def each(function: Callable[[T], Start], items: Iterable[T]) -> list[Start]:
         with jax.enable_x64(x64):
             return function(item)
 
-    with one_blas_thread(), ThreadPoolExecutor(os.cpu_count()) as pool:
+    with one_blas_thread(), ThreadPoolExecutor(cores()) as pool:
         return list(pool.map(run, items))
 
 

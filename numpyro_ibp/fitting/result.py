@@ -18,13 +18,14 @@ from numpyro_ibp.core.checks import check_between, check_count
 from numpyro_ibp.data.cells import nothing_observed
 from numpyro_ibp.data.containers import as_matrix
 from numpyro_ibp.data.observed import Observed, checked_exposure, checked_offset
-from numpyro_ibp.data.tables import Axis, Labelled, Labels, Table, in_columns, in_rows
+from numpyro_ibp.data.tables import Axis, Labelled, Labels, Table, in_columns, in_rows, is_anndata
 from numpyro_ibp.fitting import resuming
 from numpyro_ibp.fitting.placement import Devices
 from numpyro_ibp.models import template_of
 from numpyro_ibp.models.priors import Prior
 from numpyro_ibp.models.template import Template
 from numpyro_ibp.results import (
+    annotated,
     checking,
     explained,
     export,
@@ -42,6 +43,7 @@ from numpyro_ibp.results.support import STABLE
 from numpyro_ibp.tracing.program import Values, in_turn
 
 if TYPE_CHECKING:
+    from anndata import AnnData
     from matplotlib.axes import Axes
     from xarray import DataTree
 
@@ -228,6 +230,17 @@ class Fit:
         """The kept draws, with a log likelihood for each "cell", each "row", or none."""
         return export.to_arviz(self._posterior, pointwise)
 
+    def to_anndata(self, adata: AnnData | None = None, key: str = "ibp") -> AnnData:
+        """Write into the AnnData that was fitted, by its labels, or else into a new one with no X.
+
+        `obsm["X_ibp"]` gets the weights, `varm["ibp"]` the features, `"ibp_assignments"` the
+        assignments along their own axis, and `uns["ibp"]` the figures of each feature.
+        """
+        figures = {"existence": self.existence, "support": self.support}
+        figures["variance_explained"] = self.variance_explained()
+        arrays = np.asarray(self.weights), np.asarray(self.features).T, self._summary.assignments
+        return annotated.write(self._posterior, adata, key, *arrays, figures)
+
     def __repr__(self) -> str:
         (rows, columns), found = self._posterior.observed.X.shape, self.diagnostics()
         how = f"{self._origin.name} by {self._origin.method}: " if self._origin else ""
@@ -278,9 +291,13 @@ class Fit:
             raise ValueError("offset is for a model with a known offset in each row. Leave it out.")
         return Observed(X, exposure, checked_offset(offset, X.shape))
 
-    def _read(self, X_new: Table, **given: ArrayLike | None) -> tuple[Observed, Labels]:
+    def _read(
+        self, X_new: Table, layer: str | None, **given: ArrayLike | None
+    ) -> tuple[Observed, Labels]:
         posterior, law = self._posterior, self._posterior.form.law
-        X, labels = as_matrix("X_new", X_new, True, law.absent)
+        if layer is None and is_anndata(X_new):
+            layer = posterior.labels.layer
+        X, labels = as_matrix("X_new", X_new, True, law.absent, layer)
         X, labels = in_columns("X_new", X, labels, posterior.labels)
         if X.shape[1] != (width := posterior.observed.X.shape[1]):
             raise ValueError(f"X_new must have the fit's {width} columns, but has {X.shape[1]}.")
@@ -296,12 +313,14 @@ class Fit:
         weighted: bool = False,
         exposure: ArrayLike | None = None,
         offset: ArrayLike | None = None,
+        layer: str | None = None,
     ) -> Labelled:
         """New rows' `assignments` or, if `weighted`, their `weights`. NaN is a missing cell.
 
         In factor analysis every row has every factor, so the result is always the weights.
+        An AnnData is read from the fit's own layer, unless `layer` names another.
         """
-        new, labels = self._read(X_new, exposure=exposure, offset=offset)
+        new, labels = self._read(X_new, layer, exposure=exposure, offset=offset)
         posterior = self._posterior
         assignments, weights = new_rows.transform(*self._whole, new)
         weighted = posterior.form.transposed or (weighted and posterior.draws[0].V is not None)
@@ -310,10 +329,15 @@ class Fit:
         )
 
     def score(
-        self, X_new: Table, *, exposure: ArrayLike | None = None, offset: ArrayLike | None = None
+        self,
+        X_new: Table,
+        *,
+        exposure: ArrayLike | None = None,
+        offset: ArrayLike | None = None,
+        layer: str | None = None,
     ) -> Labelled:
         """The log predictive density of each new row's observed cells, if it brings no feature."""
-        new, labels = self._read(X_new, exposure=exposure, offset=offset)
+        new, labels = self._read(X_new, layer, exposure=exposure, offset=offset)
         return labels.on(new_rows.score(self._posterior, new), "row")
 
     def sample_predictive(

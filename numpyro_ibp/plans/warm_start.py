@@ -20,7 +20,8 @@ from numpyro_ibp.tracing import sites
 from numpyro_ibp.tracing.program import Program, Site, Trace, Values
 from numpyro_ibp.tracing.terms import observed_cells, parents
 
-_STEPS = 200  # a step can grow by a fifth each time, so this reaches any scale and then settles
+_STEPS = 300  # a step can grow by a fifth each time, so this reaches any scale and then settles
+_Ascent = tuple[Array, Array, Array, Array, object]
 
 
 def _searches(key: Array, program: Program, trace: Trace, matrices: list[str]) -> list[Values]:
@@ -69,21 +70,23 @@ def _ascend(
     objective: Callable[[Array], Array], x: Array, movable: Array, steps: int
 ) -> tuple[Array, Array]:
     """The best point met by resilient propagation, whose steps adapt to data of any scale."""
+    import optax  # it would double this package's import time
 
-    def step(carry: tuple[Array, ...], _: None) -> tuple[tuple[Array, ...], None]:
-        x, size, last, best, top = carry
+    rprop = optax.rprop(0.05, min_step_size=0.0, max_step_size=jnp.inf)
+
+    def step(carry: _Ascent, _: None) -> tuple[_Ascent, None]:
+        x, last, best, top, state = carry
         value, slope = jax.value_and_grad(objective)(x)
         valid = jnp.isfinite(value) & jnp.isfinite(slope).all()
         better = valid & (value > top)
         best, top = jnp.where(better, x, best), jnp.where(better, value, top)
-        sign = jnp.where(valid & movable, jnp.sign(slope), 0)
-        turned = (sign * last < 0) | ~valid
-        size = size * jnp.where(turned, 0.5, jnp.where(sign * last > 0, 1.2, 1))
-        sign = jnp.where(turned, 0, sign)
-        return (jnp.where(valid, x + size * sign, best), size, sign, best, top), None
+        # A step out of bounds counts as a turn of every slope, which shortens the next.
+        sign = jnp.where(valid, movable * jnp.sign(slope), -last)
+        change, state = rprop.update(-sign, state)
+        return (jnp.where(valid, x + change, best), sign, best, top, state), None
 
-    start: tuple[Array, ...] = (x, jnp.full_like(x, 0.05), 0 * x, x, jnp.array(-jnp.inf, x.dtype))
-    *_, best, top = lax.scan(step, start, length=steps + 1)[0]
+    start = x, 0 * x, x, jnp.array(-jnp.inf, x.dtype), rprop.init(x)
+    _, _, best, top, _ = lax.scan(step, start, length=steps + 1)[0]
     return best, top
 
 

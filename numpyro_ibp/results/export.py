@@ -14,7 +14,7 @@ from numpyro_ibp.results.posterior import Posterior
 if TYPE_CHECKING:
     from xarray import Dataset, DataTree
 
-_Variable = tuple[tuple[str, ...], np.ndarray]  # its dimensions, and its values
+_Variable = tuple[list[str], np.ndarray]  # its dimensions after chain and draw, and its values
 _STATISTICS = {
     "log_density": "lp",
     "log_likelihood": "total_log_likelihood",
@@ -58,8 +58,6 @@ def to_arviz(posterior: Posterior, pointwise: str | None) -> "DataTree":
     kept = [draw.iteration for draw in chains[0].draws]
     (rows, columns), labels = posterior.observed.X.shape, posterior.labels
     coords = {
-        "chain": np.arange(len(chains)),
-        "draw": np.arange(len(kept)),
         "feature": np.arange(len(members)),
         "row": _names(labels[0], rows),
         "column": _names(labels[1], columns),
@@ -67,11 +65,11 @@ def to_arviz(posterior: Posterior, pointwise: str | None) -> "DataTree":
 
     def by_draw(values: ArrayLike, *dims: str) -> _Variable:
         array = np.asarray(values)
-        return ("chain", "draw", *dims), array.reshape(len(chains), len(kept), *array.shape[1:])
+        return list(dims), array.reshape(len(chains), len(kept), *array.shape[1:])
 
     def dataset(variables: dict[str, _Variable]) -> "Dataset":
-        used = {dim for dims, _ in variables.values() for dim in dims}
-        return xarray.Dataset(variables, {k: x for k, x in coords.items() if k in used})
+        values, dims = ({k: x[i] for k, x in variables.items()} for i in (1, 0))
+        return arviz.dict_to_dataset(values, coords=coords, dims=dims)
 
     traces = {
         k: by_draw(np.concatenate([c.traces[k][kept] for c in chains])) for k in chains[0].traces
@@ -94,7 +92,9 @@ def to_arviz(posterior: Posterior, pointwise: str | None) -> "DataTree":
         dims, terms, X = _pointwise(posterior, pointwise)
         groups["log_likelihood"] = dataset({"X": by_draw(terms, *dims)})
         observed = (dims, X[~np.isnan(X)]) if dims == ("cell",) else (("row", "column"), X)
-        groups["observed_data"] = dataset({"X": observed})
+        groups["observed_data"] = xarray.Dataset(
+            {"X": observed}, {k: coords[k] for k in observed[0] if k in coords}
+        )
         if dims == ("cell",):
             i, j = np.nonzero(~np.isnan(X))
             where = {

@@ -84,7 +84,8 @@ def write_labels(labels: Labels) -> tuple[dict[str, object], bool]:
         return {"labels": axes, "table": labels.kind, "dims": labels.dims}, True
     written = (level["labels"] for index in indexes for level in index or ())
     typed = any(isinstance(label, dict) for level in written for label in level)
-    return {"labels": labels.kind and indexes}, typed
+    layer = {} if labels.layer is None else {"layer": labels.layer}
+    return {"labels": labels.kind and indexes} | layer, typed or bool(layer)
 
 
 def read_labels(content: Record) -> Labels:
@@ -93,4 +94,4 @@ def read_labels(content: Record) -> Labels:
     kind, (first, second) = content.get("table", "pandas"), content.get("dims", Labels().dims)
     indexed = kind in ("pandas", "xarray")
     rows, columns = (read_index(x) if x and indexed else x for x in content["labels"])
-    return Labels(rows, columns, kind, (first, second))
+    return Labels(rows, columns, kind, (first, second), content.get("layer"))

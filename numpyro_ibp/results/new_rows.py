@@ -33,6 +33,7 @@ def _explore(rows: Rows, probs: np.ndarray, sweeps: int, seed: int) -> Explored:
         for k, logit in enumerate(logits):
             slab = rows.slab(k, heat)
             rows.set(k, special.expit(slab.gain + logit) * slab.mean)
+    rows.settle()
 
     assignments, weights = np.zeros((2, *rows.held.shape))
     estimates, (factors,) = [], rng.spawn(1)

@@ -154,6 +154,7 @@ def summarise(posterior: Posterior) -> Summary:
     held = np.zeros_like(assignments) if weighted else assignments
     A, columns_held = np.zeros((2, len(members), columns))
     mean_row, row_offset = np.zeros(columns), np.zeros(rows if form.transposed else 0)
+    others = np.zeros(columns)
     for member, draw in zip(members.T, draws, strict=True):
         values = posterior.values_in(member, draw)
         A += values
@@ -169,6 +170,8 @@ def summarise(posterior: Posterior) -> Summary:
         else:
             means = draw.held().mean(0) if weighted else draw.parameters.counts / posterior.num_rows
             mean_row += means @ draw.A / len(draws)
+            left_out = ~np.isin(np.arange(len(means)) + 1, member)
+            others += means[left_out] @ draw.A[left_out] / len(draws)
     assignments /= seen
     if weighted:
         held /= seen
@@ -182,9 +185,13 @@ def summarise(posterior: Posterior) -> Summary:
         mean = mean._replace(row_offset=before + row_offset - held @ A.mean(1))
     else:
         offset = mean.offset + mean_row - (held.mean(0) if weighted else share) @ A
-        mean = mean._replace(
-            offset=np.maximum(offset, mean.offset / 2) if form.law.counts else offset
-        )
+        if form.law.counts:
+            # That also makes up for how weights and features covary. With large counts it would
+            # put a row that holds nothing further off than its own noise does.
+            exposure, direct = posterior.observed.exposure, mean.offset + others
+            noise = np.sqrt((direct + 1) / (1 if exposure is None else np.mean(exposure))) / 3
+            offset = np.maximum(offset.clip(direct - noise, direct + noise), mean.offset / 2)
+        mean = mean._replace(offset=offset)
     counts = share * posterior.num_rows
     mean = mean._replace(A=A, counts=counts, next_row=counts / (posterior.num_rows + 1))
     return Summary(seen / len(draws), assignments, held, columns_held / seen[:, None], mean)

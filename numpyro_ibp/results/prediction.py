@@ -112,7 +112,12 @@ def intervals(posterior: Posterior, probability: float) -> np.ndarray:
         ordered = np.sort(np.moveaxis(np.concatenate(replicates), 0, -1).copy())
         places = (np.array(levels) * ordered.shape[-1]).astype(int)
         bounds[:, rows] = np.moveaxis(ordered[..., places], -1, 0)
-    return posterior.in_units(bounds)
+    bounds, X = posterior.in_units(bounds), posterior.observed.X
+    if not posterior.form.columns_hold:
+        # Nothing shows the level of a column with no observed cell. It may be any other column's.
+        empty = (X != X).sum(0) == X.shape[0]
+        bounds[0][:, empty], bounds[1][:, empty] = bounds[0].min(), bounds[1].max()
+    return bounds
 
 
 def _from_prior(
