@@ -1,11 +1,14 @@
 """Fits share their process with other threads."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
 from numpyro_ibp import fit
+from numpyro_ibp.core.memory import at_once
 from numpyro_ibp.search import one_blas_thread
 from tests.fits import fitted
 
@@ -29,3 +32,13 @@ def test_searches_that_overlap_leave_blas_as_it_was():
             first.__exit__(None, None, None)
             assert threads() == {1}
         assert threads() == {2}
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs processor affinity")
+def test_chains_keep_to_the_cores_that_the_process_may_use():
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(allowed)})
+    try:
+        assert at_once(chains=4, cells=100) == 1
+    finally:
+        os.sched_setaffinity(0, allowed)

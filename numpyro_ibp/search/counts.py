@@ -12,6 +12,7 @@ from numpyro_ibp.search.start import Start
 
 _MAX_COUNTS = 2**18  # the search sees a sample of the rows of larger data
 _LARGE = 50  # a median count above which multiplicative updates are too rough
+_TRACES = 0.1, 0.03, 0.01, 0.003  # of a usual weight, below which weights are cut, in turn
 _TINY = 1e-12  # keeps rates and costs off zero, far below one count
 
 
@@ -148,10 +149,12 @@ def find(
         table.thin(H, A)
     if X.nnz and np.median(X.data) > _LARGE:
         # A slightly wider cone of features fits as well, with a trace of each in every row.
-        H[:, :-1] *= H[:, :-1] > 0.1 * ((H**2).sum(0) / (H.sum(0) + _TINY))[:-1]
-        for turn in range(30):
-            table.refine(H, A, locked=turn < 20)
-        table.thin(H, A)
+        # Larger counts show fainter traces.
+        for trace in _TRACES[: 1 + max(int(np.log10(np.median(X.data))) - 3, 0)]:
+            H[:, :-1] *= H[:, :-1] > trace * ((H**2).sum(0) / (H.sum(0) + _TINY))[:-1]
+            for turn in range(30):
+                table.refine(H, A, locked=turn < 20)
+            table.thin(H, A)
     Z, V = _weights(H, exposure)
     counts = Z.sum(0)
     order = np.argsort(-counts)[: np.count_nonzero(counts)]

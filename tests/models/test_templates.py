@@ -9,6 +9,7 @@ from sklearn.covariance import LedoitWolf
 from sklearn.decomposition import FactorAnalysis
 
 from numpyro_ibp import Fit, IBPGibbs, models
+from numpyro_ibp.results.alignment import cosines
 from tests import cases, planted
 from tests.fits import CASES, fitted, quiet
 
@@ -109,6 +110,18 @@ def test_counts_near_a_million():
     result = quiet(case.X, "poisson", num_chains=1)
     assert case.found(result.features).all() and result.truncation == 32
     assert ((case.X - result.impute()) / np.sqrt(result.impute())).std() < 1.5
+
+
+@pytest.mark.parametrize("level", [pytest.param(2e5, marks=slow), 3e7])
+def test_transform_is_right_up_to_the_largest_count(level):
+    case = planted.poisson(0, level=level)
+    result = quiet(case.X, "poisson", truncation=8, **SHORT)
+    order = cosines(case.A, result.features).argmax(1)
+    for found in (result.assignments, result.transform(case.X)):
+        assert ((found[:, order] > 0.5) != case.Z).mean() < 0.01
+    for use in (result.transform, lambda X: quiet(X, "poisson")):
+        with pytest.raises(ValueError, match="The largest count is 1,000,000,000"):
+            use(case.X + 10**9 + 1)
 
 
 @slow

@@ -6,6 +6,7 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import sparse
 
@@ -38,7 +39,11 @@ def flat(value, path=""):
 
 
 def assert_same_file(a, b, kind):
-    assert flat(archive.read(a, kind, dict)) == flat(archive.read(b, kind, dict))
+    before, after = (flat(archive.read(path, kind, dict)) for path in (a, b))
+    text = str(pd.Index(["text"]).dtype)  # pandas 2 holds text as objects
+    assert after == {
+        k: text if k.endswith("/dtype") and x == "str" else x for k, x in before.items()
+    }
     assert json.loads(zipfile.ZipFile(b).read("header.json"))["version"] == 1
 
 
