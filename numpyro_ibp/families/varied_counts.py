@@ -123,13 +123,15 @@ class VariedRows(Rows):
         self.A, self.background = given.A.astype(float), given.offset.astype(float)
         self.exposure, self.variation = exposure_of(observed)[:, None], _variation(given)
         self.held, self.unit = np.zeros((len(self.A), len(X))), np.zeros(X.shape) + self.background
-        self.depth = self.exposure
+        self.depth, self._weights_prior = self.exposure, np.asarray(given.V_prior, float)
         self.strength = 400.0  # so that the cooling starts at a hundredth of the counts
 
     def _law(
-        self, rest: Numbers, part: np.ndarray, mode: np.ndarray, heat: float, prior: np.ndarray
+        self, rest: np.ndarray, part: np.ndarray, heat: float
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The shape and rate for the multiple of `part` that each row has on top of `rest`."""
+        prior = self._weights_prior
+        mode = (prior[0] + self.X.sum(1)) / (prior[1] + (self.seen * part).sum(1))
         for _ in range(7):
             rate = rest + mode[:, None] * part
             share, trust = 1 - rest / rate, heat * self.seen / (1 + self.variation * rate)
@@ -139,12 +141,23 @@ class VariedRows(Rows):
         return prior[0] + second, (prior[0] + second) / mode, prior
 
     def begin(self, u: float, heat: float) -> Numbers:
-        prior, part = np.asarray(self.given.row_factor_prior, float), self.exposure * self.unit
+        """The depth is drawn with its products with the weights held, which the counts fix."""
         if heat < 0.05:  # the features have yet to take their share
             return 0.0
-        start = (self.X.sum(1) + prior[0]) / ((self.seen * part).sum(1) + prior[1])
-        depth, correction = gamma_draw(u, *self._law(0.0, part, start, heat, prior))
-        self.depth = self.exposure * depth[:, None]
+        prior, (shape, rate) = np.asarray(self.given.row_factor_prior, float), self._weights_prior
+        mode = old = (self.depth / self.exposure)[:, 0]
+        rest, part = self.depth * (self.held.T @ self.A), self.exposure * self.background
+        holds, total = np.count_nonzero(self.held, axis=0), rate * old * self.held.sum(0)
+        for _ in range(8):  # Newton's steps in the logarithm
+            mean = rest + mode[:, None] * part
+            share, trust = 1 - rest / mean, heat * self.seen / (1 + self.variation * mean)
+            slope = prior[0] - prior[1] * mode - shape * holds + total / mode
+            slope += (trust * share * (self.X - mean)).sum(1)
+            curvature = prior[1] * mode + total / mode + (trust * share**2 * mean).sum(1)
+            mode = mode * np.exp(np.clip(slope / curvature, -1, 1))
+        depth, correction = gamma_draw(u, curvature, curvature / mode, prior)
+        self.depth, self.held = self.exposure * depth[:, None], self.held * old / depth
+        self.unit = self.background + self.held.T @ self.A
         return correction
 
     def _without(self, k: int) -> np.ndarray:
@@ -152,9 +165,7 @@ class VariedRows(Rows):
 
     def slab(self, k: int, heat: float) -> Slab:
         rest, part = self.depth * self._without(k), self.depth * self.A[k]
-        prior, size = np.asarray(self.given.V_prior, float), 1 / self.variation
-        start = (prior[0] + self.X.sum(1)) / (prior[1] + (self.seen * part).sum(1))
-        law = self._law(rest, part, start, heat, prior)
+        law, size = self._law(rest, part, heat), 1 / self.variation
         mode = law[0] / law[1]
         step = mode[:, None] * part
         cells = self.X * np.log1p(step / rest) - (self.X + size) * np.log1p(step / (rest + size))
