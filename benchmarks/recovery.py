@@ -1,10 +1,9 @@
 """How often `fit` at its defaults finds planted features, and how it does on real data.
 
-Run `python -m benchmarks.recovery`. `--data` names a folder that holds tabletop.npz.
+Run `python -m benchmarks.recovery`.
 """
 
 import argparse
-from pathlib import Path
 
 import numpy as np
 from sklearn.datasets import load_digits
@@ -45,24 +44,14 @@ def digits() -> None:
     print(f"digits: RMSE {np.sqrt(((result.impute() - X)[hidden] ** 2).mean()):.3f}, {result}")
 
 
-def tabletop(folder: Path) -> None:
-    data = np.load(folder / "tabletop.npz")
-    held = quiet(data["X"], truncation=8).assignments > 0.5
-    same = (held[:, :, None] == data["truth"][:, None].astype(bool)).sum(0)
-    print("tabletop: photos right for each object:", np.maximum(same, len(held) - same).max(0))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path)
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--units", type=int, default=4, help=f"how many of {list(UNITS)}")
     arguments = parser.parse_args()
     print(describe_machine())
     planted(range(arguments.seeds), arguments.units)
     digits()
-    if arguments.data:
-        tabletop(arguments.data)
 
 
 if __name__ == "__main__":

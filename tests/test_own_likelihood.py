@@ -109,6 +109,15 @@ def test_it_grows_predicts_and_is_saved(tmp_path):
     np.testing.assert_array_equal(*(each.traces["sigma"] for each in more))
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("method", ["svi", "nuts"])
+def test_it_runs_under_the_other_methods(method):
+    result = fit(X[:120], TEMPLATE, method, truncation=8, **SHORT | {"num_warmup": 30})
+    assert CASE.found(result.features).all()
+    assert result.noise_scale == pytest.approx(cases.NOISE, rel=0.1)
+
+
 def on_shards():
     check(fit(X, TEMPLATE, devices=3, truncation=16, **SHORT))
 

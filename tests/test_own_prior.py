@@ -96,6 +96,13 @@ def test_it_grows_predicts_and_is_saved(tmp_path):
     np.testing.assert_array_equal(*(each.traces["V"] for each in more))
 
 
+@pytest.mark.slow
+def test_it_runs_under_svi():
+    case = cases.blocks(0)
+    result = fit(case.X, method="svi", prior=rare_or_common, num_chains=1, progress_bar=False)
+    assert case.found(result.features).all() and result.num_features == 4
+
+
 def test_its_sites_may_have_any_names_and_a_checkpoint_keeps_them_apart(tmp_path):
     names = ["V", "Y", "spread", "row_offset", "dispersion", "site V", "weight_scale"]
 
