@@ -59,7 +59,7 @@ def test_every_kind_of_noise_at_once(tmp_path):
 def test_the_planted_features_are_the_stable_ones(name, tmp_path):
     make, model = MISFITS[name]
     case = make(3)
-    result = quiet(case.X, model, **SHORT)
+    result = quiet(case.X, model, **SHORT | {"num_samples": 150})
     stable = result.stable()
     assert case.found(stable.features).all() and stable.num_features <= 7
     assert abs(stable.transform(case.X) - stable.assignments).mean() < 0.05

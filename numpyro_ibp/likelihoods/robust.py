@@ -9,6 +9,7 @@ from types import ModuleType
 
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import Bool
 
 from numpyro_ibp.core import rng
 from numpyro_ibp.core.axes import AnyArray, ByCell, Numbers, Seed
@@ -47,7 +48,9 @@ def log_density(noise: AnyArray, tails: Numbers, rate: Numbers, xp: ModuleType =
     return xp.logaddexp(*log_terms(noise, tails, rate, xp))
 
 
-def draw_precisions(seed: Seed, noise: ByCell, tails: Array, rate: Array) -> tuple[ByCell, ByCell]:
+def draw_precisions(
+    seed: Seed, noise: ByCell, tails: Array, rate: Array
+) -> tuple[ByCell, Bool[Array, "rows columns"]]:
     """Each cell's precision given its noise, and whether it is a gross error."""
     seeds, (ordinary, gross) = rng.stream(seed), log_terms(noise, tails, rate)
     is_gross = gross - ordinary + rng.logistic(next(seeds), noise.shape) > 0

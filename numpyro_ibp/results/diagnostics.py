@@ -80,7 +80,7 @@ def mixing(name: str, values: np.ndarray) -> tuple[float, float, float]:
     """R-hat, and the bulk and tail sizes, of (chains, iterations)."""
     if _is_frozen(name, values):
         return np.inf, np.nan, np.nan
-    if not np.ptp(values := values.astype(float)):
+    if not np.ptp(values := values.astype(float)) > 0:  # constant, or NaN somewhere
         return np.nan, np.nan, np.nan
     half = values.shape[1] // 2
     split = np.concatenate([values[:, :half], values[:, -half:]])

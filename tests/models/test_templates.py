@@ -9,6 +9,9 @@ from sklearn.covariance import LedoitWolf
 from sklearn.decomposition import FactorAnalysis
 
 from numpyro_ibp import Fit, IBPGibbs, models
+from numpyro_ibp.data.observed import Observed
+from numpyro_ibp.fitting.noise import needs_robust
+from numpyro_ibp.fitting.placement import Placement
 from numpyro_ibp.results.alignment import cosines
 from tests import cases, planted
 from tests.fits import CASES, fitted, quiet
@@ -144,10 +147,12 @@ def test_sparse_counts_are_never_made_dense_and_give_the_same_fit(monkeypatch):
     case, result = fitted("poisson")
     for kind in (sparse.coo_array, sparse.csr_array, sparse.csc_matrix):
         monkeypatch.setattr(kind, "toarray", None)
-    again = quiet(
-        sparse.csc_matrix(case.X), "poisson", num_warmup=100, num_samples=100, num_chains=2
-    )
+    options = {"num_warmup": 100, "num_samples": 100, "num_chains": 2, "noise": "plain"}
+    again = quiet(sparse.csc_matrix(case.X), "poisson", **options)
     np.testing.assert_array_equal(again.features, result.features)
+    # The choice of the noise looks at every cell only of a small or a full matrix.
+    large = sparse.csr_array(sparse.block_diag([case.X[:100]] * 8))
+    assert not needs_robust(models.TEMPLATES["poisson"], Observed(large), Placement(800))
 
 
 @pytest.mark.parametrize("form", [np.array, sparse.csc_array])

@@ -24,7 +24,7 @@ def chosen(X, model):
 def start_of(X, model):
     template = TEMPLATES[model].robust
     X = template.scaling(Observed(template.family.read("X", 1.0 * X)), lambda x: [x])[0]
-    outline = outline_of(template, X.shape[1])
+    outline = outline_of(TEMPLATES[model], X.shape[1])
     with search.one_blas_thread():
         observed = Observed(X.T if model == "factor_analysis" else X)
         return template.family.search(np.random.default_rng(0), observed, outline)
