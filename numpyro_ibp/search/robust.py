@@ -16,6 +16,7 @@ _CLIP = 2.5  # deviations at which residuals are cut off (Huber 1964)
 _KEPT = 0.978  # the share of a Gaussian's variance that this leaves
 _PRIOR_CELLS = 8  # a line's variance is shrunk to the common one, as by so many cells
 _ROUNDS = 8  # of the low-rank fit; its scales have settled to a few percent by then
+_LEAST_ROOM = 0.3  # with less, a column mostly fits itself, and is fitted from the others instead
 _FEW = 0.1  # of the rows. The sampler judges commoner features, which may be faint in every row
 _FEWEST = 16  # features, which the search may always find
 _MAX_CELLS, _LEAST_ROWS = 2**20, 4000  # the search sees a sample of larger data
@@ -42,6 +43,16 @@ def scales(R: Matrix, room: Matrix | float = 1.0) -> tuple[Matrix, Matrix]:
     return np.sqrt(columns), np.sqrt(rows)
 
 
+def _projected(W: Matrix, basis: Matrix) -> tuple[Matrix, Matrix]:
+    """The fit along these directions, and the share of each column's noise that it leaves."""
+    fitted, room = W @ basis @ basis.T, 1 - (basis**2).sum(1)
+    # A column of pure noise stands out as a direction of its own, and would then seem exact.
+    alone = room < _LEAST_ROOM
+    scores = W[:, ~alone] @ basis[~alone]
+    fitted[:, alone] = scores @ np.linalg.lstsq(scores, W[:, alone])[0]
+    return fitted, np.where(alone, 1, room)
+
+
 def _cleaned(X: Matrix) -> tuple[Matrix, Matrix]:
     """X with its wild cells and rows drawn in towards a low-rank fit, and the columns' noise."""
     missing = np.isnan(X)
@@ -55,11 +66,8 @@ def _cleaned(X: Matrix) -> tuple[Matrix, Matrix]:
         W = (Y - centre) / columns
         values, vectors = candidates.leading_directions((W / np.maximum(rows, 1)).T)
         rank = min(candidates.signal_rank(values, X.shape), min(X.shape) // 2) if W.any() else 0
-        basis = vectors[:, :rank]
-        fitted, room = (
-            centre + W @ basis @ basis.T * columns,
-            np.maximum(1 - (basis**2).sum(1), 0.05),
-        )
+        low_rank, room = _projected(W, vectors[:, :rank])
+        fitted = centre + low_rank * columns
     # A few rows that stand out may hold rare features. Many are noise, and each would get a slot.
     loud = rows**2 > 1 + 4 * np.sqrt(2 / X.shape[1])
     if loud.sum() > 8 + 0.02 * len(X):

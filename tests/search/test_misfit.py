@@ -56,6 +56,16 @@ def test_one_gross_error_is_noticed_beyond_the_sample_and_a_long_matrix_is_assig
     )
 
 
+@pytest.mark.parametrize("model", ["gaussian", "sparse_coding"])
+@pytest.mark.parametrize("sizes", [[1000], [5, 1e6], [30] * 4])
+def test_columns_of_pure_noise_get_no_features(model, sizes):
+    case = cases.flat(1, rows=300, columns=29, features=4, share=0.3)
+    X = np.column_stack([case.X, np.random.default_rng(0).normal(0, sizes, (300, len(sizes)))])
+    assert model != "gaussian" or chosen(X, model)
+    start = start_of(X, model)
+    assert case.found(start.A[:, :29]).all() and len(start.A) == 4
+
+
 def test_cells_at_a_bound_are_no_reason_for_heavy_tails():
     X = np.maximum(cases.flat(0, rows=300, columns=30, features=4).X, 0)
     assert not chosen(X, "gaussian")
