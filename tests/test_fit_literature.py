@@ -19,7 +19,8 @@ def run(X, method, **options):
     ("method", "options"),
     [
         ("variational", {}),
-        *(pytest.param(method, {}, marks=slow) for method in ("collapsed", "slice", "map", "ep")),
+        *(pytest.param(method, {}, marks=slow) for method in ("collapsed", "map", "ep")),
+        pytest.param("slice", {"num_samples": 2000}, marks=slow),  # as its four chains have in all
         pytest.param("variational", {"batch_size": 20, "prior": "stick_breaking"}, marks=slow),
         pytest.param("map", {"beam_width": 1, "prior": "three_parameter"}, marks=slow),
         pytest.param("ep", {"power": 1, "prior": "finite"}, marks=slow),

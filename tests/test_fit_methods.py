@@ -19,7 +19,8 @@ def run(X, method, **options):
 @methods
 def test_blocks_with_missing_cells_in_other_units(method):
     X, hidden = cases.hide(BLOCKS.X)
-    result = run(1000 * X - 5000, method, truncation=24, num_chains=1)
+    chains = 4 if method == "nuts" else 1  # a chain of NUTS stays near one Z
+    result = run(1000 * X - 5000, method, truncation=24, num_chains=chains)
     assert isinstance(result, Fit) and BLOCKS.found(result.features).all()
     assert result.assignments.shape == (100, result.num_features)
     assert abs(result.noise_scale / 1000 / cases.NOISE - 1) < 0.05

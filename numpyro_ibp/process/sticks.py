@@ -20,9 +20,14 @@ def logits(sticks: BySlot) -> Array:
 
 
 def init(counts: BySlot, num_rows: int, alpha: Num) -> Array:
-    """Decreasing sticks near the slots' shares of the rows."""
-    share = jnp.log((counts + 0.5) / (num_rows + 1))
-    return jnp.sort(share, descending=True) - jnp.arange(len(counts)) * jnp.minimum(1 / alpha, 0.01)
+    """Decreasing sticks near the slots' shares of the rows.
+
+    Those of empty slots fall off as the prior's do. If all were alike, the first sweep would fill
+    a fixed share of the slots, and so call for ever more of them.
+    """
+    counts = jnp.sort(counts, descending=True)
+    gaps = jnp.minimum(1 / alpha, jnp.where(counts > 0, 0.01, 1))
+    return jnp.log((counts + 0.5) / (num_rows + 1)) - jnp.cumsum(gaps)
 
 
 def _log_ratio(new: Array, old: Array, counts: Array, num_rows: int) -> Array:
