@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.nn import logsumexp
 
 from numpyro_ibp.core import rng
-from numpyro_ibp.core.axes import BySlot, Features, Seed
+from numpyro_ibp.core.axes import BySlot, Features, Scalar, Seed
 from numpyro_ibp.core.shard import Shard
 from numpyro_ibp.likelihoods.cells import dot
 from numpyro_ibp.likelihoods.gaussian import Data, Factors, Scales
@@ -36,7 +36,7 @@ def _chances(pairs: Array, j: Array, k: Array) -> tuple[Array, Array]:
 
 
 def step(
-    seed: Seed, data: Data, state: State, scales: Scales, logits: BySlot, shard: Shard, rate: float
+    seed: Seed, data: Data, state: State, scales: Scales, logits: BySlot, shard: Shard, rate: Scalar
 ) -> State:
     """Try `rate` moves on average, given the slots' weights. Deaths are another step."""
 

@@ -17,7 +17,7 @@ from jax import Array, lax
 from jax.nn import log_softmax
 
 from numpyro_ibp.core import rng
-from numpyro_ibp.core.axes import Seed
+from numpyro_ibp.core.axes import Scalar, Seed
 from numpyro_ibp.core.shard import Shard
 from numpyro_ibp.likelihoods.cells import dot
 from numpyro_ibp.likelihoods.gaussian import Data, Factors, Scales, inverse_root
@@ -43,7 +43,7 @@ def step(
     scales: Scales,
     odds: SlotOdds,
     shard: Shard,
-    rate: float,
+    rate: Scalar,
 ) -> State:
     """Try `rate` moves on average. Auxiliary weights in `odds` are stale afterwards."""
 

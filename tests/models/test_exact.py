@@ -135,7 +135,7 @@ def test_it_catches_a_wrong_proposal_density(monkeypatch):
 @slow
 def test_it_catches_cell_precisions_that_ignore_gross_errors(monkeypatch):
     right = robust.draw_precisions
-    monkeypatch.setattr(robust, "draw_precisions", lambda *a: right(*a[:3], 1e-9))
+    monkeypatch.setattr(robust, "draw_precisions", lambda *a: right(*a[:3], jnp.array(1e-9)))
     assert joint_z("robust weights") > MAX_Z
 
 
