@@ -80,6 +80,6 @@ def test_a_wrong_layer_is_named():
     with pytest.raises(ValueError, match=r"no layer 'counts'. Its layers are \['raw'\]"):
         quiet(annotated(), layer="counts")
     with pytest.raises(ValueError, match=r"X\.X is None"):
-        quiet(anndata.AnnData(layers={"raw": X}))
+        quiet(anndata.AnnData(layers={"raw": X}, shape=X.shape))
     with pytest.raises(TypeError, match="layer is for an AnnData"):
         quiet(X, layer="raw")

@@ -162,11 +162,15 @@ def _in_turn(seed: Seed, data: Data, factors: Factors, scales: Scales, shard: Sh
 
         def visit(k: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
             A, offset = carry
-            offset_slope = sums - (held * A).sum(0) - cells * offset + offset_prior * (loc - offset)
+            errors = sums - (held * A).sum(0) - cells * offset
+            pull, share = offset_prior * (loc - offset), held[k] * variance
             slope = cross[:, k] - (counts[jnp.asarray(place)[k]] * A).sum(0) - held[k] * offset
-            share = held[k] * variance
-            precision = prior + held[k] * (1 - share)
-            step = (slope - prior * A[k] - share * offset_slope) / precision
+            # Where every observed row holds the slot, only the priors tell it from the offset.
+            # Differences of rounded terms would then swamp them, or make the precision negative.
+            rest = 1.0 if scales.offset is None else (cells - held[k] + offset_prior) * variance
+            slope = jnp.where(held[k] == cells, rest * slope, slope - share * errors)
+            precision, offset_slope = prior + held[k] * rest, errors + pull
+            step = (slope - prior * A[k] - share * pull) / precision
             step += noise[:, k, 0] * lax.rsqrt(precision)
             shift = variance * offset_slope - share * step + noise[:, k, 1] * jnp.sqrt(variance)
             return A.at[k].add(step), offset + shift
