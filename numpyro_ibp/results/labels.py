@@ -85,7 +85,7 @@ def write_labels(labels: Labels) -> tuple[dict[str, object], bool]:
     written = (level["labels"] for index in indexes for level in index or ())
     typed = any(isinstance(label, dict) for level in written for label in level)
     layer = {} if labels.layer is None else {"layer": labels.layer}
-    return {"labels": labels.kind and indexes} | layer, typed or bool(layer)
+    return {"labels": labels.kind and indexes, **layer}, typed or bool(layer)
 
 
 def read_labels(content: Record) -> Labels:

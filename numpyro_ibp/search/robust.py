@@ -57,7 +57,8 @@ def _cleaned(X: Matrix) -> tuple[Matrix, Matrix]:
     """X with its wild cells and rows drawn in towards a low-rank fit, and the columns' noise."""
     missing = np.isnan(X)
     centre = np.ma.median(np.ma.array(X, mask=missing), axis=0).filled(0)
-    fitted, room = np.zeros(X.shape) + centre, np.ones(X.shape[1])
+    fitted = np.zeros(X.shape) + centre
+    room: Matrix = np.ones(X.shape[1])
     for _ in range(_ROUNDS):
         columns, rows = scales(X - fitted, room)
         limit = _CLIP * columns * rows

@@ -16,6 +16,7 @@ from numpyro_ibp.search.start import Start
 _MAX_CELLS, _LEAST_ROWS = 2**17, 1000  # the search sees a sample of larger data
 # A feature of pure noise gains half the square of √rows + √columns (Marchenko and Pastur 1967).
 _MARGIN = 1.2
+_TRACE = 0.15  # of the share of a row that a feature usually has; a smaller share is a trace
 _TRIED = 3  # of the features that seem least needed, before the dropping ends
 _VARIATIONS = np.geomspace(1e-4, 3, 40)
 
@@ -121,6 +122,17 @@ def _with_depths(fit: _Fit, least: float) -> _Fit:
     return merged if everywhere and merged.value > fit.value - least else fit
 
 
+def _narrowed(fit: _Fit, least: float, free_depths: bool) -> _Fit:
+    """Features that lack some background fit as well, if every row has a trace of each."""
+    shares = (fit.H * fit.A.sum(1) / fit.rate.sum(1, keepdims=True))[:, :-1]
+    usual = (shares**2).sum(0) / (shares.sum(0) + 1e-30)
+    H = fit.H * np.column_stack([shares > _TRACE * usual, np.ones(len(shares))])
+    cut, fit = fit._replace(H=H).climbed(200, free_depths), fit.thinned().climbed(20, free_depths)
+    # Each weight that is gone had fitted half a nat of noise.
+    allowed = least + (np.count_nonzero(fit.H) - np.count_nonzero(H))
+    return cut if cut.value > fit.value - allowed else fit
+
+
 def depths_differ(start: Start) -> bool:
     """Whether a row's weights rise and fall together. Small ones are mostly error."""
     Z, pairs = start.held > 0.3, np.triu_indices(len(start.A), 1)
@@ -177,6 +189,7 @@ def refit(X: sparse.csr_array, missing: sparse.csr_array, exposure: Matrix, star
     least = _MARGIN * np.sqrt(X.shape).sum() ** 2 / 2
     fit = _pruned(fit.with_variation().climbed(40), least).climbed(60)
     fit = _with_depths(fit, least) if differ and len(fit.A) > 1 else fit
+    fit = _narrowed(fit, least, differ)
     return _start(fit.thinned().climbed(20).thinned().with_variation(), exposure)
 
 

@@ -67,7 +67,8 @@ def test_prefers_the_concentration_that_made_the_data():
 
     Z = prior(5.0)().sample(KEY)
     X = np.asarray(CollapsedGaussian(Z, NOISE, FEATURE, num_columns=10).sample(jax.random.key(1)))
-    right, wrong = (log_evidence(KEY, model, X, prior(beta), "collapsed") for beta in (5.0, 0.2))
+    right = log_evidence(KEY, model, X, prior(5.0), "collapsed")
+    wrong = log_evidence(KEY, model, X, prior(0.2), "collapsed", num_steps=8000)  # a longer way
     print(right, wrong)
     assert right.reliable and wrong.reliable
     assert right.value - wrong.value > 3 * np.hypot(right.standard_error, wrong.standard_error)
