@@ -16,7 +16,7 @@ _CLIP = 2.5  # deviations at which residuals are cut off (Huber 1964)
 _KEPT = 0.978  # the share of a Gaussian's variance that this leaves
 _PRIOR_CELLS = 8  # a line's variance is shrunk to the common one, as by so many cells
 _ROUNDS = 8  # of the low-rank fit; its scales have settled to a few percent by then
-_LEAST_ROOM = 0.3  # with less, a column mostly fits itself, and is fitted from the others instead
+_LEAST_ROOM = 0.3  # of the mean; a column with less fits itself, so the others must fit it
 _FEW = 0.1  # of the rows. The sampler judges commoner features, which may be faint in every row
 _FEWEST = 16  # features, which the search may always find
 _MAX_CELLS, _LEAST_ROWS = 2**20, 4000  # the search sees a sample of larger data
@@ -47,7 +47,7 @@ def _projected(W: Matrix, basis: Matrix) -> tuple[Matrix, Matrix]:
     """The fit along these directions, and the share of each column's noise that it leaves."""
     fitted, room = W @ basis @ basis.T, 1 - (basis**2).sum(1)
     # A column of pure noise stands out as a direction of its own, and would then seem exact.
-    alone = room < _LEAST_ROOM
+    alone = room < _LEAST_ROOM * room.mean()
     scores = W[:, ~alone] @ basis[~alone]
     fitted[:, alone] = scores @ np.linalg.lstsq(scores, W[:, alone])[0]
     return fitted, np.where(alone, 1, room)
