@@ -93,7 +93,8 @@ def _is_taken(name: str) -> bool:
 
 def _read_state(state: Record, model: str) -> State:
     # In version 1 a prior's site could have the name of a part that its template lacks.
-    lacking = ("spread", "row_offset") if model in ("gaussian", "binary") else ()
+    plain = model in ("gaussian", "binary") and "noise" not in state
+    lacking = ("spread", "row_offset") if plain else ()
     values, keys = state["values"], _PARTS.keys() - lacking
     parts = Parts(state["bits"], **{_PARTS[key]: values.get(key) for key in keys})
     parts = parts._replace(**{_NOISE[key]: x for key, x in state.get("noise", {}).items()})
