@@ -78,10 +78,10 @@ def test_factor_analysis_with_gross_errors():
 
 
 def test_plain_noise_is_kept_on_request_and_its_accidents_are_not_stable(tmp_path):
-    case = cases.blocks(0)
+    case = cases.flat(0, rows=400, columns=36, features=4, share=0.3)
     X = case.X.copy()
     X[5] += np.random.default_rng(0).normal(0, 2, 36)
-    X[:, 0] += np.random.default_rng(1).normal(0, 0.7, 100)
+    X[:, 0] += np.random.default_rng(1).normal(0, 0.6, 400)  # too little to pay for a feature
     result = quiet(X, noise="plain", num_warmup=100, num_samples=100, num_chains=2)
     stable = result.stable()
     assert result.noise == {"model": "plain"} and not result.outliers.any()
