@@ -41,9 +41,7 @@ def assignments(
     ax = ax or _subplots(figsize=(5, 5)).item()
     order = np.lexsort(np.packbits(best == 0, axis=0)[::-1])
     if len(order):
-        ax.imshow(
-            probs[:, order], cmap="Greys", vmin=0, vmax=1, aspect="auto", interpolation="auto"
-        )
+        ax.imshow(probs[:, order], cmap="Greys", vmin=0, vmax=1, aspect="auto")
     ax.set(xlabel="feature", ylabel=what, title="Assignments, left-ordered")
     _ticks(ax.xaxis, order, size="x-small")
     if len(order) > _MAX_TICKS:

@@ -166,8 +166,8 @@ def test_moments_of_stick_logits_match_integration(alpha):
             gap = stats.gamma.ppf(u, k) / alpha
             return -gap - np.log(-np.expm1(-gap))
 
-        mean = integrate.tanhsinh(logit, 0, 1).integral
-        variance = integrate.tanhsinh(lambda u, mean=mean: (logit(u) - mean) ** 2, 0, 1).integral
+        mean = integrate.quad(logit, 0, 1)[0]
+        variance = integrate.quad(lambda u, mean=mean: (logit(u) - mean) ** 2, 0, 1)[0]
         assert prior.mean[k - 1] == pytest.approx(mean, rel=1e-5, abs=1e-6)
         assert prior.variance[k - 1] == pytest.approx(variance, rel=1e-5)
 
