@@ -175,6 +175,7 @@ def _grow(rng: np.random.Generator, fit: _Bound, limit: int) -> None:
         keep = np.flatnonzero(~twins.any(0))
         count = min(max(len(keep) // 2, 4), limit - len(keep), fit.R.shape[0])
         R = fit.whitened()
+        R = sparse.csr_array(R) if sparse.issparse(R) else R  # a product is COO, which lacks rows
         errors = np.asarray((R * R).sum(1), float) ** 2 + 1e-12
         A = R[rng.choice(len(errors), count, replace=False, p=errors / errors.sum())]
         A = A.toarray() if sparse.issparse(A) else A
