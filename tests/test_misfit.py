@@ -85,7 +85,7 @@ def test_plain_noise_is_kept_on_request_and_its_accidents_are_not_stable(tmp_pat
     result = quiet(X, noise="plain", num_warmup=100, num_samples=100, num_chains=2)
     stable = result.stable()
     assert result.noise == {"model": "plain"} and not result.outliers.any()
-    assert result.num_features > 4
+    assert result.num_features > 4 and result.existence[4] > 0.9
     assert case.found(stable.features).all() and stable.num_features == 4
     assert any("column 0 has more noise" in x for x in result.check())
 
