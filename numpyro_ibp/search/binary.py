@@ -9,7 +9,7 @@ from scipy.special import betaln, log_ndtr, ndtr
 
 from numpyro_ibp.search import linear
 from numpyro_ibp.search.score import Matrix
-from numpyro_ibp.search.spares import with_spares
+from numpyro_ibp.search.offers import with_offers
 from numpyro_ibp.search.spectral import leading
 from numpyro_ibp.search.start import Start
 
@@ -67,10 +67,8 @@ def _assign(signs: Matrix, Z: Matrix, start: Start) -> Matrix:
     return Z
 
 
-def _settled(rng: np.random.Generator, X: Matrix, predictor: Matrix) -> bool:
+def _settled(rng: np.random.Generator, R: Matrix) -> bool:
     """Whether the residuals have no more structure than they would with random signs."""
-    probs = ndtr(predictor)
-    R = np.nan_to_num((X - probs) / np.sqrt(probs * (1 - probs) + 0.05))
     found, null = (leading(rng, M, 1)[1][0] for M in (R, R * rng.choice([-1, 1], R.shape)))
     return bool(found <= 1.15 * null)
 
@@ -94,6 +92,8 @@ def find(rng: np.random.Generator, X: Matrix, limit: int) -> Start:
         variance = ((A**2).sum() + 1) / (A.size + 1)
         start = Start(Z > 0, A, modes[:, -1], 1.0 * (Z > 0), feature_scale=variance**0.5)
         Z = _assign(signs, Z, start) if turn < 2 else Z
-    if _settled(rng, X, Z @ A + start.offset):
+    probs = ndtr(Z @ A + start.offset)
+    R = np.nan_to_num((X - probs) / np.sqrt(probs * (1 - probs) + 0.05))
+    if _settled(rng, R):
         return start._replace(weight_scale=0.15)
-    return with_spares(rng, start._replace(weight_scale=1.0), limit)
+    return with_offers(rng, R, start._replace(weight_scale=1.0), limit)

@@ -14,7 +14,7 @@ from scipy.special import expit, rel_entr
 
 from numpyro_ibp.core.axes import Matrix as Cells
 from numpyro_ibp.search.score import Matrix
-from numpyro_ibp.search.spares import with_spares
+from numpyro_ibp.search.offers import from_residuals, with_offers
 from numpyro_ibp.search.spectral import leading, sparse_rotation
 from numpyro_ibp.search.splitting import split_bundles
 from numpyro_ibp.search.start import Outline, Start
@@ -174,15 +174,7 @@ def _grow(rng: np.random.Generator, fit: _Bound, limit: int) -> None:
         twins = np.triu(abs(directions @ directions.T), 1) > 0.95
         keep = np.flatnonzero(~twins.any(0))
         count = min(max(len(keep) // 2, 4), limit - len(keep), fit.R.shape[0])
-        R = fit.whitened()
-        R = sparse.csr_array(R) if sparse.issparse(R) else R  # a product is COO, which lacks rows
-        errors = np.asarray((R * R).sum(1), float) ** 2 + 1e-12
-        A = R[rng.choice(len(errors), count, replace=False, p=errors / errors.sum())]
-        A = A.toarray() if sparse.issparse(A) else A
-        for _ in range(3):
-            scores = R @ (A / (np.linalg.norm(A, axis=1, keepdims=True) + 1e-20)).T
-            A = (R.T @ scores**3).T / ((scores**4).sum(0)[:, None] + 1e-20)
-            A *= np.quantile(abs(scores), 0.98, axis=0)[:, None]
+        A = from_residuals(rng, fit.whitened(), count)
         fit.replace(keep, A / np.sqrt(fit.by_column * fit.by_row.mean()), share=0.05)
         fit.climb(8)
         if fit.value < before + 5 or not count:
@@ -236,6 +228,19 @@ def extend(X: Cells, start: Start) -> Start:
     return start._replace(Z=Z, V=V)
 
 
+def _whitened(X: Cells, start: Start) -> Cells:
+    """The residuals over their noise, and zero where a cell is missing."""
+    more = np.zeros(X.shape[0]) if start.row_offset is None else start.row_offset
+    if not sparse.issparse(X):
+        R = X - start.held @ start.A - start.offset - more[:, None]
+        return np.nan_to_num(R / start.noise_scale)
+    i, j = X.tocoo().coords
+    R = X.data - start.offset[j] - more[i]
+    for held, feature in zip(start.held.T, start.A, strict=True):
+        R -= held[i] * feature[j]
+    return sparse.csr_array((R, X.indices, X.indptr), X.shape)
+
+
 def find(rng: np.random.Generator, X: Cells, outline: Outline) -> Start:
     """X is dense with NaN for a missing cell, or sparse with only the observed ones stored."""
     most = max(_MAX_CELLS // X.shape[1], _LEAST_ROWS)
@@ -246,7 +251,7 @@ def find(rng: np.random.Generator, X: Cells, outline: Outline) -> Start:
     else:
         start, settled = _find(rng, X, outline)
     if not settled:
-        return with_spares(rng, start, outline.slots)
+        return with_offers(rng, _whitened(X, start), start, outline.slots)
     return split_bundles(rng, X, start, outline.slots // 2) if rows_alike else start
 
 

@@ -8,6 +8,8 @@ from numpyro_ibp.search.score import Matrix, Problem, evaluate
 from numpyro_ibp.search.start import Start
 
 _MAX_ROWS = 4000  # the search sees a sample of larger data, and then assigns every row
+_FEWEST_COLUMNS = 10  # in a tempered search; with fewer, no common feature pays for its entries
+_TEMPERINGS = 4  # each at least doubles the columns
 
 
 def column_means(X: Matrix) -> Matrix:
@@ -26,7 +28,29 @@ def fill(X: Matrix, observed: Matrix) -> Matrix:
     return X
 
 
-def _fit(rng: np.random.Generator, X: Matrix, Z: Matrix, offset: bool, max_features: int) -> Start:
+def _independent_columns(R: Matrix, fitted: int) -> float:
+    """The number of independent columns whose squares would vary as R's do (Satterthwaite 1946)."""
+    squares = candidates.leading_directions(R - R.mean(0))[0] ** 2
+    spread = (squares**2).sum() / (squares.sum() ** 2 + 1e-300) - 1 / max(len(R) - 1 - fitted, 1)
+    return 1 / max(spread, 1e-9)
+
+
+def _tempered(rng: np.random.Generator, problem: Problem) -> Matrix:
+    """Z, if the columns count only as far as their noise is independent."""
+    # At first the features are part of that noise, and would hide themselves.
+    worth = max(2 * _independent_columns(problem.Y, 0), _FEWEST_COLUMNS)
+    for _ in range(_TEMPERINGS):
+        columns = min(round(worth), problem.num_columns)
+        Y = problem.Y * np.sqrt(columns / problem.num_columns)
+        model = search(rng, problem._replace(Y=Y, num_columns=columns), Y[:, :0])[1]
+        if (worth := _independent_columns(model.R, len(model.A))) < 2 * columns:
+            break
+    return model.Z
+
+
+def _fit(
+    rng: np.random.Generator, X: Matrix, Z: Matrix, offset: bool, max_features: int, tempered: bool
+) -> Start:
     """Search from Z, on data of unit scale."""
     missing = np.isnan(X)
     observed = None
@@ -39,8 +63,12 @@ def _fit(rng: np.random.Generator, X: Matrix, Z: Matrix, offset: bool, max_featu
         # The score ignores rotations of the columns, and N of them can carry all the data.
         values, vectors = candidates.leading_directions(Y)
         problem = problem._replace(Y=vectors * values)
-    problem, model = search(rng, problem, Z)
-    model = evaluate(whole if observed is None else problem, model.Z)
+    if tempered:
+        Z = _tempered(rng, problem)
+    else:
+        problem, model = search(rng, problem, Z)
+        Z = model.Z
+    model = evaluate(whole if observed is None else problem, Z)
     rest = column_means(np.where(missing, np.nan, X - model.Z @ model.A)) * offset
     noise, feature = model.noise_variance**0.5, model.feature_variance**0.5
     return Start(model.Z, model.A, rest, noise_scale=noise, feature_scale=feature)
@@ -64,8 +92,13 @@ def extend(X: Matrix, start: Start) -> tuple[np.ndarray, Matrix]:
     return Z, errors
 
 
-def find(rng: np.random.Generator, X: Matrix, offset: bool, max_features: int) -> Start:
-    """A Z of high linear-Gaussian posterior density. NaN is missing."""
+def find(
+    rng: np.random.Generator, X: Matrix, offset: bool, max_features: int, tempered: bool = False
+) -> Start:
+    """A Z of high linear-Gaussian posterior density. NaN is missing.
+
+    :param tempered: allow for noise that is correlated between the columns.
+    """
     rows = rng.permutation(len(X))[:_MAX_ROWS] if len(X) > _MAX_ROWS else np.arange(len(X))
     sample = np.asarray(X[rows], float)
     center = column_means(sample) * offset
@@ -74,7 +107,7 @@ def find(rng: np.random.Generator, X: Matrix, offset: bool, max_features: int) -
     )
 
     def fit(rows: np.ndarray, Z: Matrix) -> Start:
-        x = _fit(rng, (X[rows] - center) / scale, Z, offset, max_features)
+        x = _fit(rng, (X[rows] - center) / scale, Z, offset, max_features, tempered)
         x = x._replace(noise_scale=x.noise_scale * scale, feature_scale=x.feature_scale * scale)
         return x._replace(A=x.A * scale, offset=center + x.offset * scale)
 

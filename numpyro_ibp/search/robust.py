@@ -94,7 +94,7 @@ def features(rng: np.random.Generator, X: Matrix, outline: Outline) -> Start:
         if len(start.A) == most < outline.slots:
             # Two rows to a feature: the noise is correlated over the many columns, so that any set
             # of rows seems to differ from the rest. Such a start would cut every feature in pieces.
-            start = linear.find(rng, Y / unit, True, max(len(X) // 8, _FEWEST // 2))
+            start = linear.find(rng, Y / unit, True, most, tempered=True)
     else:
         start = dictionary.find(rng, Y / unit, outline)
     A, holders = start.A * unit, (start.held**2).sum(0)[:, None]
