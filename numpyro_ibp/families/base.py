@@ -18,6 +18,7 @@ from numpyro_ibp.data.observed import Observed
 from numpyro_ibp.families.law import Law
 from numpyro_ibp.likelihoods import conjugate
 from numpyro_ibp.samplers.slots import Conditions
+from numpyro_ibp.search.offers import whitened
 from numpyro_ibp.search.start import Outline, Start
 from numpyro_ibp.tracing.program import Site, Trace
 from numpyro_ibp.tracing.sites import is_latent, unwrap
@@ -68,6 +69,10 @@ class Family(Law, Generic[Data, Summary]):
     def extend(self, observed: Observed, start: Start) -> Start:
         """The same features, with Z and V for other rows."""
         raise NotImplementedError
+
+    def residuals(self, rng: np.random.Generator, observed: Observed, start: Start) -> Matrix:
+        """Whitened, on the predictor's scale. Needed only if the search makes offers."""
+        return whitened(dense(observed), start)
 
     def sweep(self, seed: Seed, data: Data, parts: Parts[Array], given: Conditions) -> Sweep:
         """Redraw the parts on one shard. What the data cannot see may be left stale."""

@@ -26,6 +26,7 @@ from numpyro_ibp.families.base import Conditions, Family, Sweep, dense, require
 from numpyro_ibp.families.law import Parameters
 from numpyro_ibp.families.weighted import WEIGHTED
 from numpyro_ibp.likelihoods.cells import DenseCells, dot, from_dense
+from numpyro_ibp.search.offers import whitened
 from numpyro_ibp.search.start import Outline, Start
 from numpyro_ibp.tracing.program import Trace
 
@@ -147,6 +148,9 @@ class LatentGaussian(Family[DenseCells, Array]):
             found = WEIGHTED.extend(Observed(self._guess(rng, X, found)), start)
         assert found is not None
         return found
+
+    def residuals(self, rng: np.random.Generator, observed: Observed, start: Start) -> Matrix:
+        return whitened(self._guess(rng, dense(observed), start), start)
 
     def sweep(self, seed: Seed, data: DenseCells, parts: Parts[Array], given: Conditions) -> Sweep:
         seeds, fixed = rng.stream(seed), given.dispersion is None

@@ -19,6 +19,7 @@ from numpyro_ibp.families.normal import Errors, NormalNoise
 from numpyro_ibp.likelihoods import cells
 from numpyro_ibp.likelihoods.cells import Cells
 from numpyro_ibp.samplers import weighted_gibbs
+from numpyro_ibp.search.offers import whitened
 from numpyro_ibp.search.start import Outline, Start
 from numpyro_ibp.tracing.program import Trace
 
@@ -51,6 +52,9 @@ class Weighted(NormalNoise[Cells]):
 
     def extend(self, observed: Observed, start: Start) -> Start:
         return search.dictionary.extend(self._cells(observed), start)
+
+    def residuals(self, rng: np.random.Generator, observed: Observed, start: Start) -> Matrix:
+        return whitened(self._cells(observed), start)
 
     def sweep(self, seed: Seed, data: Cells, parts: Parts[Array], given: Conditions) -> Sweep:
         seeds, old = rng.stream(seed), given.dispersion

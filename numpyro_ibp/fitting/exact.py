@@ -8,6 +8,7 @@ from tqdm.auto import tqdm
 
 from numpyro_ibp.fitting.ensemble import Ensemble, Variant
 from numpyro_ibp.fitting.job import Job
+from numpyro_ibp.fitting.offers import appetite, offer, wanting
 from numpyro_ibp.results.draws import MAX_DRAWS, WARN_ABOVE, Chain, lagging, pressure
 from numpyro_ibp.results.run import Progress, State
 
@@ -77,6 +78,19 @@ def advance(
             states = [best._replace(key=x.key) if c in behind else x for c, x in enumerate(states)]
             ensemble.restart(states, run.truncation)
 
+    def fed(chains: list[Chain]) -> list[float]:
+        """Make offers to the chains that want more. Returns the new appetites."""
+        counts = np.array([chain.traces["num_features"][-1] for chain in chains])
+        if not (hungry := wanting(counts, appetites, run.limit)).any():
+            return [np.inf] * len(chains)
+        states = ensemble.states()
+        states = [offer(job, x, run.limit) if hungry[c] else x for c, x in enumerate(states)]
+        most = max(x.slots for x, offered in zip(states, hungry, strict=True) if offered)
+        run.truncation = max(min(slots_for(most), run.limit), run.truncation)
+        ensemble.restart(states, run.truncation)
+        return [appetite(job, state) for state in states]
+
+    appetites = [appetite(job, state) for state in run.states]
     while run.num_warmup or run.sampled < run.num_samples:
         if run.num_warmup:
             steps = min(run.num_warmup, _STAGE)
@@ -85,6 +99,8 @@ def advance(
                 caught_up(chains)
             again = grew(chains, _GROW_ABOVE)
             run.num_warmup = max(run.num_warmup - steps, steps * again)
+            if run.num_warmup > _STAGE:  # so that there is time to shed
+                appetites = fed(chains)
         else:
             run.thin = run.thin or thinning(job, ensemble.states(), run.truncation, run.num_samples)
             done, steps = run.sampled, min(run.num_samples - run.sampled, _STAGE)

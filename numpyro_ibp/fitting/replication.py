@@ -1,8 +1,11 @@
 """Fitting halves of the rows afresh, to see which features come back."""
 
+from collections.abc import Iterable, Iterator
+
 import numpy as np
 from tqdm.auto import tqdm
 
+from numpyro_ibp.core.shard import Gather
 from numpyro_ibp.data.observed import Observed, Units
 from numpyro_ibp.data.tables import Labels
 from numpyro_ibp.fitting import exact
@@ -10,11 +13,13 @@ from numpyro_ibp.fitting.ensemble import Ensemble
 from numpyro_ibp.fitting.job import Job, each
 from numpyro_ibp.results import support
 from numpyro_ibp.results.alignment import Form, align
-from numpyro_ibp.results.posterior import Posterior, Summary, summarise
+from numpyro_ibp.results.posterior import Posterior, Summary, spaced, summarise
 from numpyro_ibp.results.support import Found
 from numpyro_ibp.search.start import Start
 
-_SPLITS = 3
+_FIRST_SPLITS = 2  # are searched; there are more only if these leave a doubt
+_SPLITS, _SMALL = 4, 2**13  # twice as many on data of fewer cells, where they are cheap and vary
+_HALF = 0.5  # the weight of a half's version in a consensus, beside a chain's
 _WARMUP, _DRAWS, _THIN = 60, 10, 3  # of the run on a half
 _ROWS, _CELLS = 4000, 2**19  # both halves together hold no more than the greater of these
 _SURE = 0.6  # a support from the searches alone, above which sampling would change no verdict
@@ -55,47 +60,83 @@ def _sampled(
     return found
 
 
-def _support(job: Job, posterior: Posterior, summary: Summary, seed: int, bar: tqdm) -> np.ndarray:
-    """Each feature's support. Every process does the same work, on the same pooled rows."""
+def _other_chains(posterior: Posterior, gather: Gather) -> Iterator[Summary]:
+    """Each chain that has other features than the best, from a few of its draws."""
+    for c, chain in enumerate(posterior.chains):
+        if c not in (*posterior.alignment.agreeing, *posterior.left_out):
+            own = [chain._replace(draws=spaced(chain.draws, _DRAWS))]
+            alignment = align(own, posterior.form, gather)
+            yield summarise(posterior._replace(chains=own, alignment=alignment))
+
+
+def _tested(
+    job: Job, posterior: Posterior, summary: Summary, seed: int, bar: tqdm, pool: bool
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Support and any consensus. Every process does the same work, on the same pooled rows."""
     form, limit, gather = posterior.form, posterior.truncation, job.placement.gather
-    rng, whole = (
-        np.random.default_rng([seed, 1]),
-        Found.of(form, summary.parameters.A, summary.held),
-    )
-    if not len(whole.features) or job.placement.num_rows < 4:
-        return np.zeros(len(whole.features))
+    rng = np.random.default_rng([seed, 1])
+    if not len(summary.existence) or job.placement.num_rows < 4:
+        return np.zeros(len(summary.existence)), None
     held = np.zeros((job.X.shape[0], 0)) if form.transposed else summary.assignments > 0.5
     rows = _sample(rng.spawn(1)[0], job, held)
     pooled = Observed(job.X, **job.by_row)
     pooled = pooled.joined(gather(pooled.take(rows)))
     join = support.joined if posterior.draws[0].V is None else lambda found: found
-    whole = join(whole._replace(weights=np.concatenate(gather(whole.weights[rows]))))
+
+    def on_rows(summary: Summary) -> Found:
+        found = Found.of(form, summary.parameters.A, summary.held)
+        return join(found._replace(weights=np.concatenate(gather(found.weights[rows]))))
+
+    whole, size = on_rows(summary), pooled.X.shape[0] // 2
+    holders = np.sum(gather(summary.assignments.sum(0)), axis=0).round()
+    holders = np.full(len(holders), 2 * size) if form.transposed else holders
+    others = list(map(on_rows, _other_chains(posterior, gather))) if pool else []
+    chains = sum((support.versions(whole, x) for x in others), np.zeros(whole.features.shape))
+    whole = whole._replace(features=support.consensus(whole.features, chains))
 
     bar.set_description("replicating")
-    size = pooled.X.shape[0] // 2
-    orders = (rng.permutation(pooled.X.shape[0]) for _ in range(_SPLITS))
+    splits = _SPLITS * (1 + (np.prod(pooled.X.shape) < _SMALL))
+    orders = (rng.permutation(pooled.X.shape[0]) for _ in range(splits))
     halves = [np.sort(order[first : first + size]) for order in orders for first in (0, size)]
     jobs = [job.on(part.X, part.companions()) for part in map(pooled.take, halves)]
-    tasks = [(x, *half.searched(limit)) for x, half in zip(rng.spawn(len(jobs)), jobs, strict=True)]
-    starts = each(lambda task: job.plan(limit).family.search(*task), tasks)
+    tasks = list(zip(rng.spawn(len(jobs)), jobs, strict=True))
 
-    def scores(found: list[Found]) -> np.ndarray:
-        each = [
-            support.scores(whole.on(rows), join(x)) for rows, x in zip(halves, found, strict=True)
-        ]
-        return np.reshape(each, (_SPLITS, 2, -1))
+    def searched(tasks: list[tuple[np.random.Generator, Job]]) -> list[Start]:
+        given = [(x, *half.searched(limit)) for x, half in tasks]
+        return each(lambda task: job.plan(limit).family.search(*task), given)
+
+    def versions(found: Iterable[Found]) -> np.ndarray:
+        pairs = zip(halves, found, strict=False)
+        return np.array([support.versions(whole.on(rows), join(x)) for rows, x in pairs])
+
+    def doubted(halves: np.ndarray, least_holders: int) -> bool:
+        sure = support.from_scores(support.scores(whole.features, halves), holders) > _SURE
+        return bool((~sure & (holders >= least_holders) & whole.features.any(1)).any())
 
     # Where the search alone finds every feature again, no sampler need be compiled for the halves.
-    found = scores([Found.of(form, start.A, start.held) for start in starts])
-    common = np.sum(gather(summary.assignments.sum(0)), axis=0) >= _FEW_ROWS
-    if (found.min(1).mean(0)[common & whole.features.any(1)] < _SURE).any():
-        found = np.maximum(found, scores(_sampled(rng, jobs, starts, limit, bar)))
-    return gather(found.min(1).mean(0))[0]
+    starts = searched(tasks[: 2 * _FIRST_SPLITS])
+    found = [versions(Found.of(form, x.A, x.held) for x in starts)]
+    if doubted(found[0], 3):
+        starts += searched(tasks[2 * _FIRST_SPLITS :])
+        found = [versions(Found.of(form, x.A, x.held) for x in starts)]
+    if doubted(found[0], _FEW_ROWS):
+        found.append(versions(_sampled(rng, jobs, starts, limit, bar)))
+
+    A, features = summary.parameters.A, whole.features
+    if others:
+        # A feature that was folded into another is zero here, and keeps its own values.
+        features = support.consensus(A, chains + _HALF * found[-1].sum(0))
+    scores = np.max([support.scores(features, x) for x in found], axis=0)
+    return gather(support.from_scores(scores, holders))[0], gather(features)[0] if others else None
 
 
 def with_support(
-    job: Job, posterior: Posterior, bar: tqdm, seed: int = 0
+    job: Job, posterior: Posterior, bar: tqdm, seed: int = 0, pool: bool = True
 ) -> tuple[Posterior, Summary]:
+    """:param pool: whether the features become a consensus, if the chains disagree."""
     summary = summarise(posterior)
-    found = _support(job, posterior, summary, seed, bar)
-    return posterior._replace(alignment=posterior.alignment._replace(support=found)), summary
+    pool = pool and not (posterior.form.transposed or posterior.form.columns_hold)
+    found, consensus = _tested(job, posterior, summary, seed, bar, pool)
+    alignment = posterior.alignment._replace(support=found, consensus=consensus)
+    posterior = posterior._replace(alignment=alignment)
+    return posterior, summary if consensus is None else summarise(posterior)

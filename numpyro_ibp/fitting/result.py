@@ -140,7 +140,7 @@ class Fit:
     def support(self) -> np.ndarray:
         """(features,), from 0 to 1: how surely each feature would be found again.
 
-        It is the share of splits of the rows in which fresh fits of both halves have the feature.
+        It measures how well fresh fits of two halves of the rows agree on the feature.
         """
         known = self._posterior.alignment.support
         return (
@@ -214,6 +214,9 @@ class Fit:
         bounds = np.empty((2, *found.shape[1:]))
         for k, member in enumerate(members):
             bounds[:, k] = np.quantile(found[member != 0, k], levels, axis=0)
+        if self._posterior.alignment.consensus is not None:  # it may lie outside one mode's bounds
+            own = np.asarray(self.features)
+            bounds = np.stack([np.minimum(bounds[0], own), np.maximum(bounds[1], own)])
         return self._bounds(bounds, "feature")
 
     def best_assignments(self) -> Labelled:

@@ -64,4 +64,5 @@ def support_of(posterior: Posterior, origin: Origin | None, summary: Summary) ->
         return from_chains(posterior, summary)
     X = posterior.observed.X
     job = Job(origin.template, origin.prior, X, origin.arguments, place(None, X.shape))
-    return np.asarray(with_support(job, posterior, tqdm(disable=True))[0].alignment.support)
+    tested = with_support(job, posterior, tqdm(disable=True), pool=False)[0]
+    return np.asarray(tested.alignment.support)

@@ -43,16 +43,20 @@ class Alignment(NamedTuple):
     agreeing: list[int]  # the chain of highest density, and those that have its features
     support: np.ndarray | None = None  # of each feature, once it has been tested
     rest: np.ndarray | None = None  # the members of features that `Fit.stable` has set aside
+    # (features, columns), those set aside last. It replaces their means if the chains disagree.
+    consensus: np.ndarray | None = None
 
     def whole(self) -> "Alignment":
         """With the features that were set aside, after the others."""
         parts = [self.members, *([] if self.rest is None else [self.rest])]
-        return Alignment(np.vstack(parts), self.agreeing)
+        return Alignment(np.vstack(parts), self.agreeing, consensus=self.consensus)
 
     def only(self, keep: np.ndarray) -> "Alignment":
         rest = np.vstack([self.members[~keep], self.whole().members[len(keep) :]])
         support = None if self.support is None else self.support[keep]
-        return Alignment(self.members[keep], self.agreeing, support, rest)
+        order = np.argsort(np.append(~keep, np.ones(len(rest) - (~keep).sum())), kind="stable")
+        consensus = None if self.consensus is None else self.consensus[order]
+        return Alignment(self.members[keep], self.agreeing, support, rest, consensus)
 
 
 class _Tracks(NamedTuple):

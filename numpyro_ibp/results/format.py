@@ -145,6 +145,7 @@ def write_fit(path: str | os.PathLike, posterior: Posterior, origin: Origin | No
         },
     }
     added = {"offset": offset, "means": posterior.means}
+    added |= {"consensus": posterior.alignment.consensus}
     added |= {"support": posterior.alignment.support, "set_aside": posterior.alignment.rest}
     added = {key: x for key, x in added.items() if x is not None}
     more = (
@@ -202,6 +203,7 @@ def read_fit(path: str | os.PathLike, template: Template | None) -> tuple[Poster
                 alignment["agreeing"],
                 content.get("support"),
                 content.get("set_aside"),
+                content.get("consensus"),
             ),
             content["truncation"],
             content["num_rows"],

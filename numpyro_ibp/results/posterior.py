@@ -177,6 +177,8 @@ def summarise(posterior: Posterior) -> Summary:
         held /= seen
 
     A, share = A / seen[:, None], shares(members, draws, form, posterior.num_rows)
+    if (consensus := posterior.alignment.consensus) is not None:
+        A = consensus[: len(A)]
     # The slots of different draws do not line up, so their means come from the alignment.
     rest = (d.parameters._replace(A=share, counts=share, next_row=share) for d in draws)
     mean = jax.tree.map(lambda *x: sum(each.astype(float) for each in x) / len(x), *rest)

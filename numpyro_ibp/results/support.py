@@ -1,18 +1,20 @@
-"""Support: how often a feature comes back in fits of halves of the rows.
+"""Support: how well a feature comes back in fits of halves of the rows.
 
-Each split has two halves with no row in common, and a feature scores only as far as both have it
-(complementary pairs: Shah and Samworth 2013). So the accident of one row scores nothing.
+Each split has two halves with no row in common, and a feature scores only as far as their versions
+of it agree (complementary pairs: Shah and Samworth 2013). So the accident of a row scores nothing.
 """
 
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 
 from numpyro_ibp.results.alignment import Form, cosines
 from numpyro_ibp.results.posterior import Posterior, Summary
 
 STABLE = 0.5
-_ALIKE = 0.85, 0.95  # the cosines at which a half's feature counts not at all, and wholly
+_ALIKE = 0.85, 0.95  # the cosines with a new sample's version at which support is 0, and 1
+_RELATED = 0.6  # the least cosine of a feature with its version in another fit
 _SAME_ROWS = 0.5  # the least correlation of their weights, which rules out a chance likeness
 _FEWEST_COLUMNS = 8  # with fewer, distinct features are parallel by chance
 
@@ -31,18 +33,57 @@ class Found(NamedTuple):
         return self._replace(weights=self.weights[rows])
 
 
-def scores(whole: Found, half: Found) -> np.ndarray:
-    """From 0 to 1, for each of the whole's features. Both have the weights of the same rows."""
-    from scipy.optimize import linear_sum_assignment  # it would double this package's import time
+def _correlations(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Between columns: the stronger of that of values and that of ranks, which no one row sways."""
 
-    values = cosines(whole.features, half.features)
-    ours, theirs = (x.weights.T for x in (whole, half))
-    rows = cosines(*(x - x.mean(1, keepdims=True) for x in (ours, theirs))) * np.sign(values)
-    alike = abs(values) * (rows > _SAME_ROWS)
-    i, j = linear_sum_assignment(alike * (alike > _ALIKE[0]) * (1 + rows), maximize=True)
-    found = np.zeros(len(values))
-    found[i] = np.interp(alike[i, j], _ALIKE, (0, 1))
+    def between(*both: np.ndarray) -> np.ndarray:
+        return cosines(*((x - x.mean(0)).T for x in both))
+
+    values, ranks = between(a, b), between(*(scipy.stats.rankdata(x, axis=0) for x in (a, b)))
+    return np.where(abs(ranks) > abs(values), ranks, values)
+
+
+def _unit(features: np.ndarray) -> np.ndarray:
+    return features / (np.linalg.norm(features, axis=-1, keepdims=True) + 1e-30)
+
+
+def versions(whole: Found, other: Found) -> np.ndarray:
+    """The other fit's version of each feature, of length 1, or zero. Both have the same rows."""
+    found = np.zeros(whole.features.shape)
+    if len(other.features):
+        values = cosines(whole.features, other.features)
+        rows = _correlations(whole.weights, other.weights) * np.sign(values)
+        worth = abs(values) * (1 + rows) * ((abs(values) > _RELATED) & (rows > _SAME_ROWS))
+        i, j = scipy.optimize.linear_sum_assignment(worth, maximize=True)
+        found[i] = _unit(other.features[j]) * np.sign(values * worth)[i, j, None]
     return found
+
+
+def scores(features: np.ndarray, halves: np.ndarray) -> np.ndarray:
+    """(splits, features): the cosine to expect with a new sample's version of each feature.
+
+    :param halves: `versions` in the two halves of each split in turn.
+    """
+    first, second = halves[::2], halves[1::2]
+    between = np.maximum((first * second).sum(-1), 0)
+    # The halves agree less than two samples of the full size would (Spearman 1910; Brown 1910).
+    return np.minimum(
+        2 * between / (1 + between), (_unit(first + second) * _unit(features)).sum(-1)
+    )
+
+
+def from_scores(scores: np.ndarray, holders: np.ndarray) -> np.ndarray:
+    """By the better half of the splits, since a short fit may miss a feature but not invent it.
+
+    It is no more than the chance that a split parts the feature's holders.
+    """
+    better = np.sort(scores, axis=0)[len(scores) // 2 :].mean(0)
+    return np.minimum(np.interp(better, _ALIKE, (0, 1)), 1 - 0.5 ** np.maximum(holders - 1, 0))
+
+
+def consensus(features: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Each feature at its own length, along the sum of its direction and these."""
+    return _unit(_unit(features) + others) * np.linalg.norm(features, axis=1, keepdims=True)
 
 
 def joined(found: Found) -> Found:

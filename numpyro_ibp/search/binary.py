@@ -8,8 +8,8 @@ import numpy as np
 from scipy.special import betaln, log_ndtr, ndtr
 
 from numpyro_ibp.search import linear
+from numpyro_ibp.search.offers import room, with_offers
 from numpyro_ibp.search.score import Matrix
-from numpyro_ibp.search.offers import with_offers
 from numpyro_ibp.search.spectral import leading
 from numpyro_ibp.search.start import Start
 
@@ -96,4 +96,4 @@ def find(rng: np.random.Generator, X: Matrix, limit: int) -> Start:
     R = np.nan_to_num((X - probs) / np.sqrt(probs * (1 - probs) + 0.05))
     if _settled(rng, R):
         return start._replace(weight_scale=0.15)
-    return with_offers(rng, R, start._replace(weight_scale=1.0), limit)
+    return with_offers(rng, R, start._replace(weight_scale=1.0), room(len(A), len(X), limit))

@@ -13,8 +13,8 @@ from scipy import sparse
 from scipy.special import expit, rel_entr
 
 from numpyro_ibp.core.axes import Matrix as Cells
+from numpyro_ibp.search.offers import from_residuals, room, whitened, with_offers
 from numpyro_ibp.search.score import Matrix
-from numpyro_ibp.search.offers import from_residuals, with_offers
 from numpyro_ibp.search.spectral import leading, sparse_rotation
 from numpyro_ibp.search.splitting import split_bundles
 from numpyro_ibp.search.start import Outline, Start
@@ -228,19 +228,6 @@ def extend(X: Cells, start: Start) -> Start:
     return start._replace(Z=Z, V=V)
 
 
-def _whitened(X: Cells, start: Start) -> Cells:
-    """The residuals over their noise, and zero where a cell is missing."""
-    more = np.zeros(X.shape[0]) if start.row_offset is None else start.row_offset
-    if not sparse.issparse(X):
-        R = X - start.held @ start.A - start.offset - more[:, None]
-        return np.nan_to_num(R / start.noise_scale)
-    i, j = X.tocoo().coords
-    R = X.data - start.offset[j] - more[i]
-    for held, feature in zip(start.held.T, start.A, strict=True):
-        R -= held[i] * feature[j]
-    return sparse.csr_array((R, X.indices, X.indptr), X.shape)
-
-
 def find(rng: np.random.Generator, X: Cells, outline: Outline) -> Start:
     """X is dense with NaN for a missing cell, or sparse with only the observed ones stored."""
     most = max(_MAX_CELLS // X.shape[1], _LEAST_ROWS)
@@ -251,7 +238,8 @@ def find(rng: np.random.Generator, X: Cells, outline: Outline) -> Start:
     else:
         start, settled = _find(rng, X, outline)
     if not settled:
-        return with_offers(rng, _whitened(X, start), start, outline.slots)
+        count = room(len(start.A), X.shape[0], outline.slots)
+        return with_offers(rng, whitened(X, start), start, count)
     return split_bundles(rng, X, start, outline.slots // 2) if rows_alike else start
 
 

@@ -3,13 +3,16 @@
 A misfit counts if it is both beyond chance and large enough to pay for a feature.
 """
 
+from functools import cache
+
 import numpy as np
 from scipy import sparse
 
 from numpyro_ibp.likelihoods.robust import GROSS
 from numpyro_ibp.search import candidates, counts, linear, robust, varied_counts
 from numpyro_ibp.search.score import Matrix
-from numpyro_ibp.search.start import Outline
+from numpyro_ibp.search.spectral import leading
+from numpyro_ibp.search.start import Outline, Start
 
 _BEYOND_CHANCE = 5.0  # standard errors
 # The least deviation of the variances, as a share of their mean. Rows get more, since a search
@@ -17,6 +20,8 @@ _BEYOND_CHANCE = 5.0  # standard errors
 _UNEVEN_COLUMNS, _UNEVEN_ROWS = 0.15, 0.3
 _KURTOSIS = 0.4  # that of Student's t with 20 degrees of freedom, less a Gaussian's
 _TIED = 0.25  # of the cells at their column's least or greatest value, as in images of ink
+_ZEROS = 1 / 3  # of the cells, above which counts are small
+_STRUCTURED = 1.08  # the residuals' leading singular values, over those with random signs
 _OVERDISPERSED = 0.15  # the least excess variance of a typical count
 
 
@@ -87,9 +92,29 @@ def of_counts(
     limit: int,
 ) -> bool:
     start, x = counts.find(rng, X, missing, exposure, limit), X.toarray()
-    if varied_counts.depths_differ(start):
+    seen = 1 - missing.toarray()
+    refit = cache(lambda: varied_counts.refit(X, missing, exposure, start))
+
+    def rates(start: Start) -> Matrix:
+        depth = 1 if start.row_factor is None else start.row_factor
+        return (start.held @ start.A + start.offset) * exposure[:, None] * depth * seen
+
+    rate = rates(start)
+    if not (varied_counts.depths_differ(start) or _overdispersed(x, rate, start)):
+        # With enough rows, the search has spent a feature on each column that varies much.
+        excess = refit().noise_scale * (rate**2).sum() / (rate.sum() + 1e-30)
+        if len(refit().A) >= len(start.A) - 1 or excess <= _OVERDISPERSED:
+            return False
+    if X.nnz > (1 - _ZEROS) * seen.sum():
         return True
-    rate = (start.held @ start.A + start.offset) * exposure[:, None] * (1 - missing.toarray())
+    # Small counts may vary through many faint features, which robust noise would take for its own.
+    rate = rates(refit())
+    R = np.clip((x - rate) / np.sqrt(rate * (1 + refit().noise_scale * rate) + 0.2), -3, 3)
+    found, null = (leading(rng, M - M.mean(0), 3)[1] for M in (R, R * rng.choice([-1, 1], R.shape)))
+    return bool(found.sum() < _STRUCTURED * null.sum())
+
+
+def _overdispersed(x: Matrix, rate: Matrix, start: Start) -> bool:
     R, rank = (x - rate) / np.sqrt(rate + 1), 0
     if len(start.A) and R.any():
         # A feature that the search missed would pass for variation, but stands out as a direction.
@@ -100,9 +125,4 @@ def of_counts(
     room = 1 - (start.Z.mean(0).sum() + rank) / x.shape[1] - (len(start.A) + rank) / len(x)
     expected = max(room, 0.2) * (rate / (rate + 1)).sum()
     least = max(_OVERDISPERSED * expected, _BEYOND_CHANCE * np.sqrt(3 * expected))
-    if (R**2).sum() - expected > least:
-        return True
-    # With enough rows, the search has spent a feature on each column that varies much.
-    again = varied_counts.refit(X, missing, exposure, start)
-    excess = again.noise_scale * (rate**2).sum() / (rate.sum() + 1e-30)
-    return bool(len(again.A) < len(start.A) - 1 and excess > _OVERDISPERSED)
+    return bool((R**2).sum() - expected > least)

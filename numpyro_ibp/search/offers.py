@@ -8,6 +8,23 @@ from numpyro_ibp.search.score import Matrix
 from numpyro_ibp.search.start import Start
 
 _SHARE = 0.15  # of the rows: enough to shape a feature, and few enough to leave it
+_WILD = 10  # deviations; one cell beyond that would draw every offer to itself
+
+
+def whitened(X: Cells, start: Start) -> Cells:
+    """The residuals over their noise, and zero where a cell is missing."""
+    more = np.zeros(X.shape[0]) if start.row_offset is None else start.row_offset
+    if not sparse.issparse(X):
+        R = start.held.astype(np.float32) @ -start.A.astype(np.float32)
+        R += X - start.offset
+        R -= more[:, None]
+        R /= start.noise_scale
+        return np.nan_to_num(R, copy=False).clip(-_WILD, _WILD)
+    i, j = X.tocoo().coords
+    R = X.data - start.offset[j] - more[i]
+    for held, feature in zip(start.held.T, start.A, strict=True):
+        R -= held[i] * feature[j]
+    return sparse.csr_array((R, X.indices, X.indptr), X.shape)
 
 
 def from_residuals(rng: np.random.Generator, R: Cells, count: int) -> Matrix:
@@ -23,14 +40,17 @@ def from_residuals(rng: np.random.Generator, R: Cells, count: int) -> Matrix:
     return A
 
 
-def with_offers(rng: np.random.Generator, R: Cells, start: Start, limit: int) -> Start:
+def room(found: int, rows: int, limit: int) -> int:
+    """How many to offer: enough to double the features, but a quarter of the slots stay empty."""
+    return max(min(found + 24, limit * 3 // 4 - found, rows // 2), 0)
+
+
+def with_offers(rng: np.random.Generator, R: Cells, start: Start, count: int) -> Start:
     """With the features that the whitened residuals R suggest, as holders with no values yet.
 
     A search's score is too strict on features that overlap. The sampler is the better judge, and
-    sheds one far more easily than it grows one. A quarter of the slots stay empty.
+    sheds one far more easily than it grows one.
     """
-    found, rows = len(start.A), len(start.Z)
-    count = max(min(found + 24, limit * 3 // 4 - found, rows // 2), 0)
     if not count:
         return start
     scores = R @ from_residuals(rng, R, count).T

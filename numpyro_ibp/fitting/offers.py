@@ -1,0 +1,53 @@
+"""Offering a chain more features in warm-up, for as long as it keeps those that it was offered."""
+
+import numpy as np
+
+from numpyro_ibp.fitting.job import Job
+from numpyro_ibp.results.run import State
+from numpyro_ibp.search.offers import room, with_offers
+from numpyro_ibp.search.start import Start
+
+_KEPT = 0.75  # of an offer; a chain that keeps less has had more than it wants
+_LEVEL = 0.85  # of the features of the richest chain, below which another is offered more
+
+
+def _used(job: Job, state: State) -> np.ndarray:
+    bits = np.bitwise_or.reduce(job.placement.gather(np.bitwise_or.reduce(state.parts.Z)))
+    return np.unpackbits(bits, count=state.slots) > 0
+
+
+def appetite(job: Job, state: State) -> float:
+    """The number of features from which this chain, after a stage, should be offered more."""
+    used = _used(job, state)
+    offered = 0 if state.parts.V is None else (used & ~state.parts.A.any(1)).sum()
+    return used.sum() - (1 - _KEPT) * offered if offered else np.inf
+
+
+def wanting(counts: np.ndarray, appetites: list[float], limit: int) -> np.ndarray:
+    """The chains that kept their last offer, or have far fewer features than one that had one."""
+    richest = counts[np.isfinite(appetites)].max(initial=0)
+    return ((counts >= appetites) | (counts + 4 < _LEVEL * richest)) & (counts < 0.7 * limit)
+
+
+def offer(job: Job, state: State, limit: int) -> State:
+    """Without its empty slots, and with new features from its residuals."""
+    parts, used, gather = state.unpack(state.slots), _used(job, state), job.placement.gather
+    assert parts.V is not None
+    Y = None if parts.Y is None else parts.Y[:, used]
+    start = Start(
+        parts.Z[:, used],
+        parts.A[used] * (1 if Y is None else Y.T),
+        np.zeros(parts.A.shape[1]) if parts.offset is None else parts.offset,
+        parts.V[:, used],
+        None if parts.row_offset is None else parts.row_offset.ravel(),
+        1.0 if parts.dispersion is None else parts.dispersion,
+    )
+    rng, count = (
+        np.random.default_rng(state.key),
+        room(used.sum(), min(gather(len(start.Z))), limit),
+    )
+    R = job.plan(limit).family.residuals(rng, job.searched(limit)[0], start)
+    start = with_offers(rng, R, start, count)
+    Y = Y if Y is None else np.pad(Y, ((0, 0), (0, count)), constant_values=1)
+    A = np.pad(parts.A[used], ((0, count), (0, 0)))
+    return State.pack(state.key, parts._replace(Z=start.Z, V=start.V, A=A, Y=Y), state.sites)
