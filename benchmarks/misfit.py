@@ -7,6 +7,7 @@ made of catalogued signatures.
 import argparse
 import inspect
 import time
+from collections import Counter
 from functools import partial
 from pathlib import Path
 
@@ -46,12 +47,13 @@ def main() -> None:
             stable, planted = result.stable(), len(case.A)
             missed = int((~case.found(stable.features)).sum())
             solved = not missed and stable.num_features <= planted + bool(planted)
-            warned = not result.diagnostics().ok
+            warned = [problem.split(":")[0] for problem in result.diagnostics().problems]
             found.append((solved, missed, stable.num_features, result.num_features, warned))
         solved, missed, stable, features, warned = map(list, zip(*found, strict=True))
         seconds = f"{(time.perf_counter() - start) / len(found):.0f}"
-        cells = name, f"{sum(solved)} of {len(found)}", missed, stable, features, sum(warned)
-        print("", *cells, seconds, "", sep=" | ", flush=True)
+        cells = name, f"{sum(solved)} of {len(found)}", missed, stable, features
+        warnings = dict(Counter(problem for each in warned for problem in each))
+        print("", *cells, warnings, seconds, "", sep=" | ", flush=True)
 
 
 if __name__ == "__main__":

@@ -109,25 +109,29 @@ def _tested(
         pairs = zip(halves, found, strict=False)
         return np.array([support.versions(whole.on(rows), join(x)) for rows, x in pairs])
 
-    def doubted(halves: np.ndarray, least_holders: int) -> bool:
-        sure = support.from_scores(support.scores(whole.features, halves), holders) > _SURE
+    def judged(features: np.ndarray, found: list[np.ndarray]) -> np.ndarray:
+        scores = np.max([support.scores(features, x) for x in found], axis=0)
+        one_mode = len(posterior.alignment.agreeing) == len(posterior.chains) > 1
+        return support.from_scores(scores, holders, one_mode)
+
+    def doubted(found: list[np.ndarray], least_holders: int) -> bool:
+        sure = judged(whole.features, found) > _SURE
         return bool((~sure & (holders >= least_holders) & whole.features.any(1)).any())
 
     # Where the search alone finds every feature again, no sampler need be compiled for the halves.
     starts = searched(tasks[: 2 * _FIRST_SPLITS])
     found = [versions(Found.of(form, x.A, x.held) for x in starts)]
-    if doubted(found[0], 3):
+    if doubted(found, 3):
         starts += searched(tasks[2 * _FIRST_SPLITS :])
         found = [versions(Found.of(form, x.A, x.held) for x in starts)]
-    if doubted(found[0], _FEW_ROWS):
+    if doubted(found, _FEW_ROWS):
         found.append(versions(_sampled(rng, jobs, starts, limit, bar)))
 
     A, features = summary.parameters.A, whole.features
     if others:
         # A feature that was folded into another is zero here, and keeps its own values.
         features = support.consensus(A, chains + _HALF * found[-1].sum(0))
-    scores = np.max([support.scores(features, x) for x in found], axis=0)
-    return gather(support.from_scores(scores, holders))[0], gather(features)[0] if others else None
+    return gather(judged(features, found))[0], gather(features)[0] if others else None
 
 
 def with_support(

@@ -14,6 +14,8 @@ from numpyro_ibp.results.posterior import Posterior, Summary
 
 STABLE = 0.5
 _ALIKE = 0.85, 0.95  # the cosines with a new sample's version at which support is 0, and 1
+# Where all chains agree, versions differ by noise alone, and lie nearer the truth than each other.
+_ONE_MODE = 0.05
 _RELATED = 0.6  # the least cosine of a feature with its version in another fit
 _SAME_ROWS = 0.5  # the least correlation of their weights, which rules out a chance likeness
 _FEWEST_COLUMNS = 8  # with fewer, distinct features are parallel by chance
@@ -66,18 +68,17 @@ def scores(features: np.ndarray, halves: np.ndarray) -> np.ndarray:
     """
     first, second = halves[::2], halves[1::2]
     between = np.maximum((first * second).sum(-1), 0)
+    own = (_unit(first + second) * _unit(features)).sum(-1)
     # The halves agree less than two samples of the full size would (Spearman 1910; Brown 1910).
-    return np.minimum(
-        2 * between / (1 + between), (_unit(first + second) * _unit(features)).sum(-1)
-    )
+    return np.minimum(2 * between / (1 + between), own)
 
 
-def from_scores(scores: np.ndarray, holders: np.ndarray) -> np.ndarray:
+def from_scores(scores: np.ndarray, holders: np.ndarray, one_mode: bool) -> np.ndarray:
     """By the better half of the splits, since a short fit may miss a feature but not invent it.
 
     It is no more than the chance that a split parts the feature's holders.
     """
-    better = np.sort(scores, axis=0)[len(scores) // 2 :].mean(0)
+    better = np.sort(scores, axis=0)[len(scores) // 2 :].mean(0) + one_mode * _ONE_MODE
     return np.minimum(np.interp(better, _ALIKE, (0, 1)), 1 - 0.5 ** np.maximum(holders - 1, 0))
 
 
