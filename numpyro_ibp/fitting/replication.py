@@ -18,8 +18,7 @@ from numpyro_ibp.results.support import Found
 from numpyro_ibp.search.start import Start
 
 _FIRST_SPLITS = 2  # are searched; there are more only if these leave a doubt
-_SPLITS, _SMALL = 4, 2**13  # twice as many on data of fewer cells, where they are cheap and vary
-_HALF = 0.5  # the weight of a half's version in a consensus, beside a chain's
+_SPLITS, _SMALL = 4, 2**13  # two more on data of fewer cells, where a half's fit fails more often
 _WARMUP, _DRAWS, _THIN = 60, 10, 3  # of the run on a half
 _ROWS, _CELLS = 4000, 2**19  # both halves together hold no more than the greater of these
 _SURE = 0.6  # a support from the searches alone, above which sampling would change no verdict
@@ -95,7 +94,7 @@ def _tested(
     whole = whole._replace(features=support.consensus(whole.features, chains))
 
     bar.set_description("replicating")
-    splits = _SPLITS * (1 + (np.prod(pooled.X.shape) < _SMALL))
+    splits = _SPLITS + 2 * (np.prod(pooled.X.shape) < _SMALL)
     orders = (rng.permutation(pooled.X.shape[0]) for _ in range(splits))
     halves = [np.sort(order[first : first + size]) for order in orders for first in (0, size)]
     jobs = [job.on(part.X, part.companions()) for part in map(pooled.take, halves)]
@@ -130,7 +129,7 @@ def _tested(
     A, features = summary.parameters.A, whole.features
     if others:
         # A feature that was folded into another is zero here, and keeps its own values.
-        features = support.consensus(A, chains + _HALF * found[-1].sum(0))
+        features = support.consensus(A, chains + found[-1].sum(0))
     return gather(judged(features, found))[0], gather(features)[0] if others else None
 
 

@@ -13,11 +13,12 @@ from numpyro_ibp.results.alignment import Form, cosines
 from numpyro_ibp.results.posterior import Posterior, Summary
 
 STABLE = 0.5
-_ALIKE = 0.85, 0.95  # the cosines with a new sample's version at which support is 0, and 1
+_ALIKE = 0.84, 0.94  # the cosines with a new sample's version at which support is 0, and 1
 # Where all chains agree, versions differ by noise alone, and lie nearer the truth than each other.
 _ONE_MODE = 0.05
 _RELATED = 0.6  # the least cosine of a feature with its version in another fit
 _SAME_ROWS = 0.5  # the least correlation of their weights, which rules out a chance likeness
+_PARALLEL = 0.9  # the cosine of two features that are amounts of one
 _FEWEST_COLUMNS = 8  # with fewer, distinct features are parallel by chance
 
 
@@ -74,11 +75,11 @@ def scores(features: np.ndarray, halves: np.ndarray) -> np.ndarray:
 
 
 def from_scores(scores: np.ndarray, holders: np.ndarray, one_mode: bool) -> np.ndarray:
-    """By the better half of the splits, since a short fit may miss a feature but not invent it.
+    """By the three best splits, since a short fit may miss a feature but not invent it.
 
     It is no more than the chance that a split parts the feature's holders.
     """
-    better = np.sort(scores, axis=0)[len(scores) // 2 :].mean(0) + one_mode * _ONE_MODE
+    better = np.sort(scores, axis=0)[-3:].mean(0) + one_mode * _ONE_MODE
     return np.minimum(np.interp(better, _ALIKE, (0, 1)), 1 - 0.5 ** np.maximum(holders - 1, 0))
 
 
@@ -96,7 +97,7 @@ def joined(found: Found) -> Found:
     if features.shape[1] < _FEWEST_COLUMNS:
         return found
     order = np.argsort(-weights.var(0) * (features**2).sum(1), kind="stable")
-    parallel = abs(cosines(features, features)) > np.mean(_ALIKE)
+    parallel = abs(cosines(features, features)) > _PARALLEL
     for place, k in enumerate(order):
         if stronger := [j for j in order[:place] if parallel[j, k] and features[j].any()]:
             j = stronger[0]

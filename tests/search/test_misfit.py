@@ -85,3 +85,20 @@ def test_degenerate_data_gives_a_finite_start(model, shape):
         parts = start_of(X, model).parts()
         assert all(np.isfinite(x).all() for _, x in parts.items())
         assert (parts.dispersion > 0).all() and (parts.row_factor > 0).all()
+
+
+def test_correlated_noise_in_many_columns_does_not_cut_features_in_pieces():
+    rng = np.random.default_rng(0)
+    case = cases.flat(0, rows=80, columns=2000, features=4, share=0.4)
+    noise = (rng.normal(size=(80, 60)) / np.arange(2, 62) ** 0.7) @ rng.normal(size=(60, 2000))
+    start = start_of(case.Z @ case.A + 0.3 * noise + rng.normal(0, 0.05, noise.shape), "gaussian")
+    assert case.found(start.A).all() and len(start.A) <= 6
+
+
+def test_small_counts_get_robust_noise_only_if_their_variation_has_no_structure():
+    rng = np.random.default_rng(0)
+    Z, A = rng.random((100, 4)) < 0.3, rng.gamma(0.2, 5, (4, 150))
+    rate = Z @ A + rng.gamma(1, 0.2, 150)
+    faint = (rng.normal(size=(100, 40)) / np.arange(3, 43) ** 0.5) @ rng.normal(size=(40, 150))
+    assert chosen(rng.poisson(rate * rng.gamma(2, 0.5, rate.shape)), "poisson")
+    assert not chosen(rng.poisson(rate * np.exp(0.45 * faint)), "poisson")
