@@ -11,7 +11,7 @@ import numpy as np
 import numpyro
 from numpyro.infer.mcmc import MCMCKernel
 
-from numpyro_ibp.fitting import compilation
+from numpyro_ibp.core import compilation
 
 
 def describe_machine() -> str:

@@ -23,6 +23,7 @@ from numpyro_ibp.infer.elbo import IBP_ELBO
 from numpyro_ibp.infer.evidence import log_evidence
 from numpyro_ibp.infer.guide import AutoIBP
 from numpyro_ibp.infer.kernel import IBPGibbs
+from numpyro_ibp.infer.relaxed_kernel import IBPNUTS
 from numpyro_ibp.infer.reparam import IBPReparam
 from numpyro_ibp.infer.slice_kernel import SliceSampler
 from numpyro_ibp.models.template import Template
@@ -34,6 +35,7 @@ from numpyro_ibp.process.truncation import choose_truncation
 
 __all__ = [
     "IBP",
+    "IBPNUTS",
     "IBP_ELBO",
     "AutoIBP",
     "BernoulliProcess",

@@ -1,5 +1,6 @@
 """Argument handling that the distributions share."""
 
+import copy
 from typing import cast
 
 import jax
@@ -49,3 +50,20 @@ def check_key(key: jax.Array | None) -> jax.Array:
     if key is None:
         raise ValueError("key is None. Pass jax.random.key(0), or seed the model.")
     return key
+
+
+def with_steps(distribution: Distribution, ranks: dict[str, int]) -> Distribution:
+    """The distribution whose fields `scan` has stacked, with its steps as its first batch axes.
+
+    :param ranks: how many axes each field may have beyond the batch. Z has two.
+    """
+    new = copy.copy(distribution)
+    steps = np.shape(new.Z)[: np.ndim(new.Z) - new.rank_of_Z]
+    for name, rank in ranks.items():
+        if (value := getattr(new, name)) is not None and steps:
+            own = np.shape(value)[len(steps) :]
+            ones = (1,) * (len(new.batch_shape) + rank - len(own))
+            setattr(new, name, jnp.reshape(value, (*steps, *ones, *own)))
+    new.rank_of_Z = np.ndim(new.Z)
+    Distribution.__init__(new, (*steps, *new.batch_shape), new.event_shape)
+    return new

@@ -44,6 +44,7 @@ class BinaryMatrix(Distribution):
     """
 
     support = constraints.independent(constraints.boolean, 2)
+    has_rsample = False
     is_infinite = False  # whether it is `buffet()` itself, given that the features fit
     has_beta_weights = False  # whether `SlotOdds.shapes` is known, so that weights integrate out
     holds_sticks = False  # whether a sampler must keep `StickBreaking` weights beside Z

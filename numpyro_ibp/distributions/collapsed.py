@@ -6,13 +6,14 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 from numpyro.distributions import Distribution, constraints
+from numpyro.distributions.batch_util import promote_batch_shape
 from numpyro.distributions.util import validate_sample
 
 from numpyro_ibp.core.axes import Shape
 from numpyro_ibp.core.checks import check_count, check_positive
 from numpyro_ibp.data.containers import as_data
 from numpyro_ibp.data.tables import Table
-from numpyro_ibp.distributions.arguments import as_array, check_key
+from numpyro_ibp.distributions.arguments import as_array, check_key, with_steps
 from numpyro_ibp.distributions.factors import Factors
 from numpyro_ibp.likelihoods import collapsed
 from numpyro_ibp.likelihoods.cells import dot
@@ -37,7 +38,8 @@ class CollapsedGaussian(Distribution):
 
     arg_constraints = {"noise_scale": constraints.positive, "feature_scale": constraints.positive}
     pytree_data_fields = ("Z", "noise_scale", "feature_scale")
-    pytree_aux_fields = ("num_columns",)
+    pytree_aux_fields = ("num_columns", "rank_of_Z")
+    reparametrized_params = ["noise_scale", "feature_scale"]
     support = Factors.support
 
     def __init__(
@@ -51,6 +53,7 @@ class CollapsedGaussian(Distribution):
     ) -> None:
         self.Z, *scales = map(as_array, (Z, noise_scale, feature_scale))
         self.noise_scale, self.feature_scale = scales
+        self.rank_of_Z = np.ndim(self.Z)
         if len(shape := np.shape(self.Z)) < 2:
             raise ValueError(f"Z must have shape (..., rows, slots), but got {shape}.")
         for name, scale in zip(self.arg_constraints, scales, strict=True):
@@ -109,3 +112,8 @@ class CollapsedGaussian(Distribution):
             return collapsed.log_marginal(Z, X, *scales)
         each = jnp.vectorize(collapsed.log_marginal, signature="(n,k),(n,d),(),()->()")
         return each(Z, X, *scales)
+
+
+@promote_batch_shape.register
+def _(fn: CollapsedGaussian) -> Distribution:
+    return with_steps(fn, {"Z": 2, "noise_scale": 0, "feature_scale": 0})

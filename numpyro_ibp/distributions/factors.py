@@ -11,13 +11,14 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 from numpyro.distributions import Distribution, constraints
+from numpyro.distributions.batch_util import promote_batch_shape
 from numpyro.distributions.util import validate_sample
 from scipy import sparse
 
 from numpyro_ibp.core.axes import Matrix, Shape
 from numpyro_ibp.core.checks import check_positive
 from numpyro_ibp.data.containers import as_data
-from numpyro_ibp.distributions.arguments import as_array, check_event_shape, check_key
+from numpyro_ibp.distributions.arguments import as_array, check_event_shape, check_key, with_steps
 from numpyro_ibp.likelihoods import gaussian
 from numpyro_ibp.likelihoods.cells import dot
 
@@ -78,6 +79,8 @@ class Factors(Distribution):
     """
 
     pytree_data_fields: tuple[str, ...] = ("Z", "A", "weights", "offset")
+    pytree_aux_fields = ("rank_of_Z",)  # as it was built, which shows what `scan` has added
+    has_rsample = False
     support = CellsOrMissing(lambda x: abs(x) < np.inf)
     _absent = 0.0  # a cell that a sparse matrix lacks
 
@@ -91,6 +94,7 @@ class Factors(Distribution):
         **cellwise: ArrayLike,
     ) -> None:
         self.Z, self.A, self.offset = map(as_array, (Z, A, offset))
+        self.rank_of_Z = np.ndim(self.Z)
         self.weights = None if weights is None else as_array(weights)
         shape = _product_shape(self.Z, self.A, **cellwise, offset=self.offset)
         batch_shape = shape[:-2]
@@ -111,6 +115,11 @@ class Factors(Distribution):
     def _stand_in(self) -> ArrayLike:
         """A value of finite density, for the missing cells."""
         return 0
+
+    def densified(self, value: Matrix) -> np.ndarray:
+        stored, dense = sparse.csr_array(value).tocoo(), np.full(value.shape, self._absent)
+        dense[stored.coords] = stored.data
+        return dense
 
     def _sparse_rows(self, value: Matrix) -> Array:
         """The log density of each row of a sparse matrix."""
@@ -141,6 +150,12 @@ class Factors(Distribution):
         return terms(self, value).sum((-2, -1))
 
 
+@promote_batch_shape.register
+def _(fn: Factors) -> Distribution:
+    vectors = ("exposure", "row_offset")
+    return with_steps(fn, {k: 2 - (k in vectors) for k in fn.gather_pytree_data_fields()})
+
+
 class GaussianFactors(Factors):
     """X = (Z ⊗ weights) A + offset + Gaussian noise, as one event of shape (rows, columns).
 
@@ -157,7 +172,9 @@ class GaussianFactors(Factors):
     """
 
     arg_constraints = {"noise_scale": constraints.positive}
+    reparametrized_params = ["noise_scale"]
     pytree_data_fields: tuple[str, ...] = ("noise_scale",)
+    has_rsample = True
 
     def __init__(
         self,

@@ -62,7 +62,7 @@ class PoissonFactors(Factors):
         return self.offset
 
     def predictor(self) -> Array:
-        return jnp.reshape(self.exposure, (-1, 1)) * super().predictor()
+        return jnp.atleast_1d(self.exposure)[..., None] * super().predictor()
 
     @property
     def mean(self) -> Array:

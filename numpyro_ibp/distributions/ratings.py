@@ -38,8 +38,7 @@ class RatingFactors(GaussianFactors):
     def cell_log_prob(self, value: Matrix) -> Array:
         # Summed by person, the terms would hide that each item's row of Y has terms of its own.
         if sparse.issparse(value) and math.prod(value.shape) <= _MAX_DENSE:
-            stored, value = value.tocoo(), np.full(value.shape, np.nan)
-            value[stored.coords] = stored.data
+            value = self.densified(value)
         return super().cell_log_prob(value)
 
     def _sparse_rows(self, value: Matrix) -> Array:

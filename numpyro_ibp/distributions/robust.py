@@ -75,7 +75,7 @@ class VariedCounts(Factors):
         super().__init__(Z, A, V, background, None, row_factor=row_factor)
 
     def predictor(self) -> Array:
-        return self.row_factor * jnp.reshape(self.exposure, (-1, 1)) * super().predictor()
+        return self.row_factor * jnp.atleast_1d(self.exposure)[..., None] * super().predictor()
 
     @property
     def mean(self) -> Array:

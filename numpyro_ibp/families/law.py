@@ -49,7 +49,7 @@ class Law:
     refusal = (
         "This needs the likelihood's law, which Fit knows for the factor likelihoods, Normal, "
         "StudentT, Poisson and Bernoulli(logits=...), with one scale for each column at most. "
-        "Use NumPyro's Predictive and log_likelihood on the draws."
+        "For new rows use given(). Use NumPyro's Predictive and log_likelihood for the rest."
     )
 
     def _refuse(self) -> NoReturn:
@@ -137,6 +137,10 @@ class Rows:
 
     def _log_likelihood(self, predictor: np.ndarray) -> np.ndarray:
         return np.where(self.seen, self.law.log_prob(self.X, predictor, self.given), 0).sum(1)
+
+    def row_factors(self) -> np.ndarray | None:
+        """(rows, 1), as last drawn, if rows have them."""
+        return None
 
     def settle(self) -> None:
         """End the cooling."""

@@ -148,6 +148,9 @@ class RobustRows(Rows):
         means = (1 - share) * (df + 1) / (df + squares) + share * 2 / (robust.GROSS**2 + squares)
         return self.seen * means / self.scale**2
 
+    def row_factors(self) -> np.ndarray:
+        return self.factor
+
     def begin(self, u: float, heat: float) -> Numbers:
         prior, correction = np.asarray(self.given.row_factor_prior, float), np.zeros(())
         if heat == 1:

@@ -160,6 +160,9 @@ class VariedRows(Rows):
         self.unit = self.background + self.held.T @ self.A
         return correction
 
+    def row_factors(self) -> np.ndarray:
+        return self.depth / self.exposure
+
     def _without(self, k: int) -> np.ndarray:
         return np.maximum(self.unit - np.outer(self.held[k], self.A[k]), self.background)
 

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from numpyro_ibp.core import compilation
 from numpyro_ibp.core.memory import at_once
 from numpyro_ibp.core.parts import BY_ROW
 from numpyro_ibp.data.observed import Observed
 from numpyro_ibp.families.law import Description
-from numpyro_ibp.fitting import compilation
 from numpyro_ibp.fitting.job import Job
 from numpyro_ibp.fitting.placement import Placement, Sharded, alike
 from numpyro_ibp.plans.state import IBPGibbsState

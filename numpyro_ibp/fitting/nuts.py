@@ -17,7 +17,7 @@ from numpyro.infer.hmc import HMCState, hmc
 from numpyro_ibp.fitting import approximate
 from numpyro_ibp.fitting.approximate import Record, Shared, Task
 from numpyro_ibp.infer.reparam import IBPReparam, rounded
-from numpyro_ibp.infer.reparam_sites import values_for
+from numpyro_ibp.infer.reparam_sites import WALLED, values_for, wall_mass
 from numpyro_ibp.results.draws import Chain
 from numpyro_ibp.tracing.program import Program, Values
 from numpyro_ibp.tracing.sites import is_latent, unconstrain
@@ -49,14 +49,14 @@ def _compiled(shared: Shared, num_warmup: int) -> tuple[Wrapped, Wrapped]:
         for name, key in zip(matrices, keys[2:], strict=False):
             values |= values_for(key, name, trace[name]["fn"], values[name], _TEMPERATURE)
         free = {k: unconstrain(s) for k, s in relaxed(X).trace(values).items() if is_latent(s)}
-        # These are flat until they near zero, where the wall is as steep as the temperature says.
-        flat = {k: jnp.ones_like(x) for k, x in free.items() if k.endswith(("_entries", "_gates"))}
+        walled = {f"{name}_{role}" for name in matrices for role in WALLED} & free.keys()
+        flat = {name: jnp.full_like(free[name], wall_mass(_TEMPERATURE)) for name in walled}
         rest = {name: x for name, x in free.items() if name not in flat}
         masses = flat | approximate.curvatures(plan, lambda x: potential(X)(free | x), rest)
         return init(
             free,
             num_warmup,
-            step_size=_TEMPERATURE / 10,
+            step_size=0.1,
             inverse_mass_matrix=1 / ravel_pytree(masses)[0],
             adapt_mass_matrix=False,
             max_tree_depth=_TREE_DEPTH,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import jax
 import numpy as np
@@ -30,15 +30,18 @@ from numpyro_ibp.results import (
     explained,
     export,
     external,
+    given,
     new_rows,
     noise,
     plots,
     prediction,
+    sites,
 )
 from numpyro_ibp.results.diagnostics import Diagnostics, diagnose
 from numpyro_ibp.results.format import read_fit, write_fit
 from numpyro_ibp.results.posterior import Posterior, Summary, summarise
 from numpyro_ibp.results.run import Origin
+from numpyro_ibp.results.sites import Run, Sites
 from numpyro_ibp.results.support import STABLE
 from numpyro_ibp.tracing.program import Values, in_turn
 
@@ -46,6 +49,18 @@ if TYPE_CHECKING:
     from anndata import AnnData
     from matplotlib.axes import Axes
     from xarray import DataTree
+
+
+def _one_or_all(by_site: dict[str, np.ndarray]) -> Labelled:
+    return by_site if len(by_site) > 1 else next(iter(by_site.values()))
+
+
+def _positions(rows: ArrayLike, columns: ArrayLike, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
+    both = np.broadcast_arrays(rows, columns)
+    for name, index, size in zip(("rows", "columns"), both, shape, strict=False):
+        if index.size and (index.dtype.kind not in "iu" or index.min() < 0 or index.max() >= size):
+            raise ValueError(f"{name} must be positions: integers from 0 to {size - 1}.")
+    return both[0].astype(int), both[1].astype(int)
 
 
 class Fit:
@@ -79,6 +94,7 @@ class Fit:
         self, posterior: Posterior, origin: Origin | None = None, summary: Summary | None = None
     ) -> None:
         self._posterior, self._origin = posterior, origin
+        self._parent: Fit | None = None  # whose features it has, if it is of new rows
         self._summary = summary = summary or summarise(posterior)
         (location, scale), form, mean = posterior.units, posterior.form, summary.parameters
         self.columns, self._on = posterior.labels.columns, posterior.labels.on
@@ -115,7 +131,7 @@ class Fit:
     @classmethod
     @in_turn()
     def from_mcmc(cls, mcmc: MCMC, *args: Any, **kwargs: Any) -> Fit:
-        """From a finished `MCMC` run of any factor model, given the model's arguments."""
+        """From a finished `MCMC` run of any model with a binary matrix, given its arguments."""
         if getattr(mcmc, "last_state", None) is None:
             raise ValueError("mcmc must be a numpyro.infer.MCMC that has run. Call its run first.")
         draws = mcmc.get_samples(group_by_chain=True)
@@ -128,7 +144,7 @@ class Fit:
         draws = guide.sample_posterior(
             jax.random.key(0), params, *args, sample_shape=(1, 100), **kwargs
         )
-        return cls(external.from_draws(guide.model, draws, args, kwargs))
+        return cls(external.from_draws(guide.model, draws, args, kwargs, params))
 
     # Summaries
 
@@ -153,9 +169,17 @@ class Fit:
         """A fit that shows only the features above this support. It predicts as this one does."""
         check_between("support", support, 0, 1)
         alignment = self._posterior.alignment._replace(support=self.support)
+        keep, known = self.support > support, self._posterior.sites
+        known = known and known.take(alignment.order(keep))
         return Fit(
-            self._posterior._replace(alignment=alignment.only(self.support > support)), self._origin
+            self._posterior._replace(alignment=alignment.only(keep), sites=known), self._origin
         )
+
+    @property
+    def sites(self) -> dict[str, np.ndarray]:
+        """The posterior mean of each site of your own model. A slot axis runs over the features."""
+        known, shown = self._posterior.sites, np.arange(self.num_features)
+        return {} if known is None else known.take(shown).values
 
     @cached_property
     def _whole(self) -> tuple[Posterior, Summary]:
@@ -258,26 +282,96 @@ class Fit:
 
     # Prediction
 
-    def impute(self) -> Labelled:
-        """The posterior predictive mean of every cell, observed or missing."""
+    def _through_model(self, site: str | None) -> list[str]:
+        """Which observed sites are meant, or none if the known law of X predicts them."""
+        known = self._posterior.sites
+        names = [*known.outputs, *known.predictions] if known else []
+        if site is not None and site not in names:
+            raise ValueError(
+                f"site must be one of the observed sites of your own model, {sorted(set(names))}, "
+                f"but got {site!r}."
+            )
+        wanted = [site] if site is not None else known.outputs or names if known else []
+        return [name for name in wanted if known and name in known.predictions]
+
+    def _mean_of(self, site: str) -> np.ndarray:
+        if (mean := cast(Sites, self._posterior.sites).predictions[site]) is None:
+            raise ValueError(f"The law of {site!r} has no mean. Use NumPyro's Predictive.")
+        return mean
+
+    def _model(self) -> Run:
+        if self._posterior.run is None:
+            raise ValueError(
+                "This needs your model, which a file cannot hold. Call Fit.from_mcmc or "
+                "Fit.from_svi again, or use NumPyro's Predictive on your draws."
+            )
+        return self._posterior.run
+
+    def impute(self, site: str | None = None) -> Labelled:
+        """The posterior predictive mean of every cell, observed or missing.
+
+        :param site: an observed site of your own model. If Z feeds several matrices, the default
+            is a dict of them all, here and in `impute_interval`, `predict` and `sample_predictive`.
+        """
+        if names := self._through_model(site):
+            return _one_or_all({name: self._mean_of(name).copy() for name in names})
         return self._on(prediction.means(self._posterior), "row", "column")
 
-    def impute_interval(self, probability: float = 0.9) -> tuple[Labelled, Labelled]:
+    def impute_interval(
+        self, probability: float = 0.9, site: str | None = None
+    ) -> tuple[Labelled, Labelled]:
         """The lower and upper bounds of each cell's predictive interval, noise included."""
+        if names := self._through_model(site):
+            levels = prediction.tails(probability)
+            both = {name: sites.intervals(self._model(), name, levels) for name in names}
+            low, high = (_one_or_all({k: x[i] for k, x in both.items()}) for i in range(2))
+            return low, high
         return self._bounds(prediction.intervals(self._posterior, probability), "row")
 
-    def predict(self, rows: ArrayLike, columns: ArrayLike) -> np.ndarray:
+    def predict(self, rows: ArrayLike, columns: ArrayLike, site: str | None = None) -> Labelled:
         """`impute()[rows, columns]`, by position, without making the whole matrix."""
-        both = np.broadcast_arrays(rows, columns)
-        for name, index, size in zip(
-            ("rows", "columns"), both, self._posterior.observed.X.shape, strict=True
-        ):
-            if index.size and (
-                index.dtype.kind not in "iu" or index.min() < 0 or index.max() >= size
-            ):
-                raise ValueError(f"{name} must be positions: integers from 0 to {size - 1}.")
-        i, j = (index.ravel().astype(int) for index in both)
-        return prediction.means_at(self._posterior, i, j).reshape(both[0].shape)
+        if names := self._through_model(site):
+            means = {name: np.atleast_2d(self._mean_of(name).T).T for name in names}
+            return _one_or_all({k: x[_positions(rows, columns, x.shape)] for k, x in means.items()})
+        i, j = _positions(rows, columns, self._posterior.observed.X.shape)
+        return prediction.means_at(self._posterior, i.ravel(), j.ravel()).reshape(i.shape)
+
+    @in_turn()
+    def given(self, *args: Any, **kwargs: Any) -> Fit:
+        """A fit of new rows under these features, in this order, from the model's arguments.
+
+        After `fit` those are `X_new`, and any `exposure`, `offset` or `layer`.
+        """
+        if self._parent is not None:
+            return self._parent.given(*args, **kwargs)
+        whole, summary = self._whole
+        if whole.sites is None:
+            new = self._given_rows(*args, **kwargs)
+        else:
+            new = given.given(whole, self._model(), args, kwargs)
+        shown = np.arange(len(summary.existence)) < self.num_features
+        alignment = new.alignment._replace(
+            support=np.pad(self.support, (0, (~shown).sum())),
+            consensus=None if whole.form.transposed else summary.parameters.A,
+        )
+        new = new._replace(alignment=alignment if shown.all() else alignment.only(shown))
+        own = summarise(new)._replace(existence=self.existence)
+        if whole.form.transposed and new.shape[0] == whole.shape[0]:
+            own = own._replace(held=self._summary.held, assignments=self._summary.assignments)
+        result = Fit(new, None, own)
+        result._parent = self
+        return result
+
+    def _given_rows(
+        self,
+        X_new: Table,
+        *,
+        exposure: ArrayLike | None = None,
+        offset: ArrayLike | None = None,
+        layer: str | None = None,
+    ) -> Posterior:
+        new, labels = self._read(X_new, layer, exposure=exposure, offset=offset)
+        return new_rows.given(self._whole[0], new)._replace(labels=labels)
 
     def _companions(self, X: Matrix, **given: ArrayLike | None) -> Observed:
         """New rows, with whatever the fit's own rows had beside X."""
@@ -351,9 +445,17 @@ class Fit:
         exposure: ArrayLike | None = None,
         offset: ArrayLike | None = None,
         seed: int = 0,
-    ) -> np.ndarray:
+        site: str | None = None,
+    ) -> Labelled:
         """(draws, rows, columns): replicates of X, or new rows, which may bring new features."""
         rng, new = np.random.default_rng(check_count("seed", seed, minimum=0)), None
+        if names := self._through_model(site):
+            if any(x is not None for x in (num_rows, exposure, offset)):
+                raise ValueError(
+                    "For new rows of this model, use given(), or NumPyro's Predictive."
+                )
+            run, count = self._model(), check_count("num_draws", num_draws)
+            return _one_or_all({name: sites.replicates(run, name, count, seed) for name in names})
         if num_rows is not None:
             shape = check_count("num_rows", num_rows), self._posterior.observed.X.shape[1]
             new = self._companions(np.broadcast_to(np.nan, shape), exposure=exposure, offset=offset)

@@ -8,6 +8,7 @@ Where rows touch their own terms alone, one run of the model gives it for a whol
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
 
 import jax
@@ -64,28 +65,48 @@ class IBP_ELBO(ELBO):
         *args: Any,
         **kwargs: Any,
     ) -> Array:
-        def particle(key: Array) -> Array:
+        found = self.loss_with_mutable_state(rng_key, param_map, model, guide, *args, **kwargs)
+        return found["loss"]
+
+    def loss_with_mutable_state(
+        self,
+        rng_key: Array,
+        param_map: Values,
+        model: Model,
+        guide: Model,
+        *args: Any,
+        **kwargs: Any,
+    ) -> dict:
+        """Of several particles, the first one's state is kept."""
+
+        def traced(program: Model, values: Values, key: Array) -> Trace:
+            # Each run gets its own containers, since it changes mutable state in place.
+            seeded = handlers.seed(
+                handlers.substitute(program, jax.tree.map(lambda x: x, values)), key
+            )
+            return handlers.trace(seeded).get_trace(*args, **kwargs)
+
+        def particle(key: Array) -> tuple[Array, Values]:
             guide_key, model_key, key = jax.random.split(key, 3)
-            seeded = handlers.seed(handlers.substitute(guide, param_map), guide_key)
-            draws = handlers.trace(seeded).get_trace(*args, **kwargs)
-            drawn = {
+            draws = traced(guide, param_map, guide_key)
+            values = param_map | {
                 k: s["value"] for k, s in draws.items() if is_latent(s) or s["type"] == "plate"
             }
-
-            def run(values: Values) -> Trace:
-                seeded = handlers.seed(handlers.substitute(model, values), model_key)
-                return handlers.trace(seeded).get_trace(*args, **kwargs)
-
-            return self._bound(key, run, param_map | drawn, draws)
+            trace = traced(model, values, model_key)
+            state = {k: s["value"] for k, s in (draws | trace).items() if s["type"] == "mutable"}
+            run = partial(traced, model, key=model_key)
+            return self._bound(key, run, values, trace, draws), state
 
         if self.num_particles == 1:
-            return -particle(rng_key)
-        return -jax.vmap(particle)(jax.random.split(rng_key, self.num_particles)).mean()
+            bound, state = particle(rng_key)
+        else:
+            bounds, states = jax.vmap(particle)(jax.random.split(rng_key, self.num_particles))
+            bound, state = bounds.mean(), jax.tree.map(lambda x: x[0], states)
+        return {"loss": -bound, "mutable_state": state or None}
 
     def _bound(
-        self, key: Array, run: Callable[[Values], Trace], values: Values, draws: Trace
+        self, key: Array, run: Callable[[Values], Trace], values: Values, trace: Trace, draws: Trace
     ) -> Array:
-        trace = run(values)
         _check_match(trace, draws)
         discrete = [
             k for k, site in draws.items() if is_latent(site) and DEPENDENTS in site["infer"]

@@ -2,20 +2,23 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
+from jax.scipy.special import ndtri
 from jax.typing import ArrayLike
 from numpyro import handlers
 from numpyro.distributions import Distribution, biject_to, constraints
 from numpyro.infer.autoguide import AutoGuide
 from numpyro.primitives import Messenger
 
-from numpyro_ibp.core.checks import check_positive
+from numpyro_ibp.core.checks import check_between, check_positive
+from numpyro_ibp.infer import encoder as encoding
 from numpyro_ibp.infer.guide_families import Bits, Entries, Levels
 from numpyro_ibp.infer.guide_layout import (
     PARAMETERS,
@@ -35,6 +38,7 @@ from numpyro_ibp.tracing.program import (
     WholePlates,
     check_model,
     whole,
+    with_params,
 )
 
 DEPENDENTS = "ibp_dependents"  # the key, in a discrete site's `infer`, that `IBP_ELBO` reads
@@ -47,17 +51,33 @@ class _MeanField(Messenger):
     """
 
     def __init__(
-        self, layout: Layout, parameters: dict[str, Values], *, hide: bool, median: bool = False
+        self,
+        layout: Layout,
+        parameters: dict[str, Values],
+        encode: Callable[[int], Array] | None,
+        *,
+        hide: bool,
+        level: float | None = None,
     ) -> None:
-        self.layout, self.parameters, self.hide, self.median = layout, parameters, hide, median
+        """`encode(event_dim)` gives the log odds of the rows. A `level` asks for quantiles."""
+        self.layout, self.parameters, self.encode = layout, parameters, encode
+        self.hide, self.level = hide, level
         self.sizes: dict[str, int] = {}
         self.values: Values = {}
         super().__init__()
 
+    def run(self, model: Model, args: Args, kwargs: Kwargs) -> Values:
+        with self:
+            # No handler reaches into a scan, so its sites are drawn first and handed to it.
+            scanned = {name: numpyro.sample(name, fn) for name, fn in self.layout.scanned.items()}
+            handlers.substitute(model, scanned)(*args, **kwargs)
+        return self.values
+
     def process_message(self, msg: Site) -> None:
+        drawn = msg.get("name") in self.values
         if msg["type"] == "plate":
             self.sizes[msg["name"]] = msg["args"][0]
-        elif sites.is_latent(msg) and msg["name"] in self.parameters:
+        elif sites.is_latent(msg) and msg["name"] in self.parameters and not drawn:
             self._replace(msg)
         elif msg["type"] in ("sample", "deterministic", "control_flow") and self.hide:
             msg["stop"] = True
@@ -75,7 +95,10 @@ class _MeanField(Messenger):
         own = {
             role: numpyro.subsample(value, jnp.ndim(value) - batch_ndim)
             for role, value in self.parameters[name].items()
+            if role != "encoder"
         }
+        if self.encode and name == self.layout.matrix:
+            own["odds"] = jnp.arcsinh(self.encode(2 - batch_ndim))
         found = jnp.shape(own["loc" if kind == "continuous" else "odds"])
         if found[: len(shape)] != shape:
             raise ValueError(
@@ -90,11 +113,10 @@ class _MeanField(Messenger):
         else:
             law = _discrete_law(msg, kind, own)
             msg["infer"] = msg["infer"] | {DEPENDENTS: self.layout.dependents[name]}
-        if self.median:
-            median = (
-                law.median() if isinstance(law, Entries) else sites.neutral_value(msg, own["loc"])
-            )
-            msg["value"] = median
+        if self.level is not None and isinstance(law, Entries):
+            msg["value"] = law.quantile(self.level)
+        elif self.level is not None:
+            msg["value"] = sites.neutral_value(msg, own["loc"] + own["scale"] * ndtri(self.level))
         # A minibatch scales the guide's terms too. Any other scale is the model's alone.
         factor = math.prod(self.sizes[f.name] / f.size for f in msg["cond_indep_stack"])
         msg["fn"], msg["scale"] = law, None if factor == 1 else factor
@@ -124,6 +146,8 @@ class AutoIBP(AutoGuide):
     :param init_values: where to start any of the latent sites, as the model sees them. A matrix
         that is given is not searched for.
     :param init_scale: the initial standard deviation of the Normals.
+    :param encoder: a `flax.linen` module that maps rows of the model's first argument to the log
+        odds of their rows of Z. The guide then holds the module's weights instead of those odds.
 
     >>> from numpyro_ibp import IBP_ELBO, models
     >>> guide = AutoIBP(models.gaussian)
@@ -140,10 +164,12 @@ class AutoIBP(AutoGuide):
         prefix: str = "auto",
         init_values: Mapping[str, ArrayLike] | None = None,
         init_scale: float = 0.1,
+        encoder: encoding.Encoder | None = None,
     ) -> None:
         check_positive("init_scale", init_scale)
         super().__init__(check_model(model), prefix=prefix)
         self._init_values, self._init_scale = dict(init_values or {}), init_scale
+        self._encoder = encoding.checked(encoder)
         self._layout: Layout | None = None
         self._arguments: tuple[Args, Kwargs] = ((), {})
 
@@ -155,10 +181,29 @@ class AutoIBP(AutoGuide):
     def _parameters(
         self, layout: Layout, get: Callable[[str, str, str], Array]
     ) -> dict[str, Values]:
+        def roles(name: str, kind: str) -> list[str]:
+            encoded = self._encoder is not None and name == layout.matrix
+            return ["encoder" if encoded and x == "odds" else x for x in PARAMETERS[kind]]
+
         return {
-            name: {role: get(label(name, self.prefix, role), name, role) for role in PARAMETERS[k]}
+            name: {role: get(label(name, self.prefix, role), name, role) for role in roles(name, k)}
             for name, k in layout.kinds.items()
         }
+
+    def _encode(
+        self, layout: Layout, parameters: dict[str, Values], args: Args, kwargs: Kwargs
+    ) -> Callable[[int], Array] | None:
+        if self._encoder is None or layout.by_row:
+            check_same_rows(layout, args, kwargs)
+        if (encoder := self._encoder) is None:
+            return None
+
+        def encode(event_dim: int) -> Array:
+            X = encoding.rows_of(args)
+            rows = numpyro.subsample(jnp.arange(len(X))[:, None], event_dim)[:, 0]
+            return encoder.apply(parameters[layout.matrix]["encoder"], X[rows])
+
+        return encode
 
     def _declare(self, layout: Layout, initial: dict[str, Values]) -> dict[str, Values]:
         def declare(param: str, name: str, role: str) -> Array:
@@ -183,26 +228,30 @@ class AutoIBP(AutoGuide):
                 initial = initial_parameters(
                     key, program, layout.kinds, self._init_values, self._init_scale
                 )
+            if self._encoder is not None:
+                own = initial[layout.matrix]
+                taught = encoding.taught(
+                    key, self._encoder, encoding.rows_of(args), own["odds"] > 0
+                )
+                own["encoder"] = cast(Array, taught)
             parameters = self._declare(layout, initial)
-        check_same_rows(layout, args, kwargs)
-        mean_field = _MeanField(layout, parameters, hide=True)
-        with mean_field:
-            self.model(*args, **kwargs)
-        return {name: mean_field.values[name] for name in parameters}
+        encode = self._encode(layout, parameters, args, kwargs)
+        values = _MeanField(layout, parameters, encode, hide=True).run(self.model, args, kwargs)
+        return {name: values[name] for name in parameters}
 
-    def _run(self, key: Array, params: Values, args: Args, kwargs: Kwargs, median: bool) -> Values:
+    def _run(
+        self, key: Array, params: Values, args: Args, kwargs: Kwargs, level: float | None = None
+    ) -> Values:
         if not args and not kwargs:
             if self._layout is None:
                 raise RuntimeError("This AutoIBP has not seen its data. Train it with SVI first.")
             args, kwargs = self._arguments
         layout = self._layout or self._read(args, kwargs)
-        check_same_rows(layout, args, kwargs)
         parameters = self._parameters(layout, lambda param, *_: params[param])
-        mean_field = _MeanField(layout, parameters, hide=False, median=median)
-        model = WholePlates(handlers.substitute(self.model, params))
-        with handlers.block(), handlers.seed(rng_seed=key), mean_field:
-            model(*args, **kwargs)
-        return mean_field.values
+        encode = self._encode(layout, parameters, args, kwargs)
+        mean_field = _MeanField(layout, parameters, encode, hide=False, level=level)
+        with handlers.block(), handlers.seed(rng_seed=key):
+            return mean_field.run(WholePlates(with_params(self.model, params)), args, kwargs)
 
     def sample_posterior(
         self,
@@ -219,9 +268,24 @@ class AutoIBP(AutoGuide):
         if self._layout is None and (args or kwargs):
             self._read(args, kwargs)
         keys = jax.random.split(rng_key, math.prod(sample_shape))
-        draws = jax.lax.map(lambda key: self._run(key, params, args, kwargs, False), keys)
+        draws = jax.lax.map(lambda key: self._run(key, params, args, kwargs), keys)
         return {name: x.reshape((*sample_shape, *x.shape[1:])) for name, x in draws.items()}
 
     def median(self, params: Values) -> Values:
         """Each latent site's median, and the deterministic sites there. Z is int32."""
-        return self._run(jax.random.key(0), params, (), {}, True)
+        return self._run(jax.random.key(0), params, (), {}, 0.5)
+
+    def quantiles(self, params: Values, quantiles: ArrayLike) -> Values:
+        """Each latent site's quantiles, entry by entry, along a new first axis."""
+        check_between("quantiles", quantiles, 0, 1)
+        each = [self._run(jax.random.key(0), params, (), {}, x) for x in np.ravel(quantiles)]
+        shape, names = np.shape(quantiles), cast(Layout, self._layout).kinds
+        stacked = {name: jnp.stack([x[name] for x in each]) for name in names}
+        return {name: x.reshape(shape + x.shape[1:]) for name, x in stacked.items()}
+
+    def encode(self, params: Values, X_new: ArrayLike) -> Array:
+        """(rows, slots): the encoder's probability that each row holds each slot."""
+        if self._encoder is None or self._layout is None:
+            raise ValueError("encode needs AutoIBP(model, encoder=...), trained with SVI.")
+        variables = params[label(self._layout.matrix, self.prefix, "encoder")]
+        return jax.nn.sigmoid(self._encoder.apply(variables, encoding.rows_of((X_new,))))

@@ -50,7 +50,7 @@ class Entries(Distribution):
         """Another value for each entry, drawn uniformly, and how many there were to draw from."""
         raise NotImplementedError
 
-    def median(self) -> Array:
+    def quantile(self, level: float) -> Array:
         raise NotImplementedError
 
 
@@ -73,8 +73,8 @@ class Bits(Entries):
     def alternative(self, key: Array, value: Array) -> tuple[Array, int]:
         return 1 - value, 1
 
-    def median(self) -> Array:
-        return (self.logits > 0).astype(jnp.int32)
+    def quantile(self, level: float) -> Array:
+        return (jax.nn.sigmoid(-self.logits) < level).astype(jnp.int32)
 
 
 class Levels(Entries):
@@ -99,5 +99,6 @@ class Levels(Entries):
         step = jax.random.randint(key, value.shape, 1, levels, value.dtype)
         return self.low + (value - self.low + step) % levels, levels - 1
 
-    def median(self) -> Array:
-        return self.low + (jax.nn.softmax(self.logits).cumsum(-1) < 0.5).sum(-1, dtype=jnp.int32)
+    def quantile(self, level: float) -> Array:
+        below = jax.nn.softmax(self.logits).cumsum(-1)[..., :-1] < level
+        return self.low + below.sum(-1, dtype=jnp.int32)

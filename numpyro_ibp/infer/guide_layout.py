@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 from numpyro import handlers
-from numpyro.distributions import constraints
+from numpyro.distributions import Distribution, ImproperUniform, constraints
 from numpyro.primitives import Messenger
 from scipy import sparse
 
@@ -25,7 +25,14 @@ from numpyro_ibp.tracing.program import (
     WholePlates,
     whole,
 )
-from numpyro_ibp.tracing.sites import entry_support, is_latent, neutral_value, unmask, unwrap
+from numpyro_ibp.tracing.sites import (
+    entry_support,
+    is_latent,
+    matrix_sites,
+    neutral_value,
+    unmask,
+    unwrap,
+)
 from numpyro_ibp.tracing.structure import slot_axes
 from numpyro_ibp.tracing.terms import Probe
 
@@ -55,6 +62,9 @@ class Layout(NamedTuple):
     kinds: dict[str, str]
     dependents: dict[str, Dependents]
     data: dict[str, tuple[tuple, Matrix]]  # observed sites that are arguments: which, and its value
+    scanned: dict[str, Distribution]  # stand-ins for the sites inside `scan` or `cond`
+    matrix: str  # the one that an encoder gives
+    by_row: bool  # whether any other latent site has an axis as long as its rows
 
 
 class _Unscaled(Messenger):
@@ -108,11 +118,6 @@ def _check_minibatches(batched: Program) -> None:
 
 
 def _kind(site: Site) -> str:
-    if site.get("_control_flow_done"):
-        raise ValueError(
-            f"AutoIBP cannot reach the latent site {site['name']!r} inside scan or cond. Sample "
-            "it outside, and pass its value in."
-        )
     if not site["fn"].support.is_discrete:
         return "continuous"
     support = entry_support(site)
@@ -125,6 +130,17 @@ def _kind(site: Site) -> str:
             "sites."
         )
     return "levels"
+
+
+def _stand_in(site: Site) -> Distribution:
+    """A law with the site's shape and support over all the steps."""
+    fn = site["fn"]
+    if is_traced(fn.support):
+        raise ValueError(
+            f"The site {site['name']!r} is inside scan or cond, and AutoIBP cannot see the bounds "
+            "of its support there. Sample it outside, and pass its value in."
+        )
+    return ImproperUniform(fn.support, fn.batch_shape, fn.event_shape)
 
 
 def site_kinds(program: Program) -> dict[str, str]:
@@ -175,7 +191,11 @@ def _read_layout(model: Model, args: Args, kwargs: Kwargs) -> Layout:
         for name, site in trace.items()
         if site["type"] == "sample" and site["is_observed"] and site["value"] is leaf
     }
-    return Layout(kinds, dependents, data)
+    scanned = {k: _stand_in(trace[k]) for k in kinds if trace[k].get("_control_flow_done")}
+    matrix = next(iter(matrix_sites(trace)), probe.discrete[0])
+    others = {size for name, x in probe.shapes.items() if name != matrix for size in x.shape}
+    by_row = bool(others & set(probe.shapes[matrix].shape[:1]))
+    return Layout(kinds, dependents, data, scanned, matrix, by_row)
 
 
 def check_same_rows(layout: Layout, args: Args, kwargs: Kwargs) -> None:

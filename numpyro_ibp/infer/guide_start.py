@@ -1,7 +1,9 @@
 """The initial parameters of `AutoIBP`, centred on the result of the warm-up search."""
 
+import contextlib
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from numpyro_ibp.core.checks import is_traced
+from numpyro_ibp.core.compilation import jit_for
 from numpyro_ibp.distributions.supports import StickLogitsTransform
 from numpyro_ibp.families.base import NotTunable
 from numpyro_ibp.infer.reparam_sites import weights_near
@@ -18,6 +21,7 @@ from numpyro_ibp.plans.tunable import tuned_plan
 from numpyro_ibp.plans.warm_start import warm_start
 from numpyro_ibp.tracing import sites
 from numpyro_ibp.tracing.program import Program, Site, Trace, Values
+from numpyro_ibp.tracing.structure import Structure, analyse
 
 _LEAST_LEVELS = 16  # for a count whose prior has no moments to go by
 
@@ -61,14 +65,15 @@ def _odds(site: Site, kind: str, known: bool) -> Array:
     return jnp.moveaxis(jnp.maximum(prior - prior.max(0), -30), 0, -1)
 
 
-def _start(key: Array, program: Program, given: Values) -> Values:
-    try:
-        plan = tuned_plan(program)
-    except NotTunable:
-        return warm_start(key, program, given)
-    if plan.roles.Z in given:
-        return warm_start(key, program, given)
-    return plan.init(key, 0, program, given, search=True).z
+def starter(
+    program: Program, given: Collection[str], structure: Structure | None = None
+) -> Callable[[Array, Values], Values]:
+    """The search for a value of every site, as a function of a key and of those that are given."""
+    with contextlib.suppress(NotTunable):
+        if (plan := tuned_plan(program)).roles.Z not in given:
+            return lambda key, given: plan.init(key, 0, program, given, search=True).z
+    slots = (structure or analyse(program)).slots
+    return lambda key, given: warm_start(key, program, slots, given)
 
 
 def parameters_at(
@@ -97,9 +102,11 @@ def initial_parameters(
     given: Mapping[str, ArrayLike],
     scale: float,
 ) -> dict[str, Values]:
-    @jax.jit
+    start = starter(program, given)
+
+    @partial(jit_for, (program.args, program.kwargs))
     def search(key: Array, given: Values) -> tuple[Values, Array]:
-        values = _start(key, program, given)
+        values = start(key, given)
         observed = sites.observed_sites(program.trace(values)).values()
         return values, sum(map(sites.log_prob, observed), jnp.zeros(()))
 

@@ -10,15 +10,25 @@ import numpy as np
 from jax import Array
 from numpyro.infer import HMC, NUTS
 from numpyro.infer.mcmc import MCMCKernel
+from scipy import sparse
 
 from numpyro_ibp.core.checks import is_traced
+from numpyro_ibp.core.compilation import jit_for
 from numpyro_ibp.families.base import NotTunable
 from numpyro_ibp.plans.general import GeneralPlan
 from numpyro_ibp.plans.starts import checked_values
 from numpyro_ibp.plans.state import IBPGibbsState
 from numpyro_ibp.plans.tunable import tuned_plan
 from numpyro_ibp.plans.tuned import TunedPlan
-from numpyro_ibp.tracing.program import Args, Kwargs, Model, Program, Values, full_precision
+from numpyro_ibp.tracing.program import (
+    Args,
+    Densified,
+    Kwargs,
+    Model,
+    Program,
+    Values,
+    full_precision,
+)
 from numpyro_ibp.tracing.structure import analyse
 
 
@@ -63,6 +73,7 @@ class IBPGibbs(MCMCKernel):
             )
         self._inner, self._search = model, search
         self._summary: Plan | None = None
+        self._sparse = False
         self._forget()
 
     def _forget(self) -> None:
@@ -75,7 +86,8 @@ class IBPGibbs(MCMCKernel):
 
     @property
     def model(self) -> Model:
-        return self._inner.model
+        """After a run on sparse data it observes a dense copy, as ArviZ needs."""
+        return Densified(self._inner.model) if self._sparse else self._inner.model
 
     @property
     def plan(self) -> Plan | None:
@@ -84,7 +96,7 @@ class IBPGibbs(MCMCKernel):
 
     def explain(self, *args: Any, **kwargs: Any) -> Plan:
         """The plan that a run with these model arguments would take."""
-        plan = self._choose(Program(self.model, args, kwargs))
+        plan = self._choose(Program(self._inner.model, args, kwargs))
         return Plan(plan.name, plan.reason)
 
     def _choose(self, program: Program) -> TunedPlan | GeneralPlan:
@@ -92,7 +104,12 @@ class IBPGibbs(MCMCKernel):
             return tuned_plan(program)
         except NotTunable as refusal:
             reason = str(refusal)
-        return GeneralPlan(analyse(program), self._inner, reason)
+        if not (structure := analyse(program)).discrete:
+            raise ValueError(
+                "The model has no discrete latent site, so IBPGibbs has nothing to do. Use NUTS. "
+                "If the model is wrapped in IBPReparam, pass the original model instead."
+            )
+        return GeneralPlan(structure, self._inner, reason)
 
     def _starter(self, program: Program, num_warmup: int) -> Callable[..., IBPGibbsState]:
         """The compiled start of a chain. The chains of one run share it."""
@@ -105,9 +122,15 @@ class IBPGibbs(MCMCKernel):
             ):
                 return start
         plan = self._choose(program)
-        start = jax.jit(lambda key, given: plan.init(key, num_warmup, program, given, self._search))
+        start = jit_for(
+            (program.args, program.kwargs),
+            lambda key, given: plan.init(key, num_warmup, program, given, self._search),
+        )
         self._summary, self._sample_fn = Plan(plan.name, plan.reason), plan.step
         self._prepared = program, num_warmup, start
+        self._sparse = program.read(
+            lambda trace: any(sparse.issparse(x["value"]) for x in trace.values())
+        )
         return start
 
     @full_precision()
@@ -119,7 +142,9 @@ class IBPGibbs(MCMCKernel):
         model_args: Args,
         model_kwargs: Kwargs | None,
     ) -> IBPGibbsState:
-        program = Program(self.model, model_args, {} if model_kwargs is None else model_kwargs)
+        program = Program(
+            self._inner.model, model_args, {} if model_kwargs is None else model_kwargs
+        )
         start, key = self._starter(program, num_warmup), typed_key(rng_key)
 
         def chain(key: Array, given: Values | None) -> IBPGibbsState:
@@ -142,7 +167,10 @@ class IBPGibbs(MCMCKernel):
     def sample(
         self, state: IBPGibbsState, model_args: Args, model_kwargs: Kwargs | None
     ) -> IBPGibbsState:
-        advance, program = self._sample_fn, Program(self.model, model_args, model_kwargs or {})
+        advance, program = (
+            self._sample_fn,
+            Program(self._inner.model, model_args, model_kwargs or {}),
+        )
         if advance is None:
             raise RuntimeError("Call init before sample.")
 
@@ -158,7 +186,7 @@ class IBPGibbs(MCMCKernel):
     def postprocess_fn(
         self, model_args: Args, model_kwargs: Kwargs | None
     ) -> Callable[[Values], Values]:
-        program = Program(self.model, model_args, model_kwargs or {})
+        program = Program(self._inner.model, model_args, model_kwargs or {})
 
         @full_precision()
         def with_deterministic(z: Values) -> Values:

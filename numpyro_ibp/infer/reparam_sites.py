@@ -22,6 +22,7 @@ from numpyro_ibp.tracing.sites import unwrap
 
 _Function = Callable[..., Array]
 ROLES = ("entries", "weights", "gates", "vacancy")
+WALLED = ("entries", "gates")  # their density is flat until they near zero
 _BERNOULLI = (dist.BernoulliProbs, dist.BernoulliLogits)  # exact types, unlike their subclasses
 
 
@@ -54,6 +55,11 @@ class _Law(Distribution):
         return self.density(value, *self.parameters)
 
 
+def _logits(fn: Distribution) -> Array:
+    as_logits = isinstance(fn, dist.BernoulliLogits)
+    return finite_logits(fn.logits if as_logits else fn.probs, as_logits)
+
+
 def sample_margins(name: str, fn: Distribution) -> Array:
     """Declare the sites. Returns a real array that is positive with the law of `fn`'s ones."""
     base, shape = unwrap(fn), fn.shape()
@@ -68,9 +74,7 @@ def sample_margins(name: str, fn: Distribution) -> Array:
         return sample("entries", dist.Logistic(jnp.broadcast_to(centre, shape), 1.0)) + shift
 
     if not isinstance(base, BinaryMatrix):
-        as_logits = isinstance(base, dist.BernoulliLogits)
-        logits = finite_logits(base.logits if as_logits else base.probs, as_logits)
-        return about(logits, max(shape, default=1))
+        return about(_logits(base), max(shape, default=1))
     if (weights := base.weights_law()) is None:
         process = (jnp.broadcast_to(jnp.asarray(x, float), shape[:-2]) for x in base.buffet() or ())
         return _gated(sample, tuple(process), *base.event_shape)
@@ -107,13 +111,22 @@ def weights_near(Z: Array) -> Array:
     return jax.scipy.special.logit(shares) - 0.01 * np.arange(slots) - 0.3 * empty
 
 
-def values_for(key: Array, name: str, fn: BinaryMatrix, Z: Array, temperature: float) -> Values:
-    """Typical values of the sites of one matrix distribution, at which it relaxes to nearly Z."""
-    rows, slots = Z.shape
-    used, clear = Z.any(0), 6 * temperature
-    values, law = {}, fn.weights_law()
+def wall_mass(temperature: Array | float) -> Array | float:
+    """The curvature of the likelihood's wall where it is a nat high, as a mass for HMC.
+
+    With a mass of 1 that wall would set the step size, and all other sites would crawl.
+    """
+    return temperature**-2
+
+
+def values_for(key: Array, name: str, fn: Distribution, Z: Array, temperature: float) -> Values:
+    """Typical values of the sites of one binary site, at which it relaxes to nearly Z."""
+    values, clear, fn = {}, 6 * temperature, unwrap(fn)
+    matrix = isinstance(fn, BinaryMatrix)
+    law, rows = (fn.weights_law(), len(Z)) if matrix else (_logits(fn), max(Z.shape, default=1))
     if law is None:
         # Behind a closed gate lies a feature too. The first row stands in as its holder.
+        used, slots = Z.any(0), Z.shape[1]
         Z = Z.at[0].set(Z[0] | ~used)
         weights = jax.scipy.special.logit(Z.sum(0) / (rows + 1))
         values["vacancy"] = jnp.log(slots - used.sum() + 1.0)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from numpyro import factor
+from numpyro import factor, handlers
 from numpyro.infer import HMC
 from numpyro.infer.hmc import HMCState
 from numpyro.infer.hmc_util import HMCAdaptState
@@ -15,7 +15,7 @@ from numpyro.primitives import Messenger
 
 from numpyro_ibp.distributions.counted import Counted
 from numpyro_ibp.samplers import metric
-from numpyro_ibp.tracing.program import Kwargs, Model, Program, Site, Trace, Values
+from numpyro_ibp.tracing.program import Kwargs, Model, Program, Site, Trace, Values, keyed
 from numpyro_ibp.tracing.sites import latent_values, unconstrain
 
 _HELD = "_ibp_held"  # the model keyword through which the discrete sites travel
@@ -23,25 +23,25 @@ _ADAPTING = 0.85  # of the warm-up; the step size then settles on the final metr
 
 
 class _Hold(Messenger):
-    def __init__(self, values: Values, priors: Mapping[str, Counted]) -> None:
+    def __init__(self, priors: Mapping[str, Counted]) -> None:
         super().__init__()
-        self._values, self._priors = values, priors
+        self._priors = priors
         self.log_kernels: Values = {}
 
     def process_message(self, msg: Site) -> None:
-        name = msg.get("name", "")
-        if msg["type"] == "sample" and name in self._values:
-            msg["value"], msg["is_observed"] = self._values[name], True
-            if name in self._priors:
-                # Cheaper than the site's own density, and free of its huge constant term.
-                self.log_kernels[name] = self._priors[name].log_kernel(msg["fn"])
-                msg["fn"] = msg["fn"].mask(False)
+        if msg["type"] == "sample" and (name := msg["name"]) in self._priors:
+            # Cheaper than the site's own density, and free of its huge constant term.
+            self.log_kernels[name] = self._priors[name].log_kernel(msg["fn"])
+            msg["fn"] = msg["fn"].mask(False)
 
 
 def _held(model: Model, *args: Any, **kwargs: Any) -> None:
-    hold = _Hold(*kwargs.pop(_HELD))
-    with hold:
-        model(*args, **kwargs)
+    values, priors = kwargs.pop(_HELD)
+    hold = _Hold(priors)
+    # HMC would keep the parameters of its first run, whose values may be traced.
+    own = handlers.block(hide_fn=lambda site: site["type"] in ("param", "mutable"))
+    with hold, handlers.condition(data=values), own:
+        keyed(model)(*args, **kwargs)
     for name, log_kernel in hold.log_kernels.items():
         factor(f"_{name}_log_kernel", log_kernel)
 

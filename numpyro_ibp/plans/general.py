@@ -1,11 +1,12 @@
-"""The plans for any model: Gibbs on each discrete site in turn, then HMC on the continuous ones."""
+"""The plans for any model: Gibbs on each discrete site, a move on whole features, and then HMC."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from numpyro.distributions import constraints
 from numpyro.infer import HMC
 
@@ -14,11 +15,14 @@ from numpyro_ibp.distributions.counted import Counted
 from numpyro_ibp.plans.continuous import Continuous, ContinuousState
 from numpyro_ibp.plans.state import IBPGibbsState
 from numpyro_ibp.plans.warm_start import warm_start
-from numpyro_ibp.samplers import discrete
+from numpyro_ibp.samplers import discrete, whole_features
 from numpyro_ibp.tracing import sites
 from numpyro_ibp.tracing.program import Program, Trace, Values
+from numpyro_ibp.tracing.slots import Slots
 from numpyro_ibp.tracing.structure import DiscreteSite, Structure
 from numpyro_ibp.tracing.terms import all_terms, row_terms
+
+_MOVING = 0.125  # of the iterations try a move on whole features, which costs about a sweep or two
 
 
 class Auxiliary(NamedTuple):
@@ -41,7 +45,7 @@ class GeneralPlan:
         self, key: Array, num_warmup: int, program: Program, given: Values, search: bool
     ) -> IBPGibbsState:
         key, start_key, hmc_key = jax.random.split(key, 3)
-        trace = program.trace(warm_start(start_key, program, given, search))
+        trace = program.trace(warm_start(start_key, program, self._structure.slots, given, search))
         priors = {
             site.name: Counted.start(trace[site.name]["fn"], trace[site.name]["value"].sum(0))
             for site in self._structure.discrete
@@ -49,9 +53,9 @@ class GeneralPlan:
         }
         continuous = None
         if self._continuous:
-            holders = self._holders(trace)
-            continuous = self._continuous.init(hmc_key, num_warmup, program, trace, priors, holders)
-        state = self._state(key, trace, priors, continuous, {})
+            held = holders(self._structure, trace)
+            continuous = self._continuous.init(hmc_key, num_warmup, program, trace, priors, held)
+        state = state_at(key, trace, self._structure.matrices, priors, continuous, {})
         # The kernel refuses a start whose density is not finite; so too for the gradient.
         slopes = jax.tree.leaves(continuous and continuous.hmc.z_grad)
         return state._replace(log_density=state.log_density + sum(0 * g.sum() for g in slopes))
@@ -72,66 +76,54 @@ class GeneralPlan:
                 prior = prior._replace(counts=new.sum(0)).redraw_last_stick(next(seeds))
                 values, sticks[site.name] = self._reorder(next(seeds), program, values, site, prior)
 
+        for slots in self._structure.slots:
+            key, seed = rng.split(key)
+            move = partial(self._move_features, rng.fold(seed, 0), program, slots, sticks)
+            values = lax.cond(rng.uniform(seed) < _MOVING, move, dict, values)
+
         trace, continuous = program.trace(values), state.auxiliary.continuous
         priors = self._priors(trace, sticks)
         if self._continuous:
-            holders = self._holders(trace)
+            held = holders(self._structure, trace)
             continuous, trace = self._continuous.step(
-                hmc_key, continuous, program, trace, priors, holders
+                hmc_key, continuous, program, trace, priors, held
             )
             priors = {name: prior.move_to(trace[name]["fn"]) for name, prior in priors.items()}
-        return self._state(key, trace, priors, continuous, flips)
+        return state_at(key, trace, self._structure.matrices, priors, continuous, flips)
+
+    def _move_features(
+        self,
+        seed: Array,
+        program: Program,
+        slots: Slots,
+        sticks: dict[str, Array | None],
+        values: Values,
+    ) -> Values:
+        trace = program.trace(values)
+        free = {name: sites.unconstrain(trace[name]) for name in (*slots.features, *slots.weights)}
+
+        def run(state: whole_features.State) -> tuple[Trace, Array]:
+            own = slots.with_table(free, state.features)
+            own |= dict(zip(slots.weights, state.weights, strict=True))
+            return program.constrain(values | {slots.matrix: state.Z}, own)
+
+        def density(state: whole_features.State) -> Array:
+            trace, jacobian = run(state)
+            priors = self._priors(trace, sticks)
+            rest = [name for name in sites.sample_sites(trace) if name not in priors]
+            more = [jacobian, *(prior.log_density() for prior in priors.values())]
+            return jnp.append(all_terms(trace, rest), jnp.stack(more))
+
+        weights = tuple(free[name] for name in slots.weights)
+        state = whole_features.State(values[slots.matrix], slots.table(free), weights)
+        new, accept = whole_features.step(
+            seed, state, density, lambda state: row_terms(run(state)[0], slots.row_axes)
+        )
+        return jax.tree.map(partial(jnp.where, accept), sites.latent_values(run(new)[0]), values)
 
     @staticmethod
     def _priors(trace: Trace, sticks: dict[str, Array | None]) -> dict[str, Counted]:
         return {k: Counted(trace[k]["fn"], trace[k]["value"].sum(0), v) for k, v in sticks.items()}
-
-    def _state(
-        self,
-        key: Array,
-        trace: Trace,
-        priors: dict[str, Counted],
-        continuous: ContinuousState | None,
-        flips: Values,
-    ) -> IBPGibbsState:
-        matrices = self._structure.matrices
-        sampled = sites.sample_sites(trace)
-        densities = jnp.stack(
-            [
-                priors[k].log_density() if k in priors else sites.log_prob(s)
-                for k, s in sampled.items()
-            ]
-        )
-        observed = np.array([site["is_observed"] for site in sampled.values()])
-        size = sum(trace[name]["value"].size for name in matrices)
-        return IBPGibbsState(
-            z=sites.latent_values(trace),
-            rng_key=key,
-            auxiliary=Auxiliary({name: prior.sticks for name, prior in priors.items()}, continuous),
-            num_features=jnp.asarray(sum(trace[k]["value"].any(-2).sum() for k in matrices), int),
-            log_density=densities.sum(),
-            log_likelihood=densities[observed].sum(),
-            flip_rate=jnp.asarray(
-                sum(flips[k].sum() / size for k in matrices if k in flips), float
-            ),
-            tail_mass=jnp.stack([jnp.zeros(()), *(p.tail_mass() for p in priors.values())]).max(),
-            diverging=continuous.hmc.diverging if continuous else jnp.array(False),
-            accept_prob=continuous.hmc.accept_prob if continuous else jnp.ones(()),
-        )
-
-    def _holders(self, trace: Trace) -> Values:
-        """How many rows bear on each entry of each continuous site, as far as Z shows."""
-        holders = {}
-        for name in self._structure.continuous:
-            ndim = len(sites.free_shape(trace[name]))
-            axes = self._structure.slot_axes[name]
-            held = jnp.full((1,) * ndim, float(bool(axes)))
-            for matrix, axis, by_entry in axes:
-                Z = trace[matrix]["value"]
-                others = [a for a in range(ndim) if a != axis]
-                held *= Z if by_entry else jnp.expand_dims(Z.sum(0), others)
-            holders[name] = held
-        return holders
 
     def _reorder(
         self, seed: Array, program: Program, values: Values, site: DiscreteSite, prior: Counted
@@ -155,6 +147,49 @@ class GeneralPlan:
         return jax.tree.map(
             lambda a, b: jnp.where(accept, a, b), (new, moved.sticks), (values, prior.sticks)
         )
+
+
+def state_at(
+    key: Array,
+    trace: Trace,
+    matrices: tuple[str, ...],
+    priors: dict[str, Counted],
+    continuous: ContinuousState | None,
+    flips: Values,
+) -> IBPGibbsState:
+    sampled = sites.sample_sites(trace)
+    densities = jnp.stack(
+        [priors[k].log_density() if k in priors else sites.log_prob(s) for k, s in sampled.items()]
+    )
+    observed = np.array([site["is_observed"] for site in sampled.values()])
+    size = sum(trace[name]["value"].size for name in matrices)
+    return IBPGibbsState(
+        z=sites.latent_values(trace),
+        rng_key=key,
+        auxiliary=Auxiliary({name: prior.sticks for name, prior in priors.items()}, continuous),
+        num_features=jnp.asarray(sum(trace[k]["value"].any(-2).sum() for k in matrices), int),
+        log_density=densities.sum(),
+        log_likelihood=densities[observed].sum(),
+        flip_rate=jnp.asarray(sum(flips[k].sum() / size for k in matrices if k in flips), float),
+        tail_mass=jnp.stack([jnp.zeros(()), *(p.tail_mass() for p in priors.values())]).max(),
+        diverging=continuous.hmc.diverging if continuous else jnp.array(False),
+        accept_prob=continuous.hmc.accept_prob if continuous else jnp.ones(()),
+    )
+
+
+def holders(structure: Structure, trace: Trace) -> Values:
+    """How many rows bear on each entry of each continuous site, as far as Z shows."""
+    found = {}
+    for name in structure.continuous:
+        ndim = len(sites.free_shape(trace[name]))
+        axes = structure.slot_axes[name]
+        held = jnp.full((1,) * ndim, float(bool(axes)))
+        for matrix, axis, by_entry in axes:
+            Z = trace[matrix]["value"]
+            others = [a for a in range(ndim) if a != axis]
+            held *= Z if by_entry else jnp.expand_dims(Z.sum(0), others)
+        found[name] = held
+    return found
 
 
 def sweep(

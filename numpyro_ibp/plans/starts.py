@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from numpyro_ibp.core.axes import T
+from numpyro_ibp.core.axes import T, U
 from numpyro_ibp.core.checks import is_traced
 from numpyro_ibp.core.parts import Parts, in_slots
 from numpyro_ibp.search import linear, one_blas_thread
@@ -16,26 +16,28 @@ from numpyro_ibp.tracing.program import Program, Site, Values
 from numpyro_ibp.tracing.sites import is_latent, neutral_value
 
 
-def on_host(
-    key: Array,
-    find: Callable[[np.random.Generator, T], Parts[np.ndarray]],
-    inputs: T,
-    like: Parts[Array],
-) -> Parts[Array]:
-    """Run a NumPy search from traced code. The result has the parts, shapes and types of `like`."""
+def on_host(key: Array, find: Callable[[np.random.Generator, T], object], inputs: T, like: U) -> U:
+    """Run a NumPy search from traced code. The result has the shapes and types of `like`.
+
+    If that is `Parts`, the search may find more parts than it has.
+    """
     leaves, tree = jax.tree.flatten(inputs)
     traced = {i: leaf for i, leaf in enumerate(leaves) if is_traced(leaf)}
     known = [np.asarray(x) if isinstance(x, Array) and not is_traced(x) else x for x in leaves]
     # The callback may run in a thread that has not enabled 64-bit types, and would narrow them.
     # So the results travel as bytes.
-    types = like.map(lambda _, x: x.dtype)
-    shapes = like.map(lambda _, x: jax.ShapeDtypeStruct((*x.shape, x.dtype.itemsize), np.uint8))
+    types = jax.tree.map(lambda x: x.dtype, like)
+    shapes = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((*x.shape, x.dtype.itemsize), np.uint8), like
+    )
 
-    def run(words: Array, traced: dict[int, Array]) -> Parts[np.ndarray]:
+    def run(words: Array, traced: dict[int, Array]) -> object:
         given = [np.asarray(traced[i]) if i in traced else x for i, x in enumerate(known)]
         with one_blas_thread():
             found = find(np.random.default_rng(np.asarray(words)), jax.tree.unflatten(tree, given))
-        typed = types.map(lambda part, dtype: np.ascontiguousarray(getattr(found, part), dtype))
+        if isinstance(types, Parts):
+            found = types.map(lambda part, _: getattr(found, part))
+        typed = jax.tree.map(lambda dtype, x: np.ascontiguousarray(x, dtype), types, found)
         return jax.tree.map(lambda x, raw: x.view(np.uint8).reshape(raw.shape), typed, shapes)
 
     raw = jax.pure_callback(run, shapes, jax.random.key_data(key), traced, vmap_method="sequential")

@@ -1,27 +1,23 @@
-"""A start for a hand-written model: Z from the linear search, and the rest fitted to it.
+"""A start for a hand-written model: a search for Z, with the other sites fitted to it.
 
-The search treats the data as linear and Gaussian whatever the model says. That finds the right
-rows for most likelihoods that rise with Z A, and the model's own density judges the result.
+Where the model shows which sites hold a slot's feature, `model_search` reads it. In any case a
+linear-Gaussian search of the raw data makes guesses, which the model's own density judges.
 """
-
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.flatten_util import ravel_pytree
 from scipy import sparse
 
 from numpyro_ibp.core import rng
-from numpyro_ibp.distributions.counted import Counted
+from numpyro_ibp.plans import ascent
+from numpyro_ibp.plans.model_search import ModelSearch
 from numpyro_ibp.plans.starts import search_slots
 from numpyro_ibp.tracing import sites
 from numpyro_ibp.tracing.program import Program, Site, Trace, Values
+from numpyro_ibp.tracing.slots import Slots
 from numpyro_ibp.tracing.terms import observed_cells, parents
-
-_STEPS = 300  # a step can grow by a fifth each time, so this reaches any scale and then settles
-_Ascent = tuple[Array, Array, Array, Array, object]
 
 
 def _searches(key: Array, program: Program, trace: Trace, matrices: list[str]) -> list[Values]:
@@ -55,43 +51,37 @@ def _searches(key: Array, program: Program, trace: Trace, matrices: list[str]) -
     return guesses
 
 
-def _log_joint(trace: Trace) -> Array:
-    """The log density, with rough sticks in place of `StickBreakingIBP`'s slow integral."""
-    total = jnp.zeros(())
-    for site in sites.sample_sites(trace).values():
-        if sites.is_counted(site):
-            total += Counted.start(site["fn"], site["value"].sum(0)).log_density()
-        else:
-            total += sites.log_prob(site)
-    return total
+def _best(
+    program: Program, values: Values, free: Values, guesses: list[Values], search: bool
+) -> tuple[Values, Values]:
+    """The best guess, and the unconstrained sites. The last guess is taken only in need."""
 
+    def fit(matrices: Values) -> tuple[Values, Array]:
+        def density(free: Values, observed: bool) -> Array:
+            trace = program.constrain(values | matrices, free)[0]
+            return ascent.log_joint(sites.observed_sites(trace) if observed else trace)
 
-def _ascend(
-    objective: Callable[[Array], Array], x: Array, movable: Array, steps: int
-) -> tuple[Array, Array]:
-    """The best point met by resilient propagation, whose steps adapt to data of any scale."""
-    import optax  # it would double this package's import time
+        slopes = jax.grad(density)(free, search)
+        if not search:
+            return free, density(free, False) + sum(0 * g.sum() for g in slopes.values())
+        seen = {name: (g != 0) | ~jnp.any(g != 0) for name, g in slopes.items()}
+        return ascent.fit(program, values | matrices, free, seen)
 
-    rprop = optax.rprop(0.05, min_step_size=0.0, max_step_size=jnp.inf)
-
-    def step(carry: _Ascent, _: None) -> tuple[_Ascent, None]:
-        x, last, best, top, state = carry
-        value, slope = jax.value_and_grad(objective)(x)
-        valid = jnp.isfinite(value) & jnp.isfinite(slope).all()
-        better = valid & (value > top)
-        best, top = jnp.where(better, x, best), jnp.where(better, value, top)
-        # A step out of bounds counts as a turn of every slope, which shortens the next.
-        sign = jnp.where(valid, movable * jnp.sign(slope), -last)
-        change, state = rprop.update(-sign, state)
-        return (jnp.where(valid, x + change, best), sign, best, top, state), None
-
-    start = x, 0 * x, x, jnp.array(-jnp.inf, x.dtype), rprop.init(x)
-    _, _, best, top, _ = lax.scan(step, start, length=steps + 1)[0]
-    return best, top
+    if not guesses[0]:
+        return {}, fit({})[0]
+    stacked = jax.tree.map(lambda *each: jnp.stack(each), *guesses)
+    points, scores = lax.map(fit, stacked)
+    scores = jnp.where(jnp.isfinite(scores), scores, -jnp.inf)
+    scores = scores.at[-1].set(jnp.where(jnp.isfinite(scores[:-1]).any(), -jnp.inf, scores[-1]))
+    return jax.tree.map(lambda each: each[scores.argmax()], (stacked, points))
 
 
 def warm_start(
-    key: Array, program: Program, given: Values | None = None, search: bool = True
+    key: Array,
+    program: Program,
+    slots: tuple[Slots, ...],
+    given: Values | None = None,
+    search: bool = True,
 ) -> Values:
     """A value for every latent site. Those in `given` are kept; `search` fits the others."""
     given = dict(given or {})
@@ -114,29 +104,18 @@ def warm_start(
     # Full matrices are a last resort, for a likelihood that is zero without them.
     guesses = [*(guesses or [empty]), {name: values[name] for name in matrices}]
 
-    free = [k for k in values if k not in given and not trace[k]["fn"].support.is_discrete]
-    start, unravel = ravel_pytree({name: sites.unconstrain(trace[name]) for name in free})
-
-    def fit(matrices: Values) -> tuple[Array, Array]:
-        def run(x: Array) -> tuple[Trace, Array]:
-            return program.constrain(values | matrices, unravel(x))
-
-        def objective(x: Array) -> Array:
-            trace, jacobian = run(x)
-            return _log_joint(trace) + jacobian
-
-        def likelihood(x: Array) -> Array:
-            return _log_joint(sites.observed_sites(run(x)[0]))
-
-        # What the data cannot see, such as an empty slot's feature, stays put. It would fall to
-        # its prior's mode, and drag any learned scale down to zero.
-        slopes = unravel(jax.grad(likelihood)(start))
-        movable = ravel_pytree({k: (g != 0) | ~jnp.any(g != 0) for k, g in slopes.items()})[0]
-        return _ascend(objective, start, movable.astype(bool), _STEPS if search else 0)
-
-    stacked = jax.tree.map(lambda *each: jnp.stack(each), *guesses)
-    points, scores = lax.map(fit, stacked) if matrices else jax.tree.map(lambda x: x[None], fit({}))
-    scores = scores.at[-1].set(jnp.where(jnp.isfinite(scores[:-1]).any(), -jnp.inf, scores[-1]))
-    best = scores.argmax()
-    chosen = {name: each[best] for name, each in stacked.items()}
-    return sites.latent_values(program.constrain(values | chosen, unravel(points[best]))[0])
+    continuous = [k for k in values if k not in given and not trace[k]["fn"].support.is_discrete]
+    free = {name: sites.unconstrain(trace[name]) for name in continuous}
+    readable = [
+        x for x in slots if search and not given.keys() & {x.matrix, *x.features, *x.weights}
+    ]
+    alone = len(readable) == len(matrices) == 1
+    chosen, fitted = (empty, free) if alone else _best(program, values, free, guesses, search)
+    for each in readable:
+        name = each.matrix
+        # The slots' own sites start afresh for each proposal.
+        start = fitted | {k: free[k] for k in each.features}
+        tried = jnp.stack([x[name] for x in guesses[0 if alone else -1 :]])
+        Z, fitted = ModelSearch(program, each, values | chosen, start).run(key, tried)
+        chosen = chosen | {name: Z}
+    return sites.latent_values(program.constrain(values | chosen, fitted)[0])

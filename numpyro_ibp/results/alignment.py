@@ -51,11 +51,19 @@ class Alignment(NamedTuple):
         parts = [self.members, *([] if self.rest is None else [self.rest])]
         return Alignment(np.vstack(parts), self.agreeing, consensus=self.consensus)
 
+    def of_draws(self, draws: np.ndarray) -> "Alignment":
+        """For one chain whose draws have the slots of these."""
+        return Alignment(self.whole().members[:, draws], [0])
+
+    def order(self, keep: np.ndarray) -> np.ndarray:
+        """Of all features, once only these are shown."""
+        hidden = np.append(~keep, np.ones(len(self.whole().members) - len(keep)))
+        return np.argsort(hidden, kind="stable")
+
     def only(self, keep: np.ndarray) -> "Alignment":
         rest = np.vstack([self.members[~keep], self.whole().members[len(keep) :]])
         support = None if self.support is None else self.support[keep]
-        order = np.argsort(np.append(~keep, np.ones(len(rest) - (~keep).sum())), kind="stable")
-        consensus = None if self.consensus is None else self.consensus[order]
+        consensus = None if self.consensus is None else self.consensus[self.order(keep)]
         return Alignment(self.members[keep], self.agreeing, support, rest, consensus)
 
 

@@ -13,6 +13,9 @@ from numpyro_ibp.results.support import STABLE
 # Beyond these a mean is off by a quarter of a deviation or more. Vehtari and others ask for 1.01
 # and 400, which a scalar that is itself to be published should meet.
 _MAX_R_HAT, _LEAST_ESS = 1.2, 15
+# The truncation binds if lasting features take this share of the slots, or the prior wants more
+# slots more often than not.
+_FULL, _MOST_TAIL = 0.9, 0.5
 # The density depends on which side of a feature a chain holds, and the others are not the model's.
 _UNJUDGED = ("log_density", "tail_mass", "accept_prob")
 # One lingering feature of a row or two upsets this R-hat. Agreement covers those that matter.
@@ -100,13 +103,21 @@ def diagnose(posterior: Posterior, truncation_argument: str) -> Diagnostics:
     found = {k: mixing(k, x) for k, x in traces.items() if k not in _UNJUDGED and x.shape[1] > 3}
     r_hat, ess, tail = ({name: each[i] for name, each in found.items()} for i in range(3))
 
-    problems = []
+    problems: list[str] = []
+    notes: list[str] = []
     if pressure(chains, slots) > WARN_ABOVE:
-        problems.append(
-            f"The truncation binds: up to {traces['num_features'].max():.0f} of the {slots} slots "
-            "were in use, so features may be missing or merged, and alpha is biased upward. "
-            f"Raise {truncation_argument}."
-        )
+        most = f"up to {traces['num_features'].max():.0f} of the {slots} slots were in use"
+        # A passing feature yields its slot to any that the data wants.
+        if len(members) >= _FULL * slots or traces["tail_mass"].mean() > _MOST_TAIL:
+            problems.append(
+                f"The truncation binds: {most}, so features may be missing or merged, and alpha "
+                f"is biased upward. Raise {truncation_argument}."
+            )
+        else:
+            notes.append(
+                f"With passing features, {most}. The lasting ones have room, but to read alpha "
+                f"or num_features_posterior(), raise {truncation_argument}."
+            )
     if not len(members):
         problems.append(
             "The fit has collapsed to no features: the offset and the noise explain all of X. "
@@ -126,7 +137,6 @@ def diagnose(posterior: Posterior, truncation_argument: str) -> Diagnostics:
             f"A chain is frozen: it never changed {frozen}, so its draws show only where it "
             "started. Raise num_warmup, or use another start or sampler."
         )
-    notes: list[str] = []
     stable = np.ones(len(alignment.members), bool) if support is None else support > STABLE
     judged = (name for name in r_hat if name not in (_COUNT, *_IDLE, *frozen))
     unmixed = [k for k in judged if r_hat[k] > _MAX_R_HAT or np.fmin(ess[k], tail[k]) < _LEAST_ESS]
@@ -144,7 +154,8 @@ def diagnose(posterior: Posterior, truncation_argument: str) -> Diagnostics:
         )
     elif unmixed and not out:
         # Features that come and go slowly upset the scalars, and no likely run would cure that.
-        (problems if stable.all() and alignment.rest is None else notes).append(
+        settled = len(stable) and stable.all() and alignment.rest is None
+        (problems if settled else notes).append(
             f"The chains have not mixed: R-hat is above {_MAX_R_HAT}, or an effective sample size "
             f"is below {_LEAST_ESS}, for {unmixed}. Raise num_warmup and num_samples."
         )

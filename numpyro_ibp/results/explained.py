@@ -3,10 +3,24 @@
 import numpy as np
 
 from numpyro_ibp.families.law import Parameters
+from numpyro_ibp.families.stock import UNKNOWN
 from numpyro_ibp.results.posterior import Posterior, Summary
 from numpyro_ibp.results.support import Found
+from numpyro_ibp.search.linear import column_means
 
 _CELLS = 2**21  # larger data is judged by evenly spaced rows
+
+
+def _by_regression(posterior: Posterior, summary: Summary) -> np.ndarray:
+    """Where the law is unknown: each feature's part of a linear fit of X to the weights."""
+    (rows, x), known = posterior.sample(_CELLS), posterior.sites
+    x = np.nan_to_num(x - column_means(x))
+    if known and len(known.outputs) > 1:
+        x /= x.std(0) + 1e-300  # the sites have their own units
+    weights = Found.of(posterior.form, summary.parameters.A, summary.held).weights[rows]
+    weights = weights - weights.mean(0)
+    parts = np.linalg.lstsq(weights, x)[0] * (weights.T @ x)
+    return np.maximum(parts.sum(1), 0) / ((x**2).sum() + 1e-300)
 
 
 def shares(posterior: Posterior, summary: Summary) -> np.ndarray:
@@ -15,6 +29,8 @@ def shares(posterior: Posterior, summary: Summary) -> np.ndarray:
     As the weights go from their means to their values, each cell's fall is divided among the
     features by their parts in the change of its predictor. So the shares add up.
     """
+    if posterior.form.law is UNKNOWN:
+        return _by_regression(posterior, summary)
     (rows, x), law, mean = posterior.sample(_CELLS), posterior.form.law, summary.parameters
     A, weights = Found.of(posterior.form, mean.A, summary.held)
     transposed, known = posterior.form.transposed, posterior.observed.take(rows)

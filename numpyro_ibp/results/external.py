@@ -1,9 +1,11 @@
 """A posterior from the draws of a user's own model.
 
 A hand-written model does not say which site holds its features. But if the likelihood's predictor
-is (Z ⊗ V) A + offset, then a regression of it on Z ⊗ V is exact, and gives A and the offset.
+is (Z ⊗ V) A + offset, then a regression of it on Z ⊗ V is exact, and gives A and the offset. Any
+other model is read by `any_model`.
 """
 
+import contextlib
 import itertools
 import math
 from collections.abc import Callable
@@ -12,7 +14,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from numpyro import handlers
 from scipy import sparse
 
@@ -26,12 +27,16 @@ from numpyro_ibp.infer.collapsed import with_features
 from numpyro_ibp.infer.reparam import hardened
 from numpyro_ibp.plans.tunable import tuned_plan
 from numpyro_ibp.plans.tuned import TunedPlan
+from numpyro_ibp.results import any_model
+from numpyro_ibp.results import sites as named
 from numpyro_ibp.results.alignment import Form, align
 from numpyro_ibp.results.draws import MAX_DRAWS, Chain, Draw, describe, describe_prior, scalars
 from numpyro_ibp.results.posterior import Posterior
+from numpyro_ibp.results.sites import Run
 from numpyro_ibp.tracing import sites
 from numpyro_ibp.tracing.program import (
     Args,
+    Densified,
     Kwargs,
     Model,
     Program,
@@ -39,19 +44,22 @@ from numpyro_ibp.tracing.program import (
     Values,
     full_precision,
     whole,
+    with_params,
 )
 from numpyro_ibp.tracing.sites import unmask
-from numpyro_ibp.tracing.terms import observed_cells, parents
+from numpyro_ibp.tracing.terms import Probe, observed_cells
 
 _Found = dict[str, np.ndarray]
 
 
 class _Reader(NamedTuple):
     form: Form
-    Z: str
-    X: str
     observed: Observed
     pack: Callable[[Values, int], Draw]
+
+
+class _NoProduct(Exception):
+    """The predictor is not (Z ⊗ V) A + offset, or its transpose."""
 
 
 def _kept(X: Matrix, exposure: AnyArray | None = None, offset: AnyArray | None = None) -> Observed:
@@ -68,7 +76,7 @@ def _tuned_reader(program: Program, plan: TunedPlan, trace: Trace) -> _Reader:
         V = values.get(plan.roles.V or "")
         return Draw.pack(values[plan.roles.Z], V, description(values), iteration)
 
-    return _Reader(Form.of(plan), plan.roles.Z, plan.X, _kept(*plan.known(trace)), pack)
+    return _Reader(Form.of(plan), _kept(*plan.known(trace)), pack)
 
 
 def _regress(held: np.ndarray, predictor: np.ndarray, transposed: bool) -> _Found | None:
@@ -87,21 +95,14 @@ def _regress(held: np.ndarray, predictor: np.ndarray, transposed: bool) -> _Foun
     return None
 
 
-def _empirical_prior(values: np.ndarray, gamma: bool) -> np.ndarray:
-    values = values if values.size > 1 else np.array([0.5, 1.5])
-    if gamma:
-        return np.array([values.mean(), 1]) * values.mean() / (values.var() + 1e-12)
-    # A mean within the noise of zero is taken as zero, which frees the features' signs.
-    loc = values.mean() * (abs(values.mean()) > values.std())
-    return np.array([loc, np.sqrt(((values - loc) ** 2).mean()) + 1e-6])
+def _regression_reader(run: Run, trace: Trace) -> _Reader:
+    program, Z, last = run.program, run.matrix, run.draws[-1]
+    matrices = [name for name in run.outputs if np.ndim(trace[name]["value"]) == 2]
+    if len(matrices) != 1:
+        raise _NoProduct
+    (X,) = matrices
 
-
-def _regression_reader(program: Program, trace: Trace, last: Values) -> _Reader:
-    names, sources = sites.matrix_sites(trace), parents(program)
-    observed = [k for k, s in sites.observed_sites(trace).items() if np.ndim(s["value"]) == 2]
-    pairs = [(Z, X) for Z in names for X in observed if Z in sources[X] and last[Z].ndim == 2]
-
-    def reader(Z: str, X: str, V: str | None, transposed: bool) -> _Reader | None:
+    def reader(V: str | None, transposed: bool) -> _Reader | None:
         @jax.jit
         def read(values: Values) -> Values:
             trace = program.trace(values)
@@ -125,63 +126,85 @@ def _regression_reader(program: Program, trace: Trace, last: Values) -> _Reader:
 
         def pack(values: Values, iteration: int) -> Draw:
             if not (found := unpack(values)):
-                raise _not_a_factor_model()
+                raise _NoProduct
             for name in others:
                 line = found[name][0]
                 found[name] = (line[:, None] if transposed else line) if np.ptp(line) else line[0]
             weights, on = found.pop("V", None), np.asarray(values[Z]) > 0
             found["A"] = np.maximum(found["A"], 0) if law.counts else found["A"]
-            found["A_prior"] = _empirical_prior(found["A"][on.any(0)], law.counts)
+            found["A_prior"] = any_model.empirical_prior(found["A"][on.any(0)], law.counts)
             if weights is not None:
-                found["V_prior"] = _empirical_prior(weights[on], law.counts)
+                found["V_prior"] = any_model.empirical_prior(weights[on], law.counts)
             return Draw.pack(on, weights, Description(**found), iteration)
 
         cells = site["value"] if sparse.issparse(site["value"]) else observed_cells(site, 0)
         form = Form(law if known else UNKNOWN, complement, transposed)
-        return _Reader(form, Z, X, _kept(cells, getattr(fn, "exposure", None)), pack)
+        return _Reader(form, _kept(cells, getattr(fn, "exposure", None)), pack)
 
-    for Z, X in pairs:
-        alike = [
-            k for k, s in trace.items() if k not in (Z, X) and np.shape(s["value"]) == last[Z].shape
-        ]
-        for V in (None, *alike):
-            for transposed in (False, True):
-                if found := reader(Z, X, V, transposed):
-                    return found
-    raise _not_a_factor_model()
-
-
-def _not_a_factor_model() -> ValueError:
-    return ValueError(
-        "Fit needs an observed matrix whose mean, rate or logits are (Z ⊗ V) A + offset, or its "
-        "transpose, for one binary site Z and at most one site V of Z's shape. This model has "
-        "none. Use its draws as they are, with left_order for Z."
-    )
+    alike = [
+        k for k, s in trace.items() if k not in (Z, X) and np.shape(s["value"]) == last[Z].shape
+    ]
+    for V, transposed in itertools.product((None, *alike), (False, True)):
+        # A mean that is not implemented is no product either.
+        with contextlib.suppress(NotImplementedError):
+            if found := reader(V, transposed):
+                return found
+    raise _NoProduct
 
 
-def _own_means(program: Program, X: str, draws: list[Values]) -> np.ndarray | None:
-    """Each cell's mean under the site's own law, if that has one. Its `loc` need not be it."""
+def _run(program: Program, draws: list[Values]) -> Run:
+    trace, probe = program.trace(draws[-1]), Probe(program)
+    matrices, data = sites.matrix_sites(trace), named.observed(trace)
+    flat = [name for name in matrices if draws[-1][name].ndim == 2]
+    if not flat:
+        raise ValueError(
+            "Fit needs a model with a latent binary matrix, such as an IBP site that is not "
+            "batched. This one has none, so use its draws as they are."
+        )
 
-    @jax.jit
-    def mean(values: Values) -> Array:
-        site = program.trace(values)[X]
-        return jnp.broadcast_to(unmask(site["fn"]).mean, np.shape(site["value"]))
+    def fed(Z: str) -> list[str]:
+        rows = len(draws[-1][Z])
+        return [k for k in data if Z in probe.parents[k] and rows in np.shape(trace[k]["value"])]
 
-    try:
-        means = sum(np.asarray(mean(values), float) for values in draws) / np.float64(len(draws))
-    except NotImplementedError:
-        return None
-    return np.asarray(means) if np.isfinite(means).all() else None
+    Z = next(filter(fed, flat), flat[0])
+    shapes, rows = {k: np.shape(trace[k]["value"]) for k in fed(Z)}, len(draws[-1][Z])
+    outputs = {name: shape.index(rows) for name, shape in shapes.items()}
+    if any(x.count(rows) > 1 for x in shapes.values()) and isinstance(
+        found := probe.row_axes(Z), dict
+    ):
+        outputs = {k: min(found[k], len(x) - 1) for k, x in shapes.items()}
+    # Beside a matrix, a label for each row is predicted but is no part of X.
+    outputs = {k: x for k, x in outputs.items() if len(shapes[k]) > 1} or outputs
+    axes, unaligned = named.slot_sites(probe, matrices, Z)
+    V = next((name for name, axis in axes.items() if axis.by_entry), None)
+    return Run(program, draws, Z, axes, outputs, V, [x[Z].any(0) for x in draws], unaligned)
+
+
+def _packed(run: Run, iterations: list[int]) -> tuple[_Reader, list[Draw]]:
+    """By the first reader that suits every draw."""
+
+    def read(reader: _Reader) -> tuple[_Reader, list[Draw]]:
+        return reader, list(map(reader.pack, run.draws, iterations))
+
+    trace = run.program.trace(run.draws[-1])
+    with contextlib.suppress(NotTunable):
+        return read(_tuned_reader(run.program, tuned_plan(run.program), trace))
+    with contextlib.suppress(_NoProduct):
+        return read(_regression_reader(run, trace))
+    return read(_Reader(*any_model.reader(run)))
 
 
 @full_precision()
-def from_draws(model: Model, draws: Values, args: Args, kwargs: Kwargs) -> Posterior:
-    """`draws` has the axes (chain, draw, ...)."""
+def from_draws(
+    model: Model, draws: Values, args: Args, kwargs: Kwargs, params: Values | None = None
+) -> Posterior:
+    """`draws` has the axes (chain, draw, ...), and `params` the values of `numpyro.param`s."""
+    model = model.fn if isinstance(model, Densified) else model
     if any(f"{name}_entries" in draws for name in draws):
         draws = hardened(draws)
         while isinstance(model, handlers.reparam):
             model = model.fn
-    program = whole(model, args, kwargs)
+    program = whole(with_params(model, params) if params else model, args, kwargs)
     try:
         shapes = program.shapes()
     except TypeError as cause:
@@ -194,25 +217,24 @@ def from_draws(model: Model, draws: Values, args: Args, kwargs: Kwargs) -> Poste
             )
     program, draws = with_features(program, jax.device_get({name: draws[name] for name in shapes}))
     num_chains, length = next(iter(draws.values())).shape[:2]
-    last = {k: x[0, -1] for k, x in draws.items()}
-    trace = program.trace(last)
-    try:
-        reader = _tuned_reader(program, tuned_plan(program), trace)
-    except NotTunable:
-        reader = _regression_reader(program, trace, last)
+    kept = list(range(length - 1, -1, -math.ceil(length / MAX_DRAWS))[::-1])
+    points = itertools.product(range(num_chains), kept)
+    run = _run(program, [{name: x[c, i].copy() for name, x in draws.items()} for c, i in points])
+    (form, observed, _), packed = _packed(run, kept * num_chains)
 
-    record = jax.jit(lambda x: jax.lax.map(lambda z: scalars(program.trace(z), reader.Z), x))
-    chains, kept = [], range(length - 1, -1, -math.ceil(length / MAX_DRAWS))[::-1]
-    points = [
-        [{name: x[c, i] for name, x in draws.items()} for i in kept] for c in range(num_chains)
-    ]
-    for c, own in enumerate(points):
+    record = jax.jit(lambda x: jax.lax.map(lambda z: scalars(program.trace(z), run.matrix), x))
+    chains = []
+    for c in range(num_chains):
         traces = jax.device_get(record({name: x[c] for name, x in draws.items()}))
-        chains.append(Chain(list(map(reader.pack, own, kept)), traces))
-
-    form, (rows, slots), every = reader.form, last[reader.Z].shape, list(itertools.chain(*points))
-    means = _own_means(program, reader.X, every) if form.law is UNKNOWN else None
+        chains.append(Chain(packed[c * len(kept) : (c + 1) * len(kept)], traces))
+    rows, slots = shapes[run.matrix].shape
     alignment = align(chains, form)
-    return Posterior(
-        form, reader.observed, Units(), Labels(), chains, alignment, slots, rows, means
+    posterior = Posterior(
+        form, observed, Units(), Labels(), chains, alignment, slots, rows, run=run
     )
+
+    values, axes = named.aligned(run, alignment.members, posterior.agreeing_draws, form.complement)
+    # A known law predicts X from the draws, and never makes a sparse X dense.
+    names = [k for k in program.read(named.observed) if form.law is UNKNOWN or k not in run.outputs]
+    predictions = named.predictions(run, names)
+    return posterior._replace(sites=named.Sites(values, axes, predictions, list(run.outputs)))

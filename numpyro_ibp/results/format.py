@@ -27,6 +27,7 @@ from numpyro_ibp.results.draws import Chain, Draw
 from numpyro_ibp.results.labels import read_labels, write_labels
 from numpyro_ibp.results.posterior import Posterior
 from numpyro_ibp.results.run import Origin, Progress, State
+from numpyro_ibp.results.sites import Sites
 
 
 class _Unrecorded(Law):
@@ -102,6 +103,18 @@ def _read_state(state: Record, model: str) -> State:
     return State(state["key"], parts, sites, state["sticks"])
 
 
+def _write_sites(sites: Sites) -> list[object]:
+    """As lists, since a user's name for a site could pass for one of the archive's own keys."""
+    values = [[name, np.asarray(x), sites.axes.get(name)] for name, x in sites.values.items()]
+    return [values, list(sites.predictions.items()), sites.outputs]
+
+
+def _read_sites(content: list) -> Sites:
+    values, predictions, outputs = content
+    axes = {name: axis for name, _, axis in values if axis is not None}
+    return Sites({name: x for name, x, _ in values}, axes, dict(predictions), outputs)
+
+
 def _version(model: str | None, states: list[State], more: bool = False) -> int:
     taken = any(_is_taken(name) for state in states for name in state.sites)
     more |= any(state.parts.row_factor is not None for state in states)
@@ -144,7 +157,7 @@ def write_fit(path: str | os.PathLike, posterior: Posterior, origin: Origin | No
             "states": list(map(_write_state, origin.states)),
         },
     }
-    added = {"offset": offset, "means": posterior.means}
+    added = {"offset": offset, "sites": posterior.sites and _write_sites(posterior.sites)}
     added |= {"consensus": posterior.alignment.consensus}
     added |= {"support": posterior.alignment.support, "set_aside": posterior.alignment.rest}
     added = {key: x for key, x in added.items() if x is not None}
@@ -207,7 +220,7 @@ def read_fit(path: str | os.PathLike, template: Template | None) -> tuple[Poster
             ),
             content["truncation"],
             content["num_rows"],
-            content.get("means"),
+            content.get("sites") and _read_sites(content["sites"]),
         ), origin
 
     return archive.read(path, "fit", build)

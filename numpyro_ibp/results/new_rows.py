@@ -1,4 +1,4 @@
-"""`transform` and `score`: a short Gibbs run for each new row, with the features held.
+"""`transform`, `score` and `given`: a short Gibbs run for each new row, with the features held.
 
 All rows use the same random numbers, so a row's result depends on no other. Each sweep is also a
 proposal whose density is known, which makes it an unbiased estimate of the row's density.
@@ -12,18 +12,22 @@ from scipy import sparse, special
 from numpyro_ibp.core.memory import chunks
 from numpyro_ibp.data.observed import Observed
 from numpyro_ibp.families.law import Parameters, Rows
-from numpyro_ibp.results.posterior import Posterior, Summary, spaced
+from numpyro_ibp.results.draws import Chain, Draw
+from numpyro_ibp.results.posterior import Posterior, Summary, held_draws, spaced
 from numpyro_ibp.search import one_blas_thread
 
 # docs/results.md has the errors at these lengths.
 _SWEEPS = 50  # of `transform`
 _SCORED_DRAWS, _SCORED_SWEEPS = 16, 8
+_GIVEN_DRAWS = 40
 
 
 class Explored(NamedTuple):
     assignments: np.ndarray
     weights: np.ndarray
     log_density: np.ndarray
+    last: np.ndarray  # Z ⊗ V after the last sweep
+    row_factors: np.ndarray  # then; 1 where rows have none
 
 
 def _explore(rows: Rows, probs: np.ndarray, sweeps: int, seed: int) -> Explored:
@@ -36,9 +40,9 @@ def _explore(rows: Rows, probs: np.ndarray, sweeps: int, seed: int) -> Explored:
     rows.settle()
 
     assignments, weights = np.zeros((2, *rows.held.shape))
-    estimates, (factors,) = [], rng.spawn(1)
+    estimates, (depths,) = [], rng.spawn(1)
     for sweep in range(-rows.burn, sweeps):
-        log_weight = 0.0 + rows.begin(factors.uniform(1e-12, 1), 1.0)
+        log_weight = 0.0 + rows.begin(depths.uniform(1e-12, 1), 1.0)
         for k, (coin, u) in enumerate(rng.uniform(1e-12, 1, (len(logits), 2))):
             slab = rows.slab(k, 1.0)
             odds = slab.gain + logits[k]
@@ -53,7 +57,9 @@ def _explore(rows: Rows, probs: np.ndarray, sweeps: int, seed: int) -> Explored:
             estimates.append(log_weight + log_likelihood)
             weights += held
     log_density = special.logsumexp(estimates, axis=0) - np.log(sweeps)
-    return Explored(np.minimum(assignments.T / sweeps, 1), weights.T / sweeps, log_density)
+    factors = np.ones((len(log_density), 1)) if (own := rows.row_factors()) is None else own
+    means = np.minimum(assignments.T / sweeps, 1), weights.T / sweeps
+    return Explored(*means, log_density, rows.held.T, factors)
 
 
 def by_rows_of_X(posterior: Posterior, given: Parameters, held: np.ndarray) -> Parameters:
@@ -81,7 +87,8 @@ def _run(
     count, width = new.X.shape
     width = 8 * (new.X.nnz // max(count, 1) if sparse.issparse(new.X) else width)
     width += slots if law.counts else slots**2  # a Gram matrix for each row
-    parts = [Explored(np.zeros((0, slots)), np.zeros((0, slots)), np.zeros(0))]
+    none = np.zeros((0, slots))
+    parts = [Explored(none, none, np.zeros(0), none, np.zeros((0, 1)))]
     with one_blas_thread():
         for part in chunks(count, width, 2**22):
             rows = law.new_rows(new.take(part), given)
@@ -113,3 +120,35 @@ def score(posterior: Posterior, new: Observed) -> np.ndarray:
     )
     jacobian = seen @ np.log(np.ones(X.shape[1]) * posterior.units.scale)
     return special.logsumexp(densities, axis=0) - np.log(len(densities)) - jacobian
+
+
+def given(posterior: Posterior, new: Observed) -> Posterior:
+    """A chain with a draw of the new rows under each of some draws of the features."""
+    parents, transposed, draws = held_draws(posterior, _GIVEN_DRAWS), posterior.form.transposed, []
+    before, densities = posterior.draws, []
+    for seed, old in enumerate(before[i] for i in parents):
+        own, slots = old.parameters, len(old.A)
+        law = by_rows_of_X(posterior, own, old.held() if transposed else old.A)
+        found = _run(posterior, law, new, 1, seed)
+        held, densities = found.last[:, :slots], [*densities, found.log_density.sum()]
+        if own.row_factor is not None:
+            factors = found.row_factors
+            own = own._replace(row_factor=factors[:, 0] if transposed else factors)
+        if transposed:
+            own = own._replace(A=held.T, offset=np.zeros(len(held)))
+            draws.append(old._replace(parameters=own, iteration=seed))
+            continue
+        if len(law.A) > slots:
+            own = own._replace(row_offset=found.last[:, -1] * law.A[-1, 0])
+        V = None if old.V is None else held[held != 0]
+        draws.append(Draw(np.packbits(held != 0, axis=1), V, own, seed))
+    traces = dict.fromkeys(("log_density", "log_likelihood"), np.array(densities))
+    traces |= {
+        "num_features": np.array([len(x.A) for x in draws]),
+        "tail_mass": np.zeros(len(draws)),
+    }
+    rows = posterior.num_rows if transposed else new.X.shape[0]
+    alignment = posterior.alignment.of_draws(parents)
+    return posterior._replace(
+        observed=new, chains=[Chain(draws, traces)], alignment=alignment, num_rows=rows
+    )

@@ -14,6 +14,7 @@ from numpyro_ibp.data.tables import Labels
 from numpyro_ibp.families.law import Parameters
 from numpyro_ibp.results.alignment import Alignment, Form, shares
 from numpyro_ibp.results.draws import Chain, Draw, lagging
+from numpyro_ibp.results.sites import Run, Sites
 
 
 def spaced(items: Sequence[T], count: int) -> list[T]:
@@ -32,7 +33,8 @@ class Posterior(NamedTuple):
     alignment: Alignment
     truncation: int
     num_rows: int  # of Z, over all processes
-    means: np.ndarray | None = None  # of X's cells, if the law cannot give them from a draw
+    sites: Sites | None = None  # of a user's own model
+    run: Run | None = None  # the same, unless the fit was loaded
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -84,9 +86,13 @@ class Posterior(NamedTuple):
 
     def agreeing(self) -> tuple[np.ndarray, list[Draw]]:
         """The members and draws of the chains that the summaries come from."""
-        length, (members, chains, *_) = len(self.chains[0].draws), self.alignment
-        index = np.concatenate([c * length + np.arange(length) for c in chains])
-        return members[:, index], [draw for c in chains for draw in self.chains[c].draws]
+        draws, index = self.draws, self.agreeing_draws
+        return self.alignment.members[:, index], [draws[i] for i in index]
+
+    @property
+    def agreeing_draws(self) -> np.ndarray:
+        length = len(self.chains[0].draws)
+        return np.concatenate([c * length + np.arange(length) for c in self.alignment.agreeing])
 
     def like_X(self, matrix: np.ndarray) -> np.ndarray:
         return np.swapaxes(matrix, -2, -1) if self.form.transposed else matrix
@@ -135,6 +141,16 @@ class Posterior(NamedTuple):
             self.held_in(member, draw).T if self.form.transposed else self.values_in(member, draw)
         )
         return found.astype(float) * self.units.scale
+
+
+def held_draws(posterior: Posterior, count: int) -> np.ndarray:
+    """About so many draws to hold for new rows. Together they have every feature."""
+    index, has = posterior.agreeing_draws, posterior.alignment.whole().members != 0
+    chosen = spaced(index.tolist(), count)
+    for feature in has:
+        if not feature[chosen].any():
+            chosen.append(int(index[feature[index].argmax()]))
+    return np.array(chosen)
 
 
 class Summary(NamedTuple):

@@ -24,8 +24,6 @@ def tails(probability: float) -> list[float]:
 
 def means(posterior: Posterior) -> np.ndarray:
     check_memory("The mean of every cell", 8 * math.prod(posterior.shape), _FIX)
-    if posterior.means is not None:
-        return posterior.means.copy()
     total, draws = np.zeros(posterior.shape), posterior.predictive
     for rows in chunks(*posterior.shape):
         for draw in draws:
@@ -61,8 +59,6 @@ def _units_at(posterior: Posterior, columns: np.ndarray) -> list[np.ndarray]:
 
 def means_at(posterior: Posterior, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
     """At these cells of X."""
-    if posterior.means is not None:
-        return posterior.means[rows, columns]
     (location, scale), law, draws = (
         _units_at(posterior, columns),
         posterior.form.law,

@@ -1,5 +1,6 @@
 """Running a NumPyro model at given values of its sites, and reading its structure."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -16,9 +17,11 @@ from numpyro.distributions import (
 from numpyro.infer.gibbs import GIBBS_SITES_KWARG
 from numpyro.ops.provenance import eval_provenance
 from numpyro.primitives import Messenger
+from scipy import sparse
 
 from numpyro_ibp.core.axes import T
 from numpyro_ibp.core.checks import is_traced
+from numpyro_ibp.core.memory import check_memory
 from numpyro_ibp.distributions import BinaryMatrix
 from numpyro_ibp.tracing import sites
 from numpyro_ibp.tracing.sites import Site, Trace, Values
@@ -37,6 +40,20 @@ def full_precision() -> Iterator[None]:
     chosen = getattr(jax.config, "jax_default_matmul_precision", None)
     with jax.default_matmul_precision(chosen or "highest"):
         yield
+
+
+def keyed(model: Model) -> Model:
+    """With the same key at every run, for any `numpyro.param` whose initial value is random."""
+    return handlers.seed(model, 0, hide_types=["sample", "plate", "control_flow"])
+
+
+def with_params(model: Model, params: Values) -> Model:
+    def learned(site: Site) -> object:
+        # A model changes its mutable state in place.
+        own = params.get(site["name"]) if site["type"] in ("param", "mutable") else None
+        return jax.tree.map(lambda x: x, own)
+
+    return handlers.substitute(model, substitute_fn=learned)
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,22 +83,21 @@ class Program:
 
         # What follows from the arguments alone stays concrete, and so is computed only once.
         with jax.ensure_compile_time_eval():
-            model = handlers.substitute(self.model, substitute_fn=substitute)
+            model = handlers.substitute(keyed(self.model), substitute_fn=substitute)
             trace = handlers.trace(model).get_trace(*self.args, **self.kwargs)
         return {k: site for k, site in trace.items() if site["type"] in ("sample", "deterministic")}
 
     def constrain(self, values: Values, free: Values) -> tuple[Trace, Array]:
         """The trace with the sites in `free` mapped onto their supports, and the log Jacobian."""
-        jacobians = []
-
-        def rest(site: Site) -> Array:
-            transform, x = biject_to(site["fn"].support), free[site["name"]]
-            value = transform(x)
-            jacobians.append(jnp.sum(transform.log_abs_det_jacobian(x, value)))
-            return value
-
-        trace = self.trace({k: v for k, v in values.items() if k not in free}, rest)
-        return trace, sum(jacobians, jnp.zeros(()))
+        held = {k: v for k, v in values.items() if k not in free}
+        trace = self.trace(held, lambda site: biject_to(site["fn"].support)(free[site["name"]]))
+        # Not as each site is met, since that may be inside a scan.
+        jacobians = (
+            biject_to(site["fn"].support).log_abs_det_jacobian(free[name], site["value"])
+            for name, site in trace.items()
+            if name in free and sites.is_latent(site)
+        )
+        return trace, sum(map(jnp.sum, jacobians), jnp.zeros(()))
 
     def shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
         """The shape and type of each latent site, in the model's order."""
@@ -149,6 +165,15 @@ class WholePlates(Messenger):
         if msg["type"] == "plate":
             size = msg["args"][0]
             msg["args"], msg["value"] = (size, None), jnp.arange(size)
+
+
+class Densified(Messenger):
+    """Observe dense copies of sparse matrices."""
+
+    def process_message(self, msg: Site) -> None:
+        if msg["type"] == "sample" and sparse.issparse(X := msg["value"]):
+            check_memory("A dense X", 8 * math.prod(X.shape), "Use Fit.from_mcmc(...).to_arviz().")
+            msg["value"] = sites.unmask(msg["fn"]).densified(X)
 
 
 def whole(model: Model, args: Args, kwargs: Kwargs) -> Program:

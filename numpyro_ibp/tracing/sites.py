@@ -72,7 +72,9 @@ def neutral_value(site: Site, free: Array) -> Array:
     For a discrete site it counts up from the least value. If `free` is traced the result is too,
     and nothing is evaluated or compiled.
     """
-    support, free = site["fn"].support, jnp.broadcast_to(free, free_shape(site))
+    # Inside a scan, `free` may have an axis more, for the steps.
+    support, shape = site["fn"].support, np.broadcast_shapes(np.shape(free), free_shape(site))
+    free = jnp.broadcast_to(free, shape)
     if support.is_discrete:
         return jnp.asarray(support.feasible_like(free) + free, int)
     return biject_to(support)(free)

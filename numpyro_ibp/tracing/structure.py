@@ -7,6 +7,7 @@ from numpyro.distributions import constraints
 
 from numpyro_ibp.tracing.program import Program, Site, Trace, counted_sites
 from numpyro_ibp.tracing.sites import entry_support, is_latent, matrix_sites
+from numpyro_ibp.tracing.slots import Slots
 from numpyro_ibp.tracing.terms import Probe
 
 
@@ -31,6 +32,7 @@ class Structure(NamedTuple):
     discrete: tuple[DiscreteSite, ...]
     continuous: tuple[str, ...]
     slot_axes: dict[str, list[SlotAxis]]
+    slots: tuple[Slots, ...]  # of each matrix whose rows are apart, and whose features are sites
 
 
 def _check_integers(site: Site) -> None:
@@ -56,16 +58,17 @@ def _discrete_site(probe: Probe, name: str, counted: bool) -> DiscreteSite:
 
 def slot_axes(probe: Probe, matrices: list[str], name: str) -> list[SlotAxis]:
     """An axis runs over the slots if the entries of empty slots have no effect on the data."""
-    shape, found = probe.shapes[name].shape, {}
-    if probe.free_shapes[name] != shape:
+    shape, own, found = probe.free_shapes[name], probe.shapes[name].shape, {}
+    if own != shape and (len(own), own[:-1]) != (len(shape), shape[:-1]):
         return []
+    axes = shape if own == shape else shape[:-1]  # a simplex lacks one coordinate
     for matrix in [k for k in matrices if name in probe.parents[k]] or matrices:
         size = probe.shapes[matrix].shape
         if len(size) != 2 or size[1] == 1:
             continue
         Z, empty = probe.rng.random(size) < 0.5, np.arange(size[1]) % 2 == 0
         Z[0] = True
-        for axis in (a for a, n in enumerate(shape) if n == size[1] and a not in found):
+        for axis in (a for a, n in enumerate(axes) if n == size[1] and a not in found):
             where = np.expand_dims(empty, [a for a in range(len(shape)) if a != axis])
             if probe.idle(matrix, name, Z & ~empty, where):
                 by_entry = (shape, axis) == (size, 1) and probe.idle(matrix, name, Z, ~Z)
@@ -81,14 +84,15 @@ def analyse(program: Program) -> Structure:
         return matrix_sites(trace)
 
     matrices, probe, counted = program.read(read), Probe(program), counted_sites(program)
-    if not probe.discrete:
-        raise ValueError(
-            "The model has no discrete latent site, so IBPGibbs has nothing to do. Use NUTS. If "
-            "the model is wrapped in IBPReparam, pass the original model instead."
-        )
-    return Structure(
-        tuple(matrices),
-        tuple(_discrete_site(probe, name, name in counted) for name in probe.discrete),
-        tuple(name for name in probe.shapes if name not in probe.discrete),
-        {name: slot_axes(probe, matrices, name) for name in probe.shapes if name not in matrices},
-    )
+    discrete = tuple(_discrete_site(probe, name, name in counted) for name in probe.discrete)
+    continuous = tuple(name for name in probe.shapes if name not in probe.discrete)
+    axes = {name: slot_axes(probe, matrices, name) for name in probe.shapes if name not in matrices}
+    slots = []
+    for site in discrete:
+        others = (k for k in continuous if k not in probe.parents[site.name] and len(axes[k]) == 1)
+        own = {name: axes[name][0] for name in others if axes[name][0].matrix == site.name}
+        features = {name: x.axis for name, x in own.items() if not x.by_entry}
+        weights = tuple(name for name, x in own.items() if x.by_entry)
+        if features and site.row_axes:
+            slots.append(Slots(site.name, features, weights, site.row_axes))
+    return Structure(tuple(matrices), discrete, continuous, axes, tuple(slots))

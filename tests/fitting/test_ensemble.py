@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from numpyro_ibp import IBPGibbs
-from numpyro_ibp.fitting import compilation
+from numpyro_ibp.core import compilation
 from numpyro_ibp.models import TEMPLATES
 from tests import cases
 from tests.fits import empty_ensemble

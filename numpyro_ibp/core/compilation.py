@@ -1,9 +1,14 @@
-"""XLA's options for the sampler's own program. No global setting is changed."""
+"""XLA's options for the programs that we compile. No global setting is changed."""
 
 import math
+from collections.abc import Callable
 from functools import cache
 
 import jax
+import jax.numpy as jnp
+
+from numpyro_ibp.core.axes import T
+from numpyro_ibp.core.checks import is_traced
 
 # A sweep is hundreds of tiny kernels, and launching them singly takes longer than running them. By
 # default XLA joins only runs of five or more into a CUDA graph.
@@ -28,6 +33,13 @@ def options(shape: tuple[int, ...], light: bool = True) -> dict[str, object]:
     elif jax.default_backend() == "cpu" and light and math.prod(shape) < _FEW_CELLS:
         wanted = _PLAIN
     return {name: value for name, value in wanted.items() if _is_known(name, value)}
+
+
+def jit_for(arguments: object, function: Callable[..., T]) -> Callable[..., T]:
+    """`jax.jit`, with the options for a model of these arguments. Inside a jit it can have none."""
+    cells = max((math.prod(getattr(x, "shape", ())) for x in jax.tree.leaves(arguments)), default=0)
+    inner, outermost = jax.jit(function), jax.jit(function, compiler_options=options((cells,)))
+    return lambda *args: (inner if is_traced(jnp.zeros(1)) else outermost)(*args)
 
 
 @cache

@@ -1,0 +1,158 @@
+"""What a `Fit` of a user's own model knows by the names of its sites."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpyro.distributions import constraints
+
+from numpyro_ibp.core.memory import check_memory
+from numpyro_ibp.tracing import sites
+from numpyro_ibp.tracing.program import Program, Trace, Values, full_precision, in_turn
+from numpyro_ibp.tracing.structure import SlotAxis, slot_axes
+from numpyro_ibp.tracing.terms import Probe
+
+_REPLICATES = 1000  # of each cell, for its interval
+
+
+class Run(NamedTuple):
+    """A model with its kept draws. No file holds it."""
+
+    program: Program
+    draws: list[Values]  # as `Posterior.draws`
+    matrix: str
+    axes: dict[str, SlotAxis]  # of the latent sites that run over the matrix's slots
+    outputs: dict[str, int]  # the observed sites that make up X, and their axes for Z's rows
+    weights: str | None  # the site V
+    used: list[np.ndarray]  # for each draw, the slots that its `Draw` has
+    unaligned: set[str]  # other matrices, and the sites that follow their slots
+
+    def mean_of(self, read: Callable[[Trace], Array]) -> np.ndarray:
+        run = jax.jit(lambda values: read(self.program.trace(values)))
+        return np.asarray(sum(np.asarray(run(x), float) for x in self.draws) / len(self.draws))
+
+
+class Sites(NamedTuple):
+    """Posterior means."""
+
+    values: dict[str, np.ndarray]  # with a slot axis turned into one of aligned features
+    axes: dict[str, int]
+    predictions: dict[str, np.ndarray | None]  # of the observed sites; None for a law with no mean
+    outputs: list[str]  # the observed sites that make up X
+
+    def take(self, features: np.ndarray) -> "Sites":
+        own = {name: self.values[name].take(features, axis) for name, axis in self.axes.items()}
+        return self._replace(values=self.values | own)
+
+
+def observed(trace: Trace) -> list[str]:
+    """The observed sites that have data, as a `factor` has not."""
+    return [k for k, site in sites.observed_sites(trace).items() if all(np.shape(site["value"]))]
+
+
+def slot_sites(probe: Probe, matrices: list[str], Z: str) -> tuple[dict[str, SlotAxis], set[str]]:
+    """The sites that follow Z's slots, and those that cannot be aligned with them."""
+    found = {k: slot_axes(probe, matrices, k) for k in probe.shapes if k not in matrices}
+    own = {k: x[0] for k, x in found.items() if len(x) == 1 and x[0].matrix == Z}
+    return own, {k for k, x in found.items() if x and k not in own} | set(matrices) - {Z}
+
+
+def _derived_axes(run: Run) -> dict[str, int | None]:
+    """The deterministic sites that a turn of the slots leaves alone, or turns along one axis."""
+    values = run.draws[-1]
+    turned = {k: np.roll(values[k], 1, x.axis) for k, x in run.axes.items()}
+    turned[run.matrix] = np.roll(values[run.matrix], 1, 1)
+
+    @jax.jit
+    def derived(values: Values) -> Values:
+        trace = run.program.trace(values)
+        return {k: s["value"] for k, s in trace.items() if s["type"] == "deterministic"}
+
+    (before, after), found = jax.device_get([derived(values), derived(values | turned)]), {}
+    sources = run.program.sources(lambda trace: {k: trace[k]["value"] for k in before})
+    for name, x in before.items():
+        if sources[name] & run.unaligned or not isinstance(x, np.ndarray):
+            continue
+        slots = (a for a, size in enumerate(x.shape) if size == values[run.matrix].shape[1])
+        for axis in (None, *slots):
+            expected = 1.0 * (x if axis is None else np.roll(x, 1, axis))
+            if np.allclose(after[name], expected, 1e-3, 1e-4 * abs(expected).max(initial=0)):
+                found[name] = axis
+                break
+    return found
+
+
+def predictions(run: Run, names: list[str]) -> dict[str, np.ndarray | None]:
+    """Each cell's mean under the site's own law, if that has one. Its `loc` need not be it."""
+
+    def mean(name: str, trace: Trace) -> Array:
+        site = trace[name]
+        shape = np.broadcast_shapes(np.shape(site["value"]), site["fn"].shape())
+        return jnp.broadcast_to(sites.unmask(site["fn"]).mean, shape)
+
+    def checked(name: str) -> np.ndarray | None:
+        try:
+            means = run.mean_of(partial(mean, name))
+        except NotImplementedError:
+            return None
+        return means if np.isfinite(means).all() else None
+
+    return {name: checked(name) for name in names}
+
+
+def aligned(
+    run: Run, members: np.ndarray, kept: np.ndarray, complement: bool
+) -> tuple[dict[str, np.ndarray], dict[str, int]]:
+    """Each site's mean over the `kept` draws, and its axis of features if it has one."""
+    axes: dict[str, int | None] = {k: None for k in run.draws[0] if k not in run.unaligned}
+    axes |= {k: x.axis for k, x in run.axes.items()} | {run.matrix: 1} | _derived_axes(run)
+    trace = run.program.trace(run.draws[0])
+    # A feature that lies on its other side in a draw changes the sign of its signed sites.
+    signed = {
+        name: sites.entry_support(site) is constraints.real
+        if site["type"] == "sample"
+        else bool((np.asarray(site["value"]) < 0).any())
+        for name, site in ((name, trace[name]) for name in axes)
+    }
+    read = jax.jit(lambda x: {k: s["value"] for k, s in run.program.trace(x).items() if k in axes})
+    totals = dict.fromkeys(axes, np.zeros(()))
+    for i in kept:
+        used, member = np.flatnonzero(run.used[i]), members[:, i]
+        for name, x in jax.device_get(read(run.draws[i])).items():
+            if (axis := axes[name]) is not None:
+                x = np.moveaxis(x, axis, -1)[..., used[abs(member) - 1] if len(used) else member]
+                x = np.where(complement & (member < 0), 1 - x, x) if name == run.matrix else x
+                x = x * (np.sign(member) if signed[name] else member != 0)
+            totals[name] = totals[name] + x
+    seen = np.count_nonzero(members[:, kept], axis=1)
+    means = {
+        name: totals[name] / len(kept) if x is None else np.moveaxis(totals[name] / seen, -1, x)
+        for name, x in axes.items()
+    }
+    return means, {name: axis for name, axis in axes.items() if axis is not None}
+
+
+@in_turn()
+@full_precision()
+def replicates(run: Run, name: str, count: int, seed: int) -> np.ndarray:
+    """Draws of an observed site from the model itself, each at a draw of the posterior."""
+    shape = run.program.read(lambda trace: np.shape(trace[name]["value"]))
+    check_memory("These draws", 16 * count * math.prod(shape), "Use Predictive on fewer rows.")
+
+    @jax.jit
+    def draw(number: int, values: Values) -> Array:
+        fn = sites.unmask(run.program.trace(values)[name]["fn"])
+        batch = np.broadcast_shapes(shape[: len(shape) - fn.event_dim], fn.batch_shape)
+        return fn.expand(batch).sample(jax.random.fold_in(jax.random.key(seed), number))
+
+    order = np.resize(np.random.default_rng(seed).permutation(len(run.draws)), count)
+    return np.stack([np.asarray(draw(n, run.draws[i])) for n, i in enumerate(order)])
+
+
+def intervals(run: Run, name: str, levels: list[float]) -> np.ndarray:
+    return np.quantile(1.0 * replicates(run, name, _REPLICATES, 0), levels, 0, method="nearest")

@@ -1,0 +1,106 @@
+"""Proposals for Z under any model, from each row's score for a slot of negligible size.
+
+Rows that lack the same feature share a direction among the scores, whatever the link or the
+offsets. With the present features added back, the scores are a working response, as in the fitting
+of generalised linear models, on which the Gaussian searches can run.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import scipy
+
+from numpyro_ibp.search import dictionary, linear
+from numpyro_ibp.search.score import Matrix
+from numpyro_ibp.search.start import Outline, Start
+
+MOST = 8  # proposals in a round
+_WILD = 4.0  # deviations of a score, beyond which one cell would pass for a feature
+_ALIKE = 0.6  # the cosine of two slots' rows or values, from which a merge is tried
+_WEAK = 3.0  # times its cost. A slot that gains less may be covered by the others once refitted
+
+
+class Evidence(NamedTuple):
+    """What the model says of its present fit."""
+
+    scores: Matrix  # (rows, values of a slot); zero where a cell is missing
+    held: Matrix  # Z ⊗ V
+    features: Matrix  # (slots, values), less those of a negligible slot
+    sides: Matrix  # (values,): the sign that a feature must have there, or 0
+    gains: Matrix  # (slots,): what the log likelihood would lose without each
+    costs: Matrix  # (slots,): what each must gain to be worth having
+
+
+def _unit(rows: Matrix) -> Matrix:
+    return rows / (np.linalg.norm(rows, axis=1, keepdims=True) + 1e-30)
+
+
+def _oriented(start: Start, sides: Matrix) -> Matrix:
+    """Z ⊗ V, on the side that the features' support allows, with weights near 1."""
+    lean = _unit(start.A) @ sides
+    if start.V is None:
+        return np.where(lean < 0, ~start.Z, start.Z).astype(float)
+    held = start.held * np.where((lean if sides.any() else start.held.sum(0)) < 0, -1, 1)
+    return held / np.sqrt((held**2).sum(0) / start.Z.sum(0))
+
+
+def _edits(held: Matrix, B: Matrix, margins: Matrix) -> Iterator[Matrix]:
+    """The death of the weakest slot, and the merge of the most alike two."""
+    if margins.min(initial=np.inf) < _WEAK:
+        yield np.delete(held, margins.argmin(), 1)
+    if len(B) > 1:
+        rows = _unit((held - held.mean(0)).T)
+        alike = np.triu(np.maximum(abs(_unit(B) @ _unit(B).T), abs(rows @ rows.T)), 1)
+        j, k = np.unravel_index(alike.argmax(), alike.shape)
+        if alike[j, k] > _ALIKE:
+            merged = held.copy()
+            merged[:, j] += held[:, k] * (B[k] @ B[j]) / (B[j] @ B[j])
+            yield np.delete(merged, k, 1)
+
+
+def _proposals(rng: np.random.Generator, now: Evidence, weighted: bool) -> Iterator[Matrix]:
+    slots, used = now.held.shape[1], now.held.any(0)
+    G = np.nan_to_num(now.scores, posinf=0, neginf=0)
+    size = np.sqrt((G**2).sum(0) / np.maximum((G != 0).sum(0), 1))
+    if not (live := size > 0).any():
+        return
+    G, sides, held = G[:, live] / size[live], now.sides[live], now.held[:, used]
+    # The variance of a score is its information, and a slot's gain gives its length in those units.
+    B = _unit((now.features * size)[used][:, live])
+    B = B * np.sqrt(2 * np.maximum(now.gains[used], 1) / (held**2).sum(0))[:, None]
+    calm = np.where(G == 0, np.nan, G.clip(-_WILD, _WILD))
+
+    def searches(Y: Matrix, offset: bool, room: int) -> Iterator[Matrix]:
+        if weighted:
+            yield _oriented(dictionary.find(rng, Y, Outline(room, offset, weight_mean=0.0)), sides)
+        yield _oriented(linear.find(rng, Y, offset, room), sides)
+
+    for offset in (True, False):
+        yield from searches(held @ B + calm, offset, slots)
+    if used.any():
+        yield from _edits(held, B, now.gains[used] / now.costs[used])
+        if not used.all():
+            yield from (np.hstack([held, new]) for new in searches(calm, True, slots - len(B)))
+    else:
+        # Far from the fit a link bends the scores, and their ranks are straighter.
+        ranks = scipy.stats.rankdata(np.where(G == 0, np.nan, G), axis=0, nan_policy="omit")
+        yield from searches(scipy.special.ndtri(ranks / ((G != 0).sum(0) + 1)), True, slots)
+
+
+def _same(a: Matrix, b: Matrix, weighted: bool) -> bool:
+    a, b = ((x if weighted else 1.0 * (x != 0))[:, x.any(0)].T for x in (a, b))
+    return len(a) == len(b) and bool((abs(_unit(a) @ _unit(b).T).max(1, initial=0) > 0.99).all())
+
+
+def propose(rng: np.random.Generator, now: Evidence, weighted: bool) -> np.ndarray:
+    """(MOST, rows, slots) of Z ⊗ V, commonest first. NaN fills the places that are not needed."""
+    found, count = np.full((MOST, *now.held.shape), np.nan), 0
+    for held in _proposals(rng, now, weighted):
+        # A feature of one row is the sampler's business.
+        counts = np.count_nonzero(held, axis=0)
+        held = held[:, np.argsort(-counts, kind="stable")[: (counts > 1).sum()]]
+        if count < MOST and not any(_same(held, x, weighted) for x in (now.held, *found[:count])):
+            found[count] = np.pad(held, ((0, 0), (0, now.held.shape[1] - held.shape[1])))
+            count += 1
+    return found
