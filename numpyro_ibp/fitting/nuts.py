@@ -16,8 +16,8 @@ from numpyro.infer.hmc import HMCState, hmc
 
 from numpyro_ibp.fitting import approximate
 from numpyro_ibp.fitting.approximate import Record, Shared, Task
-from numpyro_ibp.infer.reparam import IBPReparam, rounded
-from numpyro_ibp.infer.reparam_sites import WALLED, values_for, wall_mass
+from numpyro_ibp.infer.reparam import SharpGates, rounded
+from numpyro_ibp.infer.reparam_sites import values_for, wall_masses
 from numpyro_ibp.results.draws import Chain
 from numpyro_ibp.tracing.program import Program, Values
 from numpyro_ibp.tracing.sites import is_latent, unconstrain
@@ -31,7 +31,7 @@ _TREE_DEPTH = 5
 def _compiled(shared: Shared, num_warmup: int) -> tuple[Wrapped, Wrapped]:
     plan, sites = shared.plan, list(shared.fixed.shapes())
     matrices = list(filter(None, (plan.roles.Z, plan.roles.Y)))
-    config = dict.fromkeys(matrices, IBPReparam(_TEMPERATURE))
+    config = dict.fromkeys(matrices, SharpGates(_TEMPERATURE))
 
     def relaxed(X: Array | None) -> Program:
         return replace(shared.program(X), model=handlers.reparam(shared.fixed.model, config=config))
@@ -49,8 +49,8 @@ def _compiled(shared: Shared, num_warmup: int) -> tuple[Wrapped, Wrapped]:
         for name, key in zip(matrices, keys[2:], strict=False):
             values |= values_for(key, name, trace[name]["fn"], values[name], _TEMPERATURE)
         free = {k: unconstrain(s) for k, s in relaxed(X).trace(values).items() if is_latent(s)}
-        walled = {f"{name}_{role}" for name in matrices for role in WALLED} & free.keys()
-        flat = {name: jnp.full_like(free[name], wall_mass(_TEMPERATURE)) for name in walled}
+        walled = {k: x for name in matrices for k, x in wall_masses(name, _TEMPERATURE).items()}
+        flat = {k: jnp.full_like(x, walled[k]) for k, x in free.items() if k in walled}
         rest = {name: x for name, x in free.items() if name not in flat}
         masses = flat | approximate.curvatures(plan, lambda x: potential(X)(free | x), rest)
         return init(

@@ -13,8 +13,8 @@ from numpyro.infer import HMC, NUTS
 
 from numpyro_ibp.infer.guide_start import starter
 from numpyro_ibp.infer.kernel import IBPGibbs
-from numpyro_ibp.infer.reparam import IBPReparam
-from numpyro_ibp.infer.reparam_sites import WALLED, is_relaxable, values_for, wall_mass
+from numpyro_ibp.infer.reparam import SharpGates
+from numpyro_ibp.infer.reparam_sites import is_relaxable, values_for, wall_masses
 from numpyro_ibp.plans import general
 from numpyro_ibp.plans.continuous import Continuous, ContinuousState
 from numpyro_ibp.plans.state import IBPGibbsState
@@ -30,7 +30,7 @@ _TREE_DEPTH = 5  # with a dimension for each entry of Z, a trajectory seldom tur
 
 
 def _relaxed(model: Model, *args: Any, **kwargs: Any) -> None:
-    config = {name: IBPReparam(x) for name, x in kwargs.pop(_SETTINGS).items()}
+    config = {name: SharpGates(x) for name, x in kwargs.pop(_SETTINGS).items()}
     handlers.reparam(model, config=config)(*args, **kwargs)
 
 
@@ -98,10 +98,11 @@ class _Plan:
         )
         left = jnp.maximum(cooling - inner.hmc.i, 0) / jnp.maximum(cooling, 1)
         temperature = self._temperature * _WARMEST**left
+        masses = {k: x for name in self._names for k, x in wall_masses(name, temperature).items()}
         walled = {
-            name: metric.Precision(jnp.full_like(x.base, wall_mass(temperature)), x.rate)
+            name: metric.Precision(jnp.full_like(x.base, masses[name]), x.rate)
             for name, x in inner.precisions.items()
-            if name in {f"{site}_{role}" for site in self._names for role in WALLED}
+            if name in masses
         }
         inner, relaxed = (
             inner._replace(precisions=inner.precisions | walled),
@@ -151,7 +152,7 @@ class IBPNUTS(IBPGibbs):
         if callable(model):
             model = NUTS(model, step_size=0.1, adapt_mass_matrix=False, max_tree_depth=_TREE_DEPTH)
         super().__init__(model, search=search)
-        self._temperature = IBPReparam(temperature).temperature
+        self._temperature = SharpGates(temperature).temperature
 
     def _choose(self, program: Program) -> _Plan:  # type: ignore[override]
         return _Plan(program, self._inner, self._temperature)

@@ -12,7 +12,7 @@ from numpyro.infer.reparam import Reparam
 from numpyro.primitives import apply_stack
 
 from numpyro_ibp.core.checks import check_between, check_positive
-from numpyro_ibp.infer.reparam_sites import ROLES, is_relaxable, sample_margins
+from numpyro_ibp.infer.reparam_sites import ROLES, SHARP, is_relaxable, sample_margins
 from numpyro_ibp.tracing.program import Values
 from numpyro_ibp.tracing.sites import unwrap
 
@@ -29,6 +29,8 @@ class IBPReparam(Reparam):
     >>> IBPReparam.harden(jnp.array([0.03, 0.98])).tolist()
     [0, 1]
     """
+
+    _sharpness = 1.0
 
     def __init__(self, temperature: float = 0.1) -> None:
         check_positive("temperature", temperature)
@@ -50,7 +52,7 @@ class IBPReparam(Reparam):
                 "of reparam's config: StickBreaking and BetaProcess run under NUTS as they are."
             )
         _refuse_outer_condition(name)
-        return None, jax.nn.sigmoid(sample_margins(name, fn) / self.temperature)
+        return None, jax.nn.sigmoid(sample_margins(name, fn, self._sharpness) / self.temperature)
 
     @staticmethod
     def harden(draws: Array | Values) -> Array | Values:
@@ -61,6 +63,12 @@ class IBPReparam(Reparam):
             original model.
         """
         return hardened(dict(draws)) if isinstance(draws, Mapping) else rounded(draws)
+
+
+class SharpGates(IBPReparam):
+    """For a sampler that gives the gates `wall_masses`."""
+
+    _sharpness = SHARP
 
 
 def hardened(draws: Values) -> Values:

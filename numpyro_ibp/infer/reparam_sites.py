@@ -22,7 +22,8 @@ from numpyro_ibp.tracing.sites import unwrap
 
 _Function = Callable[..., Array]
 ROLES = ("entries", "weights", "gates", "vacancy")
-WALLED = ("entries", "gates")  # their density is flat until they near zero
+# A gate that is half open scales its whole feature, which the feature's values then make up for.
+SHARP = 10.0  # times a gate's margin, so that a chain is that much less often there
 _BERNOULLI = (dist.BernoulliProbs, dist.BernoulliLogits)  # exact types, unlike their subclasses
 
 
@@ -60,7 +61,7 @@ def _logits(fn: Distribution) -> Array:
     return finite_logits(fn.logits if as_logits else fn.probs, as_logits)
 
 
-def sample_margins(name: str, fn: Distribution) -> Array:
+def sample_margins(name: str, fn: Distribution, sharpness: float) -> Array:
     """Declare the sites. Returns a real array that is positive with the law of `fn`'s ones."""
     base, shape = unwrap(fn), fn.shape()
 
@@ -77,14 +78,18 @@ def sample_margins(name: str, fn: Distribution) -> Array:
         return about(_logits(base), max(shape, default=1))
     if (weights := base.weights_law()) is None:
         process = (jnp.broadcast_to(jnp.asarray(x, float), shape[:-2]) for x in base.buffet() or ())
-        return _gated(sample, tuple(process), *base.event_shape)
+        return _gated(sample, tuple(process), sharpness, *base.event_shape)
     if isinstance(weights, Distribution):
         weights = sample("weights", weights.expand(shape[:-2]))
     return about(weights[..., None, :], base.num_rows)
 
 
 def _gated(
-    sample: Callable[[str, Distribution], Array], process: tuple[Array, ...], rows: int, slots: int
+    sample: Callable[[str, Distribution], Array],
+    process: tuple[Array, ...],
+    sharpness: float,
+    rows: int,
+    slots: int,
 ) -> Array:
     def law(density: _Function, draw: _Function, given: tuple, event: Shape, **sizes: int) -> _Law:
         return _Law(partial(density, **sizes), partial(draw, **sizes), given, alpha.shape, event)
@@ -100,7 +105,7 @@ def _gated(
         law(r.weights_log_prob, r.draw_weights, (beta, discount), (slots,), num_rows=rows),
     )
     entries = sample("entries", law(r.entries_log_prob, r.draw_entries, (weights,), (rows, slots)))
-    return jnp.minimum(r.lift(entries), gates[..., None, :])
+    return jnp.minimum(r.lift(entries), sharpness * gates[..., None, :])
 
 
 def weights_near(Z: Array) -> Array:
@@ -111,12 +116,13 @@ def weights_near(Z: Array) -> Array:
     return jax.scipy.special.logit(shares) - 0.01 * np.arange(slots) - 0.3 * empty
 
 
-def wall_mass(temperature: Array | float) -> Array | float:
-    """The curvature of the likelihood's wall where it is a nat high, as a mass for HMC.
+def wall_masses(name: str, temperature: Array | float) -> dict[str, Array | float]:
+    """Masses for HMC, under sharp gates, of the sites that are flat until they near zero.
 
-    With a mass of 1 that wall would set the step size, and all other sites would crawl.
+    Each is the curvature of the likelihood's wall where it is a nat high. With masses of 1 that
+    wall would set the step size, and all other sites would crawl.
     """
-    return temperature**-2
+    return {f"{name}_entries": temperature**-2, f"{name}_gates": (SHARP / temperature) ** 2}
 
 
 def values_for(key: Array, name: str, fn: Distribution, Z: Array, temperature: float) -> Values:
