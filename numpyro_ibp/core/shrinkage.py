@@ -71,7 +71,7 @@ def positive(seed: Seed, prior: Distribution, gain: Fn, x: Array, batched: bool 
     return x * factors(seed, log_density, jnp.shape(x), batched)
 
 
-def sweep(seed: Seed, log_density: Fn, x: Array, width: float = 4.0) -> Array:
+def sweep(seed: Seed, log_density: Fn, x: Array, width: float = 4.0, batched: bool = True) -> Array:
     """Redraw the entries of a vector in turn, each within a window placed at random around it."""
     lows = x - width * rng.uniform(seed, x.shape)  # generous, since a window can only shrink
 
@@ -79,6 +79,6 @@ def sweep(seed: Seed, log_density: Fn, x: Array, width: float = 4.0) -> Array:
         def along(y: Array) -> Array:
             return log_density(jnp.where(jnp.arange(len(x)) == i, y, x))
 
-        return x.at[i].set(step(rng.fold(seed, i), along, x[i], lows[i], lows[i] + width))
+        return x.at[i].set(step(rng.fold(seed, i), along, x[i], lows[i], lows[i] + width, batched))
 
     return lax.fori_loop(0, len(x), visit, x)

@@ -193,8 +193,8 @@ def _read_layout(model: Model, args: Args, kwargs: Kwargs) -> Layout:
     }
     scanned = {k: _stand_in(trace[k]) for k in kinds if trace[k].get("_control_flow_done")}
     matrix = next(iter(matrix_sites(trace)), probe.discrete[0])
-    others = {size for name, x in probe.shapes.items() if name != matrix for size in x.shape}
-    by_row = bool(others & set(probe.shapes[matrix].shape[:1]))
+    sizes = {size for name, x in probe.shapes.items() if name != matrix for size in x.shape}
+    by_row = bool(sizes & set(probe.shapes[matrix].shape[:1]))
     return Layout(kinds, dependents, data, scanned, matrix, by_row)
 
 

@@ -15,6 +15,7 @@ from scipy import sparse
 from numpyro_ibp.core.checks import is_traced
 from numpyro_ibp.core.compilation import jit_for
 from numpyro_ibp.families.base import NotTunable
+from numpyro_ibp.plans import shapes
 from numpyro_ibp.plans.general import GeneralPlan
 from numpyro_ibp.plans.starts import checked_values
 from numpyro_ibp.plans.state import IBPGibbsState
@@ -63,6 +64,7 @@ class IBPGibbs(MCMCKernel):
     default_fields = ("z", "diverging")
 
     def __init__(self, model: Model | HMC, *, search: bool = True) -> None:
+        self._own_kernel = not callable(model)
         if callable(model):
             # Z changes between trajectories, so very long ones are wasted.
             model = NUTS(model, adapt_mass_matrix=False, max_tree_depth=7)
@@ -109,7 +111,8 @@ class IBPGibbs(MCMCKernel):
                 "The model has no discrete latent site, so IBPGibbs has nothing to do. Use NUTS. "
                 "If the model is wrapped in IBPReparam, pass the original model instead."
             )
-        return GeneralPlan(structure, self._inner, reason)
+        sliced = () if self._own_kernel else shapes.find(program, structure)
+        return GeneralPlan(structure, self._inner, reason, sliced)
 
     def _starter(self, program: Program, num_warmup: int) -> Callable[..., IBPGibbsState]:
         """The compiled start of a chain. The chains of one run share it."""

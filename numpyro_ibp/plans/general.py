@@ -12,6 +12,7 @@ from numpyro.infer import HMC
 
 from numpyro_ibp.core import rng
 from numpyro_ibp.distributions.counted import Counted
+from numpyro_ibp.plans import shapes
 from numpyro_ibp.plans.continuous import Continuous, ContinuousState
 from numpyro_ibp.plans.state import IBPGibbsState
 from numpyro_ibp.plans.warm_start import warm_start
@@ -31,11 +32,12 @@ class Auxiliary(NamedTuple):
 
 
 class GeneralPlan:
-    def __init__(self, structure: Structure, kernel: HMC, why_not_tuned: str) -> None:
-        self._structure = structure
-        self._continuous = (
-            Continuous(kernel, structure.continuous) if structure.continuous else None
-        )
+    def __init__(
+        self, structure: Structure, kernel: HMC, why_not_tuned: str, sliced: tuple[str, ...] = ()
+    ) -> None:
+        self._structure, self._shapes = structure, sliced
+        names = tuple(name for name in structure.continuous if name not in sliced)
+        self._continuous = Continuous(kernel, names) if names else None
         main = [s for s in structure.discrete if s.name in structure.matrices] or structure.discrete
         self.name = "entry-by-entry" if any(s.row_axes is None for s in main) else "row-parallel"
         reasons = [site.reason for site in structure.discrete]
@@ -80,6 +82,10 @@ class GeneralPlan:
             key, seed = rng.split(key)
             move = partial(self._move_features, rng.fold(seed, 0), program, slots, sticks)
             values = lax.cond(rng.uniform(seed) < _MOVING, move, dict, values)
+
+        if self._shapes:
+            key, seed = rng.split(key)
+            values = shapes.step(seed, program, values, self._shapes)
 
         trace, continuous = program.trace(values), state.auxiliary.continuous
         priors = self._priors(trace, sticks)

@@ -116,7 +116,7 @@ class ModelSearch:
             free[name] = jnp.where((held != 0) & jnp.isfinite(weights), weights, free[name])
         return (held != 0).astype(best.Z.dtype), free
 
-    def _evidence(self, best: _Fit) -> scores.Evidence:
+    def _evidence(self, best: _Fit) -> scores.Evidence[Array]:
         slots, spare = self.slots, best.Z.sum(0).argmin()
         Z, off = best.Z.at[:, spare].set(1), best.Z.at[:, spare].set(0)
         free = best.free | {

@@ -7,6 +7,7 @@ has a value for each slot and column. Failing that, they are the regression of t
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from scipy import sparse
@@ -58,7 +59,7 @@ def reader(run: Run) -> tuple[Form, Observed, Callable[[Values, int], Draw]]:
             and hasattr(laws[0], "loc")
             and np.size(getattr(laws[0], "scale", ())) == 1
         ):
-            found["dispersion"] = jax.numpy.reshape(laws[0].scale, ())
+            found["dispersion"] = jnp.reshape(laws[0].scale, ())
         return found
 
     def pack(values: Values, iteration: int) -> Draw:
@@ -67,7 +68,9 @@ def reader(run: Run) -> tuple[Form, Observed, Callable[[Values, int], Draw]]:
 
         def block(name: str) -> np.ndarray:
             if site := features[name]:
-                return np.moveaxis(values[site], run.axes[site].axis, 0).reshape(slots, -1)
+                return np.moveaxis(np.asarray(values[site]), run.axes[site].axis, 0).reshape(
+                    slots, -1
+                )
             if not run.outputs:
                 return np.ones((slots, 1))
             return np.linalg.lstsq(held - held.mean(0), centred[name])[0]
@@ -75,7 +78,7 @@ def reader(run: Run) -> tuple[Form, Observed, Callable[[Values, int], Draw]]:
         A = np.hstack(list(map(block, blocks))).astype(float)
         more = {"A": A, "offset": np.zeros(A.shape[1]), "A_prior": np.array([0.0, 1.0])}
         if V is not None:
-            more["V_prior"] = empirical_prior(V[Z > 0], False)
+            more["V_prior"] = empirical_prior(np.asarray(V[Z > 0]), False)
         if transposed:
             more["row_offset"] = np.zeros(rows)
         return Draw.pack(Z, V, Description(**read(values), **more), iteration)

@@ -177,7 +177,16 @@ def _run(program: Program, draws: list[Values]) -> Run:
     outputs = {k: x for k, x in outputs.items() if len(shapes[k]) > 1} or outputs
     axes, unaligned = named.slot_sites(probe, matrices, Z)
     V = next((name for name, axis in axes.items() if axis.by_entry), None)
-    return Run(program, draws, Z, axes, outputs, V, [x[Z].any(0) for x in draws], unaligned)
+    return Run(
+        program,
+        draws,
+        Z,
+        axes,
+        outputs,
+        V,
+        [np.count_nonzero(x[Z], axis=0) > 0 for x in draws],
+        unaligned,
+    )
 
 
 def _packed(run: Run, iterations: list[int]) -> tuple[_Reader, list[Draw]]:

@@ -55,7 +55,8 @@ def _held(model: Model, *args: Any, **kwargs: Any) -> None:
 
 def _along_rows(run: Run, transposed: bool) -> list[str]:
     """The latent sites that have a part for each row of X, which touches that row alone."""
-    probe, found = Probe(run.program), []
+    probe = Probe(run.program)
+    found: list[str] = []
     axes = dict.fromkeys(run.outputs, 0) if transposed else run.outputs
     X = run.program.read(lambda trace: [np.shape(trace[k]["value"])[x] for k, x in axes.items()])
     rows = X[0] if X else len(run.draws[0][run.matrix])

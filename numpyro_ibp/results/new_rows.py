@@ -125,12 +125,12 @@ def score(posterior: Posterior, new: Observed) -> np.ndarray:
 def given(posterior: Posterior, new: Observed) -> Posterior:
     """A chain with a draw of the new rows under each of some draws of the features."""
     parents, transposed, draws = held_draws(posterior, _GIVEN_DRAWS), posterior.form.transposed, []
-    before, densities = posterior.draws, []
+    before, densities = posterior.draws, np.zeros(len(parents))
     for seed, old in enumerate(before[i] for i in parents):
         own, slots = old.parameters, len(old.A)
         law = by_rows_of_X(posterior, own, old.held() if transposed else old.A)
         found = _run(posterior, law, new, 1, seed)
-        held, densities = found.last[:, :slots], [*densities, found.log_density.sum()]
+        held, densities[seed] = found.last[:, :slots], found.log_density.sum()
         if own.row_factor is not None:
             factors = found.row_factors
             own = own._replace(row_factor=factors[:, 0] if transposed else factors)
@@ -142,7 +142,7 @@ def given(posterior: Posterior, new: Observed) -> Posterior:
             own = own._replace(row_offset=found.last[:, -1] * law.A[-1, 0])
         V = None if old.V is None else held[held != 0]
         draws.append(Draw(np.packbits(held != 0, axis=1), V, own, seed))
-    traces = dict.fromkeys(("log_density", "log_likelihood"), np.array(densities))
+    traces = dict.fromkeys(("log_density", "log_likelihood"), densities)
     traces |= {
         "num_features": np.array([len(x.A) for x in draws]),
         "tail_mass": np.zeros(len(draws)),

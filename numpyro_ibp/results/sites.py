@@ -62,18 +62,13 @@ def slot_sites(probe: Probe, matrices: list[str], Z: str) -> tuple[dict[str, Slo
     return own, {k for k, x in found.items() if x and k not in own} | set(matrices) - {Z}
 
 
-def _derived_axes(run: Run) -> dict[str, int | None]:
+def _derived_axes(run: Run, read: Callable[[Values], Values]) -> dict[str, int | None]:
     """The deterministic sites that a turn of the slots leaves alone, or turns along one axis."""
     values = run.draws[-1]
     turned = {k: np.roll(values[k], 1, x.axis) for k, x in run.axes.items()}
     turned[run.matrix] = np.roll(values[run.matrix], 1, 1)
 
-    @jax.jit
-    def derived(values: Values) -> Values:
-        trace = run.program.trace(values)
-        return {k: s["value"] for k, s in trace.items() if s["type"] == "deterministic"}
-
-    (before, after), found = jax.device_get([derived(values), derived(values | turned)]), {}
+    (before, after), found = jax.device_get([read(values), read(values | turned)]), {}
     sources = run.program.sources(lambda trace: {k: trace[k]["value"] for k in before})
     for name, x in before.items():
         if sources[name] & run.unaligned or not isinstance(x, np.ndarray):
@@ -109,22 +104,27 @@ def aligned(
     run: Run, members: np.ndarray, kept: np.ndarray, complement: bool
 ) -> tuple[dict[str, np.ndarray], dict[str, int]]:
     """Each site's mean over the `kept` draws, and its axis of features if it has one."""
+
+    def derived(values: Values) -> Values:
+        trace = run.program.trace(values)
+        return {k: site["value"] for k, site in trace.items() if site["type"] == "deterministic"}
+
+    read = jax.jit(derived) if jax.eval_shape(derived, run.draws[0]) else None
     axes: dict[str, int | None] = {k: None for k in run.draws[0] if k not in run.unaligned}
-    axes |= {k: x.axis for k, x in run.axes.items()} | {run.matrix: 1} | _derived_axes(run)
-    trace = run.program.trace(run.draws[0])
+    axes |= {k: x.axis for k, x in run.axes.items()} | {run.matrix: 1}
+    axes |= _derived_axes(run, read) if read else {}
     # A feature that lies on its other side in a draw changes the sign of its signed sites.
-    signed = {
-        name: sites.entry_support(site) is constraints.real
-        if site["type"] == "sample"
-        else bool((np.asarray(site["value"]) < 0).any())
-        for name, site in ((name, trace[name]) for name in axes)
-    }
-    read = jax.jit(lambda x: {k: s["value"] for k, s in run.program.trace(x).items() if k in axes})
+    signed = run.program.read(
+        lambda trace: {k: sites.entry_support(trace[k]) is constraints.real for k in run.draws[0]}
+    )
+    signed |= {k: bool((x < 0).any()) for k, x in read(run.draws[0]).items()} if read else {}
     totals = dict.fromkeys(axes, np.zeros(()))
     for i in kept:
         used, member = np.flatnonzero(run.used[i]), members[:, i]
-        for name, x in jax.device_get(read(run.draws[i])).items():
-            if (axis := axes[name]) is not None:
+        values = jax.device_get(run.draws[i] | (read(run.draws[i]) if read else {}))
+        for name, axis in axes.items():
+            x = values[name]
+            if axis is not None:
                 x = np.moveaxis(x, axis, -1)[..., used[abs(member) - 1] if len(used) else member]
                 x = np.where(complement & (member < 0), 1 - x, x) if name == run.matrix else x
                 x = x * (np.sign(member) if signed[name] else member != 0)

@@ -7,6 +7,7 @@ approximation of their law in one state to that in the other (Green 1995; Gagnon
 launch nor the approximations see those values, so a move and its reverse share them.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -19,7 +20,9 @@ from numpyro_ibp.core.axes import ByEntry, Fn, Seed
 _KEEP, _INSTEAD, _AS_WELL = range(3)  # what a row does with slot j
 _NEWTON_STEPS, _NUDGE = 6, 0.02
 _SUREST = 12.0  # log odds of a row's choice; a row that the launch misjudges costs no more
-_TWINS = 0.25  # of the splits and merges: those of two slots that have nearly the same rows
+# A launch cannot tell twins apart. So of the splits and merges, a quarter give the rows these log
+# odds, for two slots with the same rows, and a quarter those, for two with the same values.
+_SAME_ROWS, _SAME_VALUES = (0.0, 0.0, 4.0), (0.0, 0.0, -4.0)
 
 
 class State(NamedTuple):
@@ -82,15 +85,17 @@ def _pick(seed: Seed, odds: Array) -> Array:
     return (jnp.log(odds) + noise).argmax()
 
 
-def step(seed: Seed, state: State, density: Fn, terms: Fn) -> tuple[State, Array]:
+def step(
+    seed: Seed, state: State, density: Callable[[State], Array], terms: Callable[[State], Array]
+) -> tuple[State, Array]:
     """A proposed state, and whether it is accepted.
 
     :param density: gives a vector that sums to a state's log density.
     :param terms: gives each row's log likelihood. It only guides the proposal.
     """
     seeds, (rows, slots) = rng.stream(seed), state.Z.shape
-    coins = rng.uniform(next(seeds), (4,))
-    grow, paired, twins = coins[0] < 0.5, coins[1] < 0.5, coins[1] < _TWINS / 2
+    coins = rng.uniform(next(seeds), (3,))
+    grow, paired = coins[0] < 0.5, coins[1] < 0.5
     chances = _choices(state, grow, paired)
     j, k = jnp.divmod(_pick(next(seeds), chances), slots)
 
@@ -124,7 +129,8 @@ def step(seed: Seed, state: State, density: Fn, terms: Fn) -> tuple[State, Array
         logits = lax.map(lambda x: terms(with_pair(enlarged(x * open_rows), launch)), each).T
         logits = jnp.nan_to_num(logits - logits[:, :1]) - jnp.array([0, 0, 2.0])
         logits = jnp.maximum(logits - logits.max(1, keepdims=True), -_SUREST)
-        logits = jnp.where(twins, jnp.array([0, 0, 4.0]), logits)
+        blind = jnp.where(coins[1] < 0.125, jnp.array(_SAME_ROWS), jnp.array(_SAME_VALUES))
+        logits = jnp.where(coins[1] < 0.25, blind, logits)
         allowed = jnp.stack([~is_anchor, open_rows & paired, open_rows], 1)
         logits = jax.nn.log_softmax(jnp.where(allowed, logits, -jnp.inf))
         options = jnp.where(grow, rng.categorical(next(seeds), logits), present)

@@ -6,11 +6,12 @@ of generalised linear models, on which the Gaussian searches can run.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
 import numpy as np
 import scipy
 
+from numpyro_ibp.core.axes import T
 from numpyro_ibp.search import dictionary, linear
 from numpyro_ibp.search.score import Matrix
 from numpyro_ibp.search.start import Outline, Start
@@ -21,15 +22,15 @@ _ALIKE = 0.6  # the cosine of two slots' rows or values, from which a merge is t
 _WEAK = 3.0  # times its cost. A slot that gains less may be covered by the others once refitted
 
 
-class Evidence(NamedTuple):
+class Evidence(NamedTuple, Generic[T]):
     """What the model says of its present fit."""
 
-    scores: Matrix  # (rows, values of a slot); zero where a cell is missing
-    held: Matrix  # Z ⊗ V
-    features: Matrix  # (slots, values), less those of a negligible slot
-    sides: Matrix  # (values,): the sign that a feature must have there, or 0
-    gains: Matrix  # (slots,): what the log likelihood would lose without each
-    costs: Matrix  # (slots,): what each must gain to be worth having
+    scores: T  # (rows, values of a slot); zero where a cell is missing
+    held: T  # Z ⊗ V
+    features: T  # (slots, values), less those of a negligible slot
+    sides: T  # (values,): the sign that a feature must have there, or 0
+    gains: T  # (slots,): what the log likelihood would lose without each
+    costs: T  # (slots,): what each must gain to be worth having
 
 
 def _unit(rows: Matrix) -> Matrix:
@@ -59,7 +60,7 @@ def _edits(held: Matrix, B: Matrix, margins: Matrix) -> Iterator[Matrix]:
             yield np.delete(merged, k, 1)
 
 
-def _proposals(rng: np.random.Generator, now: Evidence, weighted: bool) -> Iterator[Matrix]:
+def _proposals(rng: np.random.Generator, now: Evidence[Matrix], weighted: bool) -> Iterator[Matrix]:
     slots, used = now.held.shape[1], now.held.any(0)
     G = np.nan_to_num(now.scores, posinf=0, neginf=0)
     size = np.sqrt((G**2).sum(0) / np.maximum((G != 0).sum(0), 1))
@@ -93,7 +94,7 @@ def _same(a: Matrix, b: Matrix, weighted: bool) -> bool:
     return len(a) == len(b) and bool((abs(_unit(a) @ _unit(b).T).max(1, initial=0) > 0.99).all())
 
 
-def propose(rng: np.random.Generator, now: Evidence, weighted: bool) -> np.ndarray:
+def propose(rng: np.random.Generator, now: Evidence[Matrix], weighted: bool) -> np.ndarray:
     """(MOST, rows, slots) of Z ⊗ V, commonest first. NaN fills the places that are not needed."""
     found, count = np.full((MOST, *now.held.shape), np.nan), 0
     for held in _proposals(rng, now, weighted):

@@ -178,7 +178,8 @@ class Densified(Messenger):
 
 def whole(model: Model, args: Args, kwargs: Kwargs) -> Program:
     # The seed serves any `numpyro.param` whose initial value is random.
-    return Program(handlers.seed(WholePlates(model), 0), args, kwargs)
+    with jax.ensure_compile_time_eval():
+        return Program(handlers.seed(WholePlates(model), 0), args, kwargs)
 
 
 def check_model(model: Model) -> Model:

@@ -8,6 +8,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
+from numpyro.contrib.control_flow import scan
 from numpyro.infer import Predictive, log_likelihood
 from numpyro.infer.util import log_density
 
@@ -142,3 +143,63 @@ def test_a_wrong_event_shape_is_an_error(build):
     for shape in (), (1,), (4, 1), (3, 4), (4, 3, 2):
         with pytest.raises(ValueError, match="has event shape"):
             distribution.log_prob(np.zeros(shape))
+
+
+# The likelihoods. All sizes are equal, and the steps number as many, so that any axis would pass.
+HELD = np.array([[1, 0, 1], [1, 1, 0], [0, 1, 0]])
+COUNTS, ROW = np.array([[2.0, 0, 1], [3, 1, 0], [0, 4, 1]]), np.array([0.5, 1.0, 2.0])
+LIKELIHOODS = {
+    "gaussian": lambda a: ibp.GaussianFactors(HELD, a * COUNTS.copy(), a, offset=a / 2),
+    "by columns": lambda a: ibp.GaussianFactors(HELD, COUNTS, a * ROW, weights=ROW, offset=ROW),
+    "batched": lambda a: ibp.GaussianFactors(np.stack([HELD, HELD.T, 1 - HELD]), COUNTS, a),
+    "poisson": lambda a: ibp.PoissonFactors(HELD, COUNTS, a, exposure=a),
+    "dispersed": lambda a: ibp.PoissonFactors(HELD, COUNTS, ROW, exposure=ROW, overdispersion=a),
+    "collapsed": lambda a: ibp.CollapsedGaussian(HELD, a, 2.0, num_columns=3),
+}
+EVERY = FAMILIES | LIKELIHOODS
+
+
+def example(name):
+    return COUNTS if name in LIKELIHOODS else value_for(EVERY[name](1.0))
+
+
+@pytest.mark.parametrize("steps", [3, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", EVERY)
+def test_scan_gives_each_steps_own_density(name, steps):
+    def model(parameters):
+        def step(carry, a):
+            numpyro.sample("x", EVERY[name](a), obs=jnp.asarray(example(name)))
+            return carry, None
+
+        scan(step, None, parameters)
+
+    parameters = jnp.asarray(ROW[:steps])
+    found = jax.jit(lambda x: log_density(model, (x,), {}, {})[0])(parameters)
+    each = jax.jit(jax.vmap(lambda a: EVERY[name](a).log_prob(example(name))))(parameters)
+    assert found == pytest.approx(float(each.sum()), rel=1e-5)
+
+
+@pytest.mark.parametrize("name", EVERY)
+def test_has_rsample_says_whether_draws_have_gradients(name):
+    continuous = name in ("gaussian", "by columns", "batched", "collapsed")
+    continuous |= name in ("StickBreaking", "BetaProcess")
+    assert EVERY[name](1.0).has_rsample == continuous
+    if continuous and name in LIKELIHOODS:
+        assert jax.grad(lambda a: EVERY[name](a).rsample(KEY).var())(1.0) > 0
+
+
+@pytest.mark.parametrize("name", LIKELIHOODS)
+def test_a_likelihood_is_a_pytree_with_its_shapes_and_gradient(name):
+    make = LIKELIHOODS[name]
+    fn, evaluate = make(1.5), jax.jit(lambda fn: fn.log_prob(COUNTS))
+    expected = evaluate(fn)
+    assert expected.shape == fn.batch_shape
+    np.testing.assert_allclose(evaluate(pickle.loads(pickle.dumps(fn))), expected)
+    wide = fn.expand((2, *fn.batch_shape))
+    assert jax.eval_shape(lambda: wide.sample(KEY, (4,))).shape == (4, 2, *fn.batch_shape, 3, 3)
+    np.testing.assert_allclose(evaluate(wide), [expected] * 2, rtol=1e-6)
+    with jax.enable_x64(True):
+        X = COUNTS.copy()  # JAX may hold a float32 conversion of the original
+        total = jax.jit(jax.value_and_grad(lambda a: make(a).log_prob(X).sum()))
+        slope = (total(1.5 + 1e-5)[0] - total(1.5 - 1e-5)[0]) / 2e-5
+        assert total(1.5)[1] == pytest.approx(float(slope), rel=1e-5)

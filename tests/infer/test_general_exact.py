@@ -260,3 +260,19 @@ def test_gaussian_weights():
     likelihood = np.array([sum(map(row, Z, X)) for Z in MATRICES])
     log_posterior = PRIORS["one"]().log_prob(MATRICES) + likelihood
     assert enumeration_z(model, ROWS, log_posterior, steps=2000) < MAX_Z
+
+
+def test_a_concentration_is_sliced_exactly():
+    counts, rates = np.round(4 * abs(X)), 0.3 + 4 * MATRICES @ abs(A)
+
+    def model():
+        Z = numpyro.sample("Z", PRIORS["one"]())
+        size = numpyro.sample("size", dist.Gamma(2.0, 1.0))
+        numpyro.sample("X", dist.NegativeBinomial2(0.3 + 4 * Z @ abs(A), size), obs=counts)
+
+    nodes, weights = np.polynomial.laguerre.laggauss(48)
+    terms = [stats.nbinom.logpmf(counts, x, x / (x + rates)).sum((1, 2)) for x in nodes]
+    likelihood = logsumexp(terms, b=(weights * nodes)[:, None], axis=0)
+    kernel = IBPGibbs(model, search=False)
+    assert kernel.init(jax.random.key(0), 0, None, (), {}).auxiliary.continuous is None
+    assert enumeration_z(model, ROWS, likelihood + PRIORS["one"]().log_prob(MATRICES)) < MAX_Z

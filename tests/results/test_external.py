@@ -84,7 +84,7 @@ def laplace(Z, V, A):
 
 
 def squared(Z, V, A):
-    return dist.Normal((Z @ A) ** 2 + Z @ A[::-1] * Z[:, :1]), None
+    return dist.Normal(mean := (Z @ A) ** 2 + Z @ A[::-1] * Z[:, :1]), mean
 
 
 @pytest.mark.parametrize("likelihood", [logistic, weighted_counts, transposed, laplace, squared])
@@ -101,14 +101,10 @@ def test_the_factors_are_read_from_the_likelihood(likelihood):
         numpyro.sample("X", likelihood(Z, V, A)[0].mask(np.arange(X.shape[1]) > 0), obs=X)
 
     draws = {name: np.broadcast_to(x, (1, 2, *x.shape)) for name, x in point.items()}
-    if mean is None:
-        with pytest.raises(ValueError, match="This model has none"):
-            from_draws(model, draws, (), {})
-        return
     result = Fit(from_draws(model, draws, (), {}))
     assert result.num_features == 4
     np.testing.assert_allclose(result.impute(), mean, atol=1e-4)
-    if likelihood is laplace:
+    if likelihood in (laplace, squared):
         with pytest.raises(ValueError, match="Use NumPyro's Predictive"):
             result.score(X)
         return

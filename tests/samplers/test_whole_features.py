@@ -1,4 +1,4 @@
-"""Births, deaths, splits and merges under any model, with no other move on Z."""
+"""Births, deaths, splits and merges under any model."""
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ N, K, NOISE = 3, 3, 0.8
 MATRICES, X = all_matrices(N, K), np.array([[1.9, 0.4], [-0.6, 1.5], [1.4, 1.8]])
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def _moves_alone(monkeypatch):
     monkeypatch.setattr(general, "sweep", lambda _, __, trace, site, ___: trace[site.name]["value"])
     monkeypatch.setattr(general, "_MOVING", 1.0)
@@ -58,6 +58,7 @@ def worst_z(prior, weighted, steps=4000):
     return worst_matrix_z(found, np.asarray(exact - logsumexp(exact), float), MATRICES)
 
 
+@pytest.mark.usefixtures("_moves_alone")
 @pytest.mark.parametrize(
     ("prior", "weighted"),
     [
@@ -71,6 +72,7 @@ def test_the_moves_match_the_enumerated_posterior(prior, weighted):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("_moves_alone")
 @pytest.mark.parametrize("paired_only", [False, True], ids=["births", "splits"])
 def test_enumeration_catches_a_wrong_chance_of_the_reverse(paired_only, monkeypatch):
     right = whole_features._choices
@@ -83,8 +85,10 @@ def test_enumeration_catches_a_wrong_chance_of_the_reverse(paired_only, monkeypa
 
 
 @pytest.mark.slow
-def test_the_moves_mend_a_wrong_start():
+@pytest.mark.parametrize("moving", [general._MOVING, 0.0])
+def test_the_moves_mend_a_wrong_start(moving, monkeypatch):
     """One feature is missing, one is cut in two by its rows, and one is shared between twins."""
+    monkeypatch.setattr(general, "_MOVING", moving)
     case = gallery.planted("linear", 0)
     Z, half = case.held.astype(int), np.arange(gallery.N) % 2
     start = np.column_stack(
@@ -93,7 +97,7 @@ def test_the_moves_mend_a_wrong_start():
     kernel = IBPGibbs(gallery.MODELS["linear"])
     state = kernel.init(jax.random.key(0), 100, {"Z": start}, case.args, {})
     step = jax.jit(lambda state: kernel.sample(state, case.args, {}))
-    for _ in range(300):
+    for _ in range(1500):
         state = step(state)
     found = np.asarray(state.z["Z"])
-    assert case.found(found).all() and found.any(0).sum() == 5
+    assert (case.found(found).all() and (found.sum(0) > 1).sum() == 5) == bool(moving)
