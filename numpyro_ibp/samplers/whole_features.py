@@ -3,8 +3,8 @@
 A move joins a small state, in which slot j is empty, to a large one. In a birth, rows take up j.
 In a split, rows of a slot k take j instead of k, or as well. Which rows do so is guided by a launch
 fitted to one anchor row (Jain and Neal 2007). The two slots' values are carried from a Gaussian
-approximation of their law in one state to that in the other (Green 1995; Gagnon 2021). Neither the
-launch nor the approximations see those values, so a move and its reverse share them.
+approximation of their law in one state to that in the other. Neither the launch nor the
+approximations see those values, so a move and its reverse share them.
 """
 
 from collections.abc import Callable
