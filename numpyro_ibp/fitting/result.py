@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -35,13 +35,12 @@ from numpyro_ibp.results import (
     noise,
     plots,
     prediction,
-    sites,
+    through_model,
 )
 from numpyro_ibp.results.diagnostics import Diagnostics, diagnose
 from numpyro_ibp.results.format import read_fit, write_fit
 from numpyro_ibp.results.posterior import Posterior, Summary, summarise
 from numpyro_ibp.results.run import Origin
-from numpyro_ibp.results.sites import Run, Sites
 from numpyro_ibp.results.support import STABLE
 from numpyro_ibp.tracing.program import Values, in_turn
 
@@ -49,10 +48,6 @@ if TYPE_CHECKING:
     from anndata import AnnData
     from matplotlib.axes import Axes
     from xarray import DataTree
-
-
-def _one_or_all(by_site: dict[str, np.ndarray]) -> Labelled:
-    return by_site if len(by_site) > 1 else next(iter(by_site.values()))
 
 
 def _positions(rows: ArrayLike, columns: ArrayLike, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
@@ -282,57 +277,33 @@ class Fit:
 
     # Prediction
 
-    def _through_model(self, site: str | None) -> list[str]:
-        """Which observed sites are meant, or none if the known law of X predicts them."""
-        known = self._posterior.sites
-        names = [*known.outputs, *known.predictions] if known else []
-        if site is not None and site not in names:
-            raise ValueError(
-                f"site must be one of the observed sites of your own model, {sorted(set(names))}, "
-                f"but got {site!r}."
-            )
-        wanted = [site] if site is not None else known.outputs or names if known else []
-        return [name for name in wanted if known and name in known.predictions]
-
-    def _mean_of(self, site: str) -> np.ndarray:
-        if (mean := cast(Sites, self._posterior.sites).predictions[site]) is None:
-            raise ValueError(f"The law of {site!r} has no mean. Use NumPyro's Predictive.")
-        return mean
-
-    def _model(self) -> Run:
-        if self._posterior.run is None:
-            raise ValueError(
-                "This needs your model, which a file cannot hold. Call Fit.from_mcmc or "
-                "Fit.from_svi again, or use NumPyro's Predictive on your draws."
-            )
-        return self._posterior.run
-
     def impute(self, site: str | None = None) -> Labelled:
         """The posterior predictive mean of every cell, observed or missing.
 
         :param site: an observed site of your own model. If Z feeds several matrices, the default
             is a dict of them all, here and in `impute_interval`, `predict` and `sample_predictive`.
         """
-        if names := self._through_model(site):
-            return _one_or_all({name: self._mean_of(name).copy() for name in names})
+        if names := through_model.meant(self._posterior, site):
+            return through_model.means(self._posterior, names, np.copy)
         return self._on(prediction.means(self._posterior), "row", "column")
 
     def impute_interval(
         self, probability: float = 0.9, site: str | None = None
     ) -> tuple[Labelled, Labelled]:
         """The lower and upper bounds of each cell's predictive interval, noise included."""
-        if names := self._through_model(site):
-            levels = prediction.tails(probability)
-            both = {name: sites.intervals(self._model(), name, levels) for name in names}
-            low, high = (_one_or_all({k: x[i] for k, x in both.items()}) for i in range(2))
-            return low, high
+        if names := through_model.meant(self._posterior, site):
+            return through_model.intervals(self._posterior, names, prediction.tails(probability))
         return self._bounds(prediction.intervals(self._posterior, probability), "row")
 
     def predict(self, rows: ArrayLike, columns: ArrayLike, site: str | None = None) -> Labelled:
         """`impute()[rows, columns]`, by position, without making the whole matrix."""
-        if names := self._through_model(site):
-            means = {name: np.atleast_2d(self._mean_of(name).T).T for name in names}
-            return _one_or_all({k: x[_positions(rows, columns, x.shape)] for k, x in means.items()})
+        if names := through_model.meant(self._posterior, site):
+
+            def part(mean: np.ndarray) -> np.ndarray:
+                matrix = np.atleast_2d(mean.T).T
+                return matrix[_positions(rows, columns, matrix.shape)]
+
+            return through_model.means(self._posterior, names, part)
         i, j = _positions(rows, columns, self._posterior.observed.X.shape)
         return prediction.means_at(self._posterior, i.ravel(), j.ravel()).reshape(i.shape)
 
@@ -348,7 +319,7 @@ class Fit:
         if whole.sites is None:
             new = self._given_rows(*args, **kwargs)
         else:
-            new = given.given(whole, self._model(), args, kwargs)
+            new = given.given(whole, through_model.run_of(whole), args, kwargs)
         shown = np.arange(len(summary.existence)) < self.num_features
         alignment = new.alignment._replace(
             support=np.pad(self.support, (0, (~shown).sum())),
@@ -449,13 +420,13 @@ class Fit:
     ) -> Labelled:
         """(draws, rows, columns): replicates of X, or new rows, which may bring new features."""
         rng, new = np.random.default_rng(check_count("seed", seed, minimum=0)), None
-        if names := self._through_model(site):
+        if names := through_model.meant(self._posterior, site):
             if any(x is not None for x in (num_rows, exposure, offset)):
                 raise ValueError(
                     "For new rows of this model, use given(), or NumPyro's Predictive."
                 )
-            run, count = self._model(), check_count("num_draws", num_draws)
-            return _one_or_all({name: sites.replicates(run, name, count, seed) for name in names})
+            count = check_count("num_draws", num_draws)
+            return through_model.samples(self._posterior, names, count, seed)
         if num_rows is not None:
             shape = check_count("num_rows", num_rows), self._posterior.observed.X.shape[1]
             new = self._companions(np.broadcast_to(np.nan, shape), exposure=exposure, offset=offset)

@@ -1,6 +1,5 @@
 """What a `Fit` of a user's own model knows by the names of its sites."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -11,13 +10,10 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import constraints
 
-from numpyro_ibp.core.memory import check_memory
 from numpyro_ibp.tracing import sites
-from numpyro_ibp.tracing.program import Program, Trace, Values, full_precision, in_turn
+from numpyro_ibp.tracing.program import Program, Trace, Values
 from numpyro_ibp.tracing.structure import SlotAxis, slot_axes
 from numpyro_ibp.tracing.terms import Probe
-
-_REPLICATES = 1000  # of each cell, for its interval
 
 
 class Run(NamedTuple):
@@ -135,24 +131,3 @@ def aligned(
         for name, x in axes.items()
     }
     return means, {name: axis for name, axis in axes.items() if axis is not None}
-
-
-@in_turn()
-@full_precision()
-def replicates(run: Run, name: str, count: int, seed: int) -> np.ndarray:
-    """Draws of an observed site from the model itself, each at a draw of the posterior."""
-    shape = run.program.read(lambda trace: np.shape(trace[name]["value"]))
-    check_memory("These draws", 16 * count * math.prod(shape), "Use Predictive on fewer rows.")
-
-    @jax.jit
-    def draw(number: int, values: Values) -> Array:
-        fn = sites.unmask(run.program.trace(values)[name]["fn"])
-        batch = np.broadcast_shapes(shape[: len(shape) - fn.event_dim], fn.batch_shape)
-        return fn.expand(batch).sample(jax.random.fold_in(jax.random.key(seed), number))
-
-    order = np.resize(np.random.default_rng(seed).permutation(len(run.draws)), count)
-    return np.stack([np.asarray(draw(n, run.draws[i])) for n, i in enumerate(order)])
-
-
-def intervals(run: Run, name: str, levels: list[float]) -> np.ndarray:
-    return np.quantile(1.0 * replicates(run, name, _REPLICATES, 0), levels, 0, method="nearest")
