@@ -15,7 +15,7 @@ from numpyro.primitives import Messenger
 
 from numpyro_ibp.distributions.counted import Counted
 from numpyro_ibp.samplers import metric
-from numpyro_ibp.tracing.program import Kwargs, Model, Program, Site, Trace, Values, keyed
+from numpyro_ibp.tracing.program import Keyed, Kwargs, Model, Program, Site, Trace, Values
 from numpyro_ibp.tracing.sites import latent_values, unconstrain
 
 _HELD = "_ibp_held"  # the model keyword through which the discrete sites travel
@@ -41,7 +41,7 @@ def _held(model: Model, *args: Any, **kwargs: Any) -> None:
     # HMC would keep the parameters of its first run, whose values may be traced.
     own = handlers.block(hide_fn=lambda site: site["type"] in ("param", "mutable"))
     with hold, handlers.condition(data=values), own:
-        keyed(model)(*args, **kwargs)
+        Keyed(model)(*args, **kwargs)
     for name, log_kernel in hold.log_kernels.items():
         factor(f"_{name}_log_kernel", log_kernel)
 

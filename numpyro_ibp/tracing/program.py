@@ -1,5 +1,6 @@
 """Running a NumPyro model at given values of its sites, and reading its structure."""
 
+import itertools
 import math
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -42,9 +43,17 @@ def full_precision() -> Iterator[None]:
         yield
 
 
-def keyed(model: Model) -> Model:
-    """With the same key at every run, for any `numpyro.param` whose initial value is random."""
-    return handlers.seed(model, 0, hide_types=["sample", "plate", "control_flow"])
+class Keyed(Messenger):
+    """Gives the same keys at every run, to any `numpyro.param` whose initial value is random."""
+
+    def __enter__(self) -> None:
+        self._count = itertools.count()
+        super().__enter__()
+
+    def process_message(self, msg: Site) -> None:
+        if msg["type"] == "prng_key" and msg["kwargs"]["rng_key"] is None:
+            # As the value, or NumPyro's HMC would put in a key of its own.
+            msg["value"] = jax.random.key(next(self._count))
 
 
 def with_params(model: Model, params: Values) -> Model:
@@ -83,7 +92,7 @@ class Program:
 
         # What follows from the arguments alone stays concrete, and so is computed only once.
         with jax.ensure_compile_time_eval():
-            model = handlers.substitute(keyed(self.model), substitute_fn=substitute)
+            model = handlers.substitute(Keyed(self.model), substitute_fn=substitute)
             trace = handlers.trace(model).get_trace(*self.args, **self.kwargs)
         return {k: site for k, site in trace.items() if site["type"] in ("sample", "deterministic")}
 

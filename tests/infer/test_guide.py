@@ -251,7 +251,8 @@ def test_models_that_it_cannot_fit_are_refused():
         numpyro.sample("V", dist.Multinomial(3, np.ones(2) / 2))
 
     def in_scan():
-        scan(lambda *_: (0.0, numpyro.sample("V", dist.Bernoulli(0.5))), 0.0, None, length=2)
+        numpyro.sample("Z", dist.Bernoulli(0.5))
+        scan(lambda *_: (0.0, numpyro.sample("V", dist.Uniform(0, 2))), 0.0, None, length=2)
 
     with pytest.raises(ValueError, match="pass the original model"):
         start(tiny.relaxed(0.1), "bernoulli")

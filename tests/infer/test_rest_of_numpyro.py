@@ -46,6 +46,7 @@ def test_gibbs_is_exact_with_latent_sites_inside_scan():
     assert worst_matrix_z(found, drifting_posterior(matrices), matrices) < MAX_Z
 
 
+@pytest.mark.slow
 def test_svi_fits_sites_inside_scan():
     data = np.linspace(-2, 2, 6)
 
@@ -74,6 +75,7 @@ def test_svi_fits_sites_inside_scan():
 def keyed(X):
     Z = numpyro.sample("Z", IBP(1.0, num_rows=3, truncation=2))
     shift = numpyro.param("shift", lambda key: 5 + jax.random.normal(key, (2,)))
+    shift += numpyro.param("more", lambda key: 3 * jax.random.normal(key, (2,)))
     b = numpyro.deterministic("sum", shift + numpyro.sample("b", dist.Normal(0, 10).expand([2])))
     numpyro.sample("X", dist.Normal(0.01 * Z @ A + b, 0.1), obs=X)
 

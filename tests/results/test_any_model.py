@@ -14,7 +14,7 @@ from tests.fits import quiet
 
 N, D, K = 40, 8, 5
 RNG = np.random.default_rng(0)
-Z = 1 * (RNG.random((2 * N, 3)) < [0.6, 0.35, 0.2])
+Z = 1 * (RNG.random((2 * N, 3)) < [0.7, 0.45, 0.15])
 A, B, C = RNG.normal(0, 2, (3, D)), RNG.normal(size=(3, 4)), RNG.normal(size=2 * N)
 MEANS = {"X": Z @ A + C[:, None], "Y": np.exp(1 + Z @ B)}
 X, Y = MEANS["X"] + RNG.normal(0, 0.3, (2 * N, D)), RNG.poisson(MEANS["Y"])

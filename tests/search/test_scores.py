@@ -40,7 +40,7 @@ def evidence(held, features, lacking=0.0, sides=0.0):
     """Under Gaussian noise of scale 1, in 6 slots."""
     G = np.random.default_rng(0).standard_normal((len(held), 20)) + lacking
     held, features = (np.pad(x, ((0, 0), (0, 6 - x.shape[1]))) for x in (held, features.T))
-    gains = held.sum(0) * (features**2).sum(0) / 2
+    gains = held.sum(0) * (features**2).sum(0) / 2 / G.var()
     return scores.Evidence(G, held, features.T, sides * np.ones(20), gains, np.full(6, 40.0))
 
 
@@ -56,6 +56,7 @@ def test_births_merges_and_splits_are_proposed():
     assert proposes(evidence(Z[:, :1], A[:1], Z[:, 1:] @ A[1:]), Z)
     cut = np.column_stack([Z[:, 0] * odd, Z[:, 0] * (1 - odd), Z[:, 1]])
     assert proposes(evidence(cut, A[[0, 0, 1]]), Z)
+    A = A / 2
     both, mean = Z.max(1, keepdims=True), (Z @ A)[Z.any(1)].mean(0, keepdims=True)
     assert proposes(evidence(both, mean, Z @ A - both @ mean), Z)
     assert not proposes(evidence(Z, A), Z)  # the present fit needs no second look
