@@ -1,8 +1,8 @@
 """The search that reads the model: proposals from its scores, judged by its own density.
 
 A round takes the rows' scores at the best fit so far, has `search.scores` propose matrices, and
-fits the continuous sites to each. The proposals are whole new matrices, and births, deaths and
-merges in the present one.
+fits the continuous sites to each. The proposals are whole new matrices, and births, deaths,
+merges and splits in the present one.
 """
 
 from collections.abc import Callable

@@ -12,11 +12,11 @@ import numpy as np
 import scipy
 
 from numpyro_ibp.core.axes import T
-from numpyro_ibp.search import dictionary, linear
+from numpyro_ibp.search import candidates, dictionary, linear
 from numpyro_ibp.search.score import Matrix
 from numpyro_ibp.search.start import Outline, Start
 
-MOST = 8  # proposals in a round
+MOST = 9  # proposals in a round
 _WILD = 4.0  # deviations of a score, beyond which one cell would pass for a feature
 _ALIKE = 0.6  # the cosine of two slots' rows or values, from which a merge is tried
 _WEAK = 3.0  # times its cost. A slot that gains less may be covered by the others once refitted
@@ -60,6 +60,21 @@ def _edits(held: Matrix, B: Matrix, margins: Matrix) -> Iterator[Matrix]:
             yield np.delete(merged, k, 1)
 
 
+def _split(held: Matrix, G: Matrix) -> Iterator[Matrix]:
+    """Of the slot whose holders' scores vary most along one direction. Those between get both."""
+    found = []
+    for k, rows in enumerate(held.T != 0):
+        values, vectors = candidates.leading_directions(G[rows] - G[rows].mean(0))
+        if len(values) and candidates.signal_rank(values, G[rows].shape):
+            found.append((values[0] / values.mean(), k, rows, vectors[:, 0]))
+    if found:
+        _, k, rows, side = max(found, key=lambda each: each[0])
+        new = np.column_stack([held, held[:, k]])
+        new[rows, k] *= side > side[side < 0].mean() / 2
+        new[rows, -1] *= side < side[side > 0].mean() / 2
+        yield new
+
+
 def _proposals(rng: np.random.Generator, now: Evidence[Matrix], weighted: bool) -> Iterator[Matrix]:
     slots, used = now.held.shape[1], now.held.any(0)
     G = np.nan_to_num(now.scores, posinf=0, neginf=0)
@@ -82,6 +97,7 @@ def _proposals(rng: np.random.Generator, now: Evidence[Matrix], weighted: bool) 
     if used.any():
         yield from _edits(held, B, now.gains[used] / now.costs[used])
         if not used.all():
+            yield from _split(held, np.nan_to_num(calm))
             yield from (np.hstack([held, new]) for new in searches(calm, True, slots - len(B)))
     else:
         # Far from the fit a link bends the scores, and their ranks are straighter.
