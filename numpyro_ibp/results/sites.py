@@ -61,8 +61,8 @@ def slot_sites(probe: Probe, matrices: list[str], Z: str) -> tuple[dict[str, Slo
 def _derived_axes(run: Run, read: Callable[[Values], Values]) -> dict[str, int | None]:
     """The deterministic sites that a turn of the slots leaves alone, or turns along one axis."""
     values = run.draws[-1]
-    turned = {k: np.roll(values[k], 1, x.axis) for k, x in run.axes.items()}
-    turned[run.matrix] = np.roll(values[run.matrix], 1, 1)
+    turned = {k: jnp.roll(values[k], 1, x.axis) for k, x in run.axes.items()}
+    turned[run.matrix] = jnp.roll(values[run.matrix], 1, 1)
 
     (before, after), found = jax.device_get([read(values), read(values | turned)]), {}
     sources = run.program.sources(lambda trace: {k: trace[k]["value"] for k in before})
