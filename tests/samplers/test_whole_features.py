@@ -68,7 +68,8 @@ def worst_z(prior, weighted, steps=4000):
     ],
 )
 def test_the_moves_match_the_enumerated_posterior(prior, weighted):
-    assert worst_z(prior, weighted) < MAX_Z
+    # Under sticks a chain lingers in rare matrices, and a short one has too few visits to judge.
+    assert worst_z(prior, weighted, 24000 if prior.holds_sticks else 4000) < MAX_Z
 
 
 @pytest.mark.slow
