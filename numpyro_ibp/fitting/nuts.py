@@ -17,14 +17,12 @@ from numpyro.infer.hmc import HMCState, hmc
 from numpyro_ibp.fitting import approximate
 from numpyro_ibp.fitting.approximate import Record, Shared, Task
 from numpyro_ibp.infer.reparam import SharpGates, rounded
-from numpyro_ibp.infer.reparam_sites import values_for, wall_masses
+from numpyro_ibp.infer.reparam_sites import TREE_DEPTH, values_for, wall_masses
 from numpyro_ibp.results.draws import Chain
 from numpyro_ibp.tracing.program import Program, Values
 from numpyro_ibp.tracing.sites import is_latent, unconstrain
 
 _TEMPERATURE = 0.1  # docs/your_model.md has its bias; a lower one needs smaller steps
-# With an entry of Z for each dimension, a trajectory seldom turns back before this cuts it off.
-_TREE_DEPTH = 5
 
 
 @lru_cache(maxsize=2)
@@ -59,7 +57,7 @@ def _compiled(shared: Shared, num_warmup: int) -> tuple[Wrapped, Wrapped]:
             step_size=0.1,
             inverse_mass_matrix=1 / ravel_pytree(masses)[0],
             adapt_mass_matrix=False,
-            max_tree_depth=_TREE_DEPTH,
+            max_tree_depth=TREE_DEPTH,
             model_args=(X,),
             rng_key=keys[1],
         )

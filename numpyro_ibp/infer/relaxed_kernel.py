@@ -13,8 +13,8 @@ from numpyro.infer import HMC, NUTS
 
 from numpyro_ibp.infer.guide_start import starter
 from numpyro_ibp.infer.kernel import IBPGibbs
-from numpyro_ibp.infer.reparam import SharpGates
-from numpyro_ibp.infer.reparam_sites import is_relaxable, values_for, wall_masses
+from numpyro_ibp.infer.reparam import SharpGates, rounded
+from numpyro_ibp.infer.reparam_sites import TREE_DEPTH, is_relaxable, values_for, wall_masses
 from numpyro_ibp.plans import general
 from numpyro_ibp.plans.continuous import Continuous, ContinuousState
 from numpyro_ibp.plans.state import IBPGibbsState
@@ -26,7 +26,6 @@ from numpyro_ibp.tracing.structure import analyse
 
 _SETTINGS = "_ibp_relaxed"  # the model keyword through which the temperatures travel
 _WARMEST, _COOLING = 2.0, 0.5  # times the final temperature; and the share of warm-up to reach that
-_TREE_DEPTH = 5  # with a dimension for each entry of Z, a trajectory seldom turns back
 
 
 def _relaxed(model: Model, *args: Any, **kwargs: Any) -> None:
@@ -112,7 +111,7 @@ class _Plan:
             hmc_key, inner, relaxed, relaxed.trace(values), {}, holders
         )
         values = sites.latent_values(trace)
-        hard = {k: (trace[k]["value"] > 0.5).astype(state.z[k].dtype) for k in self._names}
+        hard = {k: rounded(trace[k]["value"]).astype(state.z[k].dtype) for k in self._names}
         trace = program.trace(values | hard)
         adapting = partial(jnp.where, inner.hmc.i < inner.adapt_until)
         holders = jax.tree.map(adapting, self._holders(values, trace), holders)
@@ -150,7 +149,7 @@ class IBPNUTS(IBPGibbs):
         self, model: Model | HMC, *, temperature: float = 0.1, search: bool = True
     ) -> None:
         if callable(model):
-            model = NUTS(model, step_size=0.1, adapt_mass_matrix=False, max_tree_depth=_TREE_DEPTH)
+            model = NUTS(model, step_size=0.1, adapt_mass_matrix=False, max_tree_depth=TREE_DEPTH)
         super().__init__(model, search=search)
         self._temperature = SharpGates(temperature).temperature
 

@@ -24,6 +24,8 @@ _Function = Callable[..., Array]
 ROLES = ("entries", "weights", "gates", "vacancy")
 # A gate that is half open scales its whole feature, which the feature's values then make up for.
 SHARP = 10.0  # times a gate's margin, so that a chain is that much less often there
+# With an entry of Z for each dimension, a trajectory seldom turns back before this cuts it off.
+TREE_DEPTH = 5
 _BERNOULLI = (dist.BernoulliProbs, dist.BernoulliLogits)  # exact types, unlike their subclasses
 
 

@@ -28,10 +28,6 @@ class Run(NamedTuple):
     used: list[np.ndarray]  # for each draw, the slots that its `Draw` has
     unaligned: set[str]  # other matrices, and the sites that follow their slots
 
-    def mean_of(self, read: Callable[[Trace], Array]) -> np.ndarray:
-        run = jax.jit(lambda values: read(self.program.trace(values)))
-        return np.asarray(sum(np.asarray(run(x), float) for x in self.draws) / len(self.draws))
-
 
 class Sites(NamedTuple):
     """Posterior means."""
@@ -81,14 +77,15 @@ def _derived_axes(run: Run, read: Callable[[Values], Values]) -> dict[str, int |
 def predictions(run: Run, names: list[str]) -> dict[str, np.ndarray | None]:
     """Each cell's mean under the site's own law, if that has one. Its `loc` need not be it."""
 
-    def mean(name: str, trace: Trace) -> Array:
-        site = trace[name]
+    def mean(name: str, values: Values) -> Array:
+        site = run.program.trace(values)[name]
         shape = np.broadcast_shapes(np.shape(site["value"]), site["fn"].shape())
         return jnp.broadcast_to(sites.unmask(site["fn"]).mean, shape)
 
     def checked(name: str) -> np.ndarray | None:
+        at = jax.jit(partial(mean, name))
         try:
-            means = run.mean_of(partial(mean, name))
+            means = np.asarray(sum(np.asarray(at(x), float) for x in run.draws) / len(run.draws))
         except NotImplementedError:
             return None
         return means if np.isfinite(means).all() else None
