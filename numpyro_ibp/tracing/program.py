@@ -186,9 +186,7 @@ class Densified(Messenger):
 
 
 def whole(model: Model, args: Args, kwargs: Kwargs) -> Program:
-    # The seed serves any `numpyro.param` whose initial value is random.
-    with jax.ensure_compile_time_eval():
-        return Program(handlers.seed(WholePlates(model), 0), args, kwargs)
+    return Program(WholePlates(model), args, kwargs)
 
 
 def check_model(model: Model) -> Model:

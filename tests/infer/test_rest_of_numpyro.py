@@ -84,6 +84,7 @@ def test_every_step_of_gibbs_sees_one_value_of_a_keyed_parameter():
     mcmc = MCMC(IBPGibbs(keyed), num_warmup=100, num_samples=100, progress_bar=False)
     mcmc.run(KEY, X)
     np.testing.assert_allclose(mcmc.get_samples()["sum"].mean(0), X.mean(0), atol=0.05)
+    np.testing.assert_allclose(Fit.from_mcmc(mcmc, X).impute().mean(0), X.mean(0), atol=0.05)
 
 
 @pytest.mark.parametrize("particles", [1, pytest.param(2, marks=pytest.mark.slow)])
