@@ -27,8 +27,11 @@ class Parts(NamedTuple, Generic[T]):
     row_offset: T | None = None
     dispersion: T | None = None  # the noise scale or the overdispersion, where the sweep draws it
     row_factor: T | None = None  # each row's noise precision, or its depth of counts
-    tails: T | None = None  # one over the noise's degrees of freedom
+    tails: T | None = None  # one over the noise's degrees of freedom, or the shares of its sizes
     outlier_rate: T | None = None
+    effects: T | None = None  # (covariates, columns of X)
+    links: T | None = None  # the bends and cuts of a mixed table
+    covariates: T | None = None  # (rows of X, covariates). They are data, lent to each sweep
 
     def items(self) -> list[tuple[str, T]]:
         return [(part, x) for part, x in self._asdict().items() if x is not None]
@@ -49,6 +52,8 @@ class Priors(NamedTuple, Generic[T]):
     row_factor: T | None = None
     tails: Distribution | None = None
     outlier_rate: Distribution | None = None
+    effects: T | None = None
+    links: T | None = None
 
 
 def in_slots(parts: Parts[np.ndarray], slots: int) -> Parts[np.ndarray]:

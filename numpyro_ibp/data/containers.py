@@ -35,7 +35,7 @@ def _floats(name: str, X: Table) -> Matrix:
     except (TypeError, ValueError) as cause:
         raise TypeError(
             f"{name} must be a rectangular matrix of real numbers ({cause}). Convert or drop the "
-            "other columns, and use NaN for missing cells."
+            'other columns, and use NaN for missing cells. For text, use the template "mixed".'
         ) from None
 
 

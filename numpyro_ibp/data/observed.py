@@ -15,17 +15,18 @@ from numpyro_ibp.core.memory import aligned, chunks
 class Observed(NamedTuple):
     """Data that follows the rows. It is cut, padded, pooled and passed on only as a whole.
 
-    The predictor is exposure · (features + offset). A new field needs no other plumbing.
+    The predictor is exposure · (features + offset). Covariates enter through `Law.known`.
     """
 
     X: Matrix
-    exposure: AnyArray | None = None  # (rows,)
+    exposure: AnyArray | None = None  # (rows,), or after `Law.known` one for each cell
     offset: AnyArray | None = None  # known, (rows, columns); an axis of length 1 broadcasts
+    covariates: AnyArray | None = None  # (rows, covariates)
 
     def companions(self) -> dict[str, AnyArray]:
         """The fields besides X that have an entry for each row."""
         found = {k: x for k, x in self._asdict().items() if k != "X" and x is not None}
-        return {name: x for name, x in found.items() if x.ndim == 1 or len(x) != 1}
+        return {name: x for name, x in found.items() if name != "offset" or len(x) != 1}
 
     def take(self, rows: slice | np.ndarray) -> "Observed":
         return self._replace(X=self.X[rows], **{k: x[rows] for k, x in self.companions().items()})
@@ -49,9 +50,9 @@ class Observed(NamedTuple):
 
     def predictor(self, features: np.ndarray, rows: slice = slice(None)) -> np.ndarray:
         """Of some rows, from what their features add up to."""
-        _, exposure, offset = self._replace(**{k: x[rows] for k, x in self.companions().items()})
+        _, exposure, offset, _ = self._replace(**{k: x[rows] for k, x in self.companions().items()})
         features = features if offset is None else features + offset
-        return features if exposure is None else features * exposure[:, None]
+        return features if exposure is None else features * np.atleast_2d(exposure.T).T
 
 
 def _stack(parts: Sequence[Matrix]) -> Matrix:

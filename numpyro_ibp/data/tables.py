@@ -1,7 +1,7 @@
 """Tables in and out: pandas, xarray, AnnData, and what Narwhals reads, such as Polars and Arrow."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias, TypeGuard
 
@@ -17,11 +17,17 @@ if TYPE_CHECKING:
     from pandas import DataFrame, Index, Series
     from xarray import DataArray
 
+    from numpyro_ibp.data.covariates import Design
+    from numpyro_ibp.data.schema import Schema
+
 Table: TypeAlias = "ArrayLike | Matrix | DataFrame | DataArray | AnnData | nw.DataFrame"
 Labelled: TypeAlias = "np.ndarray | DataFrame | Series"  # a result, in X's kind of table if any
 Names: TypeAlias = "Index | list[str] | None"
 Axis = Literal["row", "column", "feature"]
-_CONVERT = "Convert or drop them, or keep a column of labels apart, as in pandas' set_index."
+_CONVERT = (
+    'Use fit(X, "mixed"), which takes text and categories. Or else convert or drop them, or keep a '
+    "column of labels apart, as in pandas' set_index."
+)
 
 
 class Labels(NamedTuple):
@@ -32,6 +38,8 @@ class Labels(NamedTuple):
     kind: str | None = None  # the table's package
     dims: tuple[str, str] = ("row", "column")  # xarray's names for the axes
     layer: str | None = None  # of an AnnData
+    schema: "Schema | None" = None  # of a mixed table, whose hidden columns these are
+    design: "Design | None" = None  # of the covariates
 
     def along(self, axis: Axis) -> Names:
         return {"row": self.rows, "column": self.columns, "feature": None}[axis]
@@ -70,7 +78,7 @@ class Labels(NamedTuple):
         return xarray.DataArray(values, coords, dims)
 
 
-def _is_data_array(X: object) -> TypeGuard["DataArray"]:
+def is_data_array(X: object) -> TypeGuard["DataArray"]:
     return "xarray" in sys.modules and isinstance(X, sys.modules["xarray"].DataArray)
 
 
@@ -78,11 +86,15 @@ def is_anndata(X: object) -> TypeGuard["AnnData"]:
     return "anndata" in sys.modules and isinstance(X, sys.modules["anndata"].AnnData)
 
 
+def is_mudata(X: object) -> bool:
+    return "mudata" in sys.modules and isinstance(X, sys.modules["mudata"].MuData)
+
+
 def has_text(values: Iterable[object]) -> bool:
     return any(isinstance(value, str | bytes) for value in values)
 
 
-def _check_names(name: str, columns: "Index") -> None:
+def check_names(name: str, columns: "Index") -> None:
     if not columns.is_unique:
         twice = columns[columns.duplicated()].unique().tolist()
         raise ValueError(f"{name} has more than one column named {twice}. Rename or drop them.")
@@ -149,7 +161,7 @@ def _from_anndata(name: str, X: "AnnData", layer: str | None) -> Table:
     return values[:] if X.isbacked else values
 
 
-def _narwhals(X: Table) -> nw.DataFrame | None:
+def as_narwhals(X: Table) -> nw.DataFrame | None:
     if hasattr(X, "__arrow_c_stream__") and hasattr(X, "num_columns"):  # Arrow's record batch too
         return nw.from_arrow(X, backend="pyarrow")
     table = nw.from_native(X, eager_only=True, pass_through=True)
@@ -161,10 +173,10 @@ def labels_of(X: Table) -> Labels:
         return Labels(X.index, X.columns, "pandas")
     if is_anndata(X):
         return Labels(X.obs_names, X.var_names, "pandas")
-    if _is_data_array(X) and X.ndim == 2:
+    if is_data_array(X) and X.ndim == 2:
         rows, columns = (X.indexes.get(dim) for dim in X.dims)
         return Labels(rows, columns, "xarray", (str(X.dims[0]), str(X.dims[1])))
-    table = _narwhals(X)
+    table = as_narwhals(X)
     return Labels() if table is None else Labels(None, table.columns, str(table.implementation))
 
 
@@ -175,16 +187,18 @@ def read_table(
 
     :param absent: what a cell that a sparse table lacks will be taken for.
     """
+    if isinstance(X, Mapping) or is_mudata(X):
+        raise TypeError(f'{name} holds views, which only the template "mixed" takes. Use that.')
     labels = labels_of(X)
     if not isinstance(labels.columns, list | None):
-        _check_names(name, labels.columns)
+        check_names(name, labels.columns)
     if is_anndata(X):
         return _from_anndata(name, X, layer), labels._replace(layer=layer)
     if layer is not None:
         raise TypeError(f"layer is for an AnnData, but {name} is a {type(X).__name__}. Drop it.")
     if labels.kind == "pandas":
         return _from_pandas(name, X, absent), labels
-    table = _narwhals(X)
+    table = as_narwhals(X)
     return X if table is None else _from_narwhals(name, table), labels
 
 
@@ -218,23 +232,28 @@ def in_rows(name: str, value: "ArrayLike | Labelled | None", labels: Labels) -> 
     """What has an entry for each row of X, in X's order: by label if both have labels."""
     if nw.dependencies.is_pandas_series(value) or nw.dependencies.is_pandas_dataframe(value):
         own = Labels(value.index, value.columns if value.ndim == 2 else None)
-    elif _is_data_array(value) and value.ndim:
+    elif is_data_array(value) and value.ndim:
         own = labels_of(value)._replace(rows=value.indexes.get(value.dims[0]))
     else:
         return value
     values = np.asarray(value)
     if values.ndim == 2 and values.shape[1] > 1:
         values = in_columns(name, values, own, labels)[0]
-    if own.rows is None or labels.rows is None or list(own.rows) == list(labels.rows):
-        return values
-    order = np.array(positions(labels.rows, own.rows))
-    if (order < 0).all() and list(own.rows) == list(range(len(order))):  # pandas' default index
-        return values
-    if (order < 0).any() or len(set(own.rows)) < len(own.rows):
-        lacking = [x for x, j in zip(labels.rows, order, strict=True) if j < 0]
+    return values[row_order(name, own.rows, labels.rows)]
+
+
+def row_order(name: str, own: Names, wanted: Names) -> np.ndarray | slice:
+    """What puts rows with their own labels in the order of X's."""
+    if own is None or wanted is None or list(own) == list(wanted):
+        return slice(None)
+    order = np.array(positions(wanted, own))
+    if (order < 0).all() and list(own) == list(range(len(order))):  # pandas' default index
+        return slice(None)
+    if (order < 0).any() or len(set(own)) < len(own):
+        lacking = [x for x, j in zip(wanted, order, strict=True) if j < 0]
         problem = f"lacks the rows {lacking[:5]}" if lacking else "repeats a label"
         raise ValueError(
             f"{name} is matched to X's rows by label, but it {problem}. Give it X's labels, or "
             f"pass {name}.to_numpy() to match by position."
         )
-    return values[order]
+    return order

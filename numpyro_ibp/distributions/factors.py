@@ -78,7 +78,7 @@ class Factors(Distribution):
     A subclass supplies `_cells`, the log density of each cell given that predictor.
     """
 
-    pytree_data_fields: tuple[str, ...] = ("Z", "A", "weights", "offset")
+    pytree_data_fields: tuple[str, ...] = ("Z", "A", "weights", "offset", "covariates", "effects")
     pytree_aux_fields = ("rank_of_Z",)  # as it was built, which shows what `scan` has added
     has_rsample = False
     support = CellsOrMissing(lambda x: abs(x) < np.inf)
@@ -95,6 +95,8 @@ class Factors(Distribution):
     ) -> None:
         self.Z, self.A, self.offset = map(as_array, (Z, A, offset))
         self.rank_of_Z = np.ndim(self.Z)
+        self.covariates: Array | None = None
+        self.effects: Array | None = None
         self.weights = None if weights is None else as_array(weights)
         shape = _product_shape(self.Z, self.A, **cellwise, offset=self.offset)
         batch_shape = shape[:-2]
@@ -106,8 +108,18 @@ class Factors(Distribution):
     def _held(self) -> Array:
         return jnp.asarray(self.Z, float) * (1.0 if self.weights is None else self.weights)
 
-    def predictor(self) -> Array:
+    def _known(self) -> Array | float:
+        """What the covariates add. The templates alone set them."""
+        if self.covariates is None or self.effects is None:
+            return 0.0
+        known = dot(self.covariates, self.effects)
+        return known.mT if np.ndim(self.offset) == 2 else known  # as in factor analysis
+
+    def _linear(self) -> Array:
         return jnp.broadcast_to(dot(self._held(), self.A) + self.offset, self.shape())
+
+    def predictor(self) -> Array:
+        return self._linear() + self._known()
 
     def _cells(self, value: Array, predictor: Array) -> Array:
         raise NotImplementedError

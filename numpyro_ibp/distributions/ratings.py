@@ -33,7 +33,8 @@ class RatingFactors(GaussianFactors):
         return self.A * jnp.swapaxes(self.Y, -2, -1)
 
     def predictor(self) -> Array:
-        return dot(self._held(), self._features()) + self.row_offset[..., None] + self.offset
+        biases = self.row_offset[..., None] + self.offset
+        return dot(self._held(), self._features()) + biases + self._known()
 
     def cell_log_prob(self, value: Matrix) -> Array:
         # Summed by person, the terms would hide that each item's row of Y has terms of its own.
@@ -45,4 +46,6 @@ class RatingFactors(GaussianFactors):
         side = from_sparse(value).rows
         predictor = side.product(self._held().T, self._features())
         predictor += side.own(self.row_offset) + side.other(self.offset)
+        if self.covariates is not None and self.effects is not None:
+            predictor += side.product(self.covariates.T, self.effects)
         return side.total(masked(side, self._cells(side.values, predictor)))

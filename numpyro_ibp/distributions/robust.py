@@ -52,7 +52,7 @@ class RobustFactors(Factors):
 
 
 class VariedCounts(Factors):
-    """Counts of mean μ = row_factor · exposure · ((Z ⊗ V) A + background).
+    """Counts of mean μ = row_factor · exposure · exp(known effects) · ((Z ⊗ V) A + background).
 
     They are negative binomial with variance μ + variation · μ², as if each cell's rate were
     multiplied by a gamma variable of mean 1.
@@ -75,7 +75,8 @@ class VariedCounts(Factors):
         super().__init__(Z, A, V, background, None, row_factor=row_factor)
 
     def predictor(self) -> Array:
-        return self.row_factor * jnp.atleast_1d(self.exposure)[..., None] * super().predictor()
+        depth = self.row_factor * jnp.atleast_1d(self.exposure)[..., None]
+        return depth * jnp.exp(self._known()) * self._linear()
 
     @property
     def mean(self) -> Array:

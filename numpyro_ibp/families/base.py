@@ -15,9 +15,13 @@ from numpyro_ibp.core.axes import BySlot, Matrix, Seed
 from numpyro_ibp.core.checks import is_traced
 from numpyro_ibp.core.parts import Parts
 from numpyro_ibp.data.observed import Observed
-from numpyro_ibp.families.law import Law
+from numpyro_ibp.distributions.mixed import ViewFeatures
+from numpyro_ibp.families.law import Description, Law
 from numpyro_ibp.likelihoods import conjugate
+from numpyro_ibp.likelihoods.by_view import ByView
+from numpyro_ibp.likelihoods.cells import dot
 from numpyro_ibp.samplers.slots import Conditions
+from numpyro_ibp.search.covariates import removed
 from numpyro_ibp.search.offers import whitened
 from numpyro_ibp.search.start import Outline, Start
 from numpyro_ibp.tracing.program import Site, Trace
@@ -50,6 +54,10 @@ class Family(Law, Generic[Data, Summary]):
     def covers(self, fn: Distribution) -> bool:
         raise NotImplementedError
 
+    def of(self, fn: Distribution) -> "Family":
+        """Itself, unless it has a variant for each layout of a table."""
+        return self
+
     def roles(self, trace: Trace, X: str) -> Parts[str]:
         """The site that plays each part, or `NotTunable`."""
         raise NotImplementedError
@@ -57,6 +65,10 @@ class Family(Law, Generic[Data, Summary]):
     def dispersion(self, fn: Distribution) -> Array:
         """The likelihood's own parameter, or None."""
         raise NotImplementedError
+
+    def describe(self, found: Description[Array], fn: Distribution) -> Description[Array]:
+        """A draw, with what only this likelihood has."""
+        return found
 
     def prepare(self, observed: Observed, complete: bool | None = None) -> Data:
         """For a shard, `complete` says whether no shard lacks a cell."""
@@ -72,7 +84,7 @@ class Family(Law, Generic[Data, Summary]):
 
     def residuals(self, rng: np.random.Generator, observed: Observed, start: Start) -> Matrix:
         """Whitened, on the predictor's scale. Needed only if the search makes offers."""
-        return whitened(dense(observed), start)
+        return whitened(removed(dense(observed), observed.covariates, start), start)
 
     def sweep(self, seed: Seed, data: Data, parts: Parts[Array], given: Conditions) -> Sweep:
         """Redraw the parts on one shard. What the data cannot see may be left stale."""
@@ -95,6 +107,13 @@ def dense(observed: Observed) -> Matrix:
     X, xp = observed.X, jnp if is_traced(observed) else np
     X = xp.asarray(X.toarray() if sparse.issparse(X) else X)
     return X if observed.offset is None else X - xp.asarray(observed.offset)
+
+
+def known(parts: Parts[Array]) -> Array | float:
+    """What the covariates add to a sweep's rows."""
+    if parts.effects is None or parts.covariates is None:
+        return 0.0
+    return dot(parts.covariates, parts.effects)
 
 
 def require(condition: object, reason: str) -> None:
@@ -126,7 +145,9 @@ def factor_roles(trace: Trace, X: str) -> Parts[str]:
     if fn.weights is not None:
         whole = V and np.shape(fn.weights) == np.shape(fn.Z)
         require(whole, f"the weights of {X!r} are not a latent site of Z's shape")
-    return Parts(Z, A, V, offset=offset)
+    effects = site_of(trace, fn.effects)
+    require(effects or fn.effects is None, f"the effects of {X!r} are not a latent site")
+    return Parts(Z, A, V, offset=offset, effects=effects)
 
 
 def swept_dispersion(trace: Trace, dispersion: Array | None, what: str) -> str | None:
@@ -156,7 +177,9 @@ def _parameters(site: Site) -> tuple[Callable[..., conjugate.Law] | None, tuple[
     return (conjugate.Gamma, (1.0, fn.rate)) if type(fn) is dist.Exponential else (None, ())
 
 
-def law_of(site: Site) -> conjugate.Law:
+def law_of(site: Site) -> "conjugate.Law | ByView":
+    if isinstance(site["fn"], ViewFeatures):
+        return site["fn"].law
     kind, parameters = _parameters(site)
     assert kind is not None
     return kind(*map(reduced, parameters))

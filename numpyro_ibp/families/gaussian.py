@@ -14,14 +14,16 @@ from numpyro_ibp.core import rng
 from numpyro_ibp.core.axes import Seed
 from numpyro_ibp.core.checks import is_traced
 from numpyro_ibp.core.parts import Parts
+from numpyro_ibp.core.shard import Shard
 from numpyro_ibp.data.observed import Observed
 from numpyro_ibp.distributions import GaussianFactors
 from numpyro_ibp.families import base
 from numpyro_ibp.families.base import Conditions, Sweep, dense, require, require_law
 from numpyro_ibp.families.normal import Errors, NormalNoise
 from numpyro_ibp.likelihoods import conjugate, gaussian
+from numpyro_ibp.likelihoods.cells import DenseCells, from_dense
 from numpyro_ibp.likelihoods.gaussian import Data, Factors, Scales
-from numpyro_ibp.samplers import gaussian_gibbs, shear, split_merge
+from numpyro_ibp.samplers import gaussian_gibbs, shear, split_merge, weighted_gibbs
 from numpyro_ibp.search.start import Outline, Start
 from numpyro_ibp.tracing.program import Trace
 
@@ -56,6 +58,9 @@ class Gaussian(NormalNoise[Prepared]):
     def covers(self, fn: Distribution) -> bool:
         return type(fn) is GaussianFactors and fn.weights is None
 
+    def of(self, fn: Distribution) -> "Gaussian":
+        return self if fn.effects is None else _ADJUSTED
+
     def roles(self, trace: Trace, X: str) -> Parts[str]:
         fn = trace[X]["fn"]
         require(base.is_one_number(fn.noise_scale), f"{X!r} has more than one noise scale")
@@ -83,10 +88,12 @@ class Gaussian(NormalNoise[Prepared]):
             return Prepared(prepare(X, complete=complete))
 
     def search(self, rng: np.random.Generator, observed: Observed, outline: Outline) -> Start:
-        return search.linear.find(rng, dense(observed), outline.offset, outline.slots)
+        find = partial(search.linear.find, rng, offset=outline.offset, max_features=outline.slots)
+        return search.covariates.around(find, dense(observed), observed.covariates)
 
     def extend(self, observed: Observed, start: Start) -> Start:
-        return start._replace(Z=search.linear.extend(dense(observed), start)[0])
+        X = search.covariates.removed(dense(observed), observed.covariates, start)
+        return start._replace(Z=search.linear.extend(X, start)[0])
 
     def sweep(self, seed: Seed, data: Prepared, parts: Parts[Array], given: Conditions) -> Sweep:
         plain, seeds, (counts, _, _, odds, shard) = data.data, rng.stream(seed), given
@@ -109,4 +116,32 @@ class Gaussian(NormalNoise[Prepared]):
         return given.shard.sum(((R**2).sum(), data.data.row_cells.sum()))
 
 
-GAUSSIAN = Gaussian()
+class _Adjusted(Gaussian):
+    """Under covariates. The sweep sees X less their effects, which are then drawn given the rest."""
+
+    def prepare(self, observed: Observed, complete: bool | None = None) -> Prepared:
+        X, stored = from_dense(dense(observed), complete)
+        columns, rows = (np.zeros(size, X.dtype) for size in X.shape[::-1])
+        return Prepared(Data(X, stored, columns, rows, rows, columns))
+
+    def _rest(self, data: Prepared, parts: Parts[Array], shard: Shard) -> Prepared:
+        X, seen = data.data.X - base.known(parts), data.data.observed
+        X = shard.real(X if seen is None else jnp.where(seen > 0, X, jnp.nan), jnp.nan)
+        return Prepared(gaussian.prepare(X, complete=seen is None, centered=False))
+
+    def sweep(self, seed: Seed, data: Prepared, parts: Parts[Array], given: Conditions) -> Sweep:
+        seeds, shard, prior = rng.stream(seed), given.shard, given.priors.effects
+        new, counts, _ = super().sweep(next(seeds), self._rest(data, parts, shard), parts, given)
+        parts = parts._replace(Z=new.Z, A=new.A, offset=new.offset)
+        assert prior and parts.effects is not None and parts.covariates is not None
+        cells, one = DenseCells(data.data.X, data.data.observed), jnp.ones(1)
+        R, lines = weighted_gibbs.residual(cells, parts, shard), shard.real(parts.covariates).T
+        rest = prior, lines, (one / given.dispersion**2, one), shard.sum
+        R, effects = weighted_gibbs.known_slots(next(seeds), cells.columns, R, parts.effects, *rest)
+        return parts._replace(effects=effects), counts, weighted_gibbs.errors(cells, R, (), shard)
+
+    def summarise(self, data: Prepared, parts: Parts[Array], given: Conditions) -> Errors:
+        return super().summarise(self._rest(data, parts, given.shard), parts, given)
+
+
+GAUSSIAN, _ADJUSTED = Gaussian(), _Adjusted()

@@ -60,7 +60,7 @@ class LatentGaussian(Family[DenseCells, Array]):
 
     def likelihood(
         self, Z: Array, A: Array, *, weights: Array, offset: Array, scale: Array | None = None
-    ) -> Distribution:
+    ) -> Factors:
         """The law of X given (Z ⊗ weights) A + offset. The scale is 1 unless it is given."""
         return _Factors(self, Z, A, weights, offset, scale)
 
@@ -169,7 +169,7 @@ class LatentGaussian(Family[DenseCells, Array]):
 
 def _predictor(parts: Parts[Array]) -> Array:
     assert parts.V is not None and parts.offset is not None
-    return dot(parts.Z * parts.V, parts.A) + parts.offset
+    return dot(parts.Z * parts.V, parts.A) + parts.offset + base.known(parts)
 
 
 def _seen(data: DenseCells, cells: Array, shard: Shard) -> Array:

@@ -33,6 +33,9 @@ class Description(NamedTuple, Generic[T]):
     outlier_rate: T | None = None
     row_factor: T | None = None  # each row's noise precision, or its depth of counts
     row_factor_prior: T | None = None  # None once `Law.in_rows` has applied the rows' own
+    effects: T | None = None  # (covariates, columns of X)
+    links: T | None = None  # of a mixed table
+    noise_shares: T | None = None  # of the sizes of its real cells' noise, in each view
 
 
 Parameters = Description[np.ndarray]
@@ -58,6 +61,16 @@ class Law:
     def read(self, name: str, X: Matrix) -> Matrix:
         """The checked matrix in one form, whether it came dense or sparse."""
         return X.toarray() if sparse.issparse(X) else X
+
+    def known(self, observed: Observed, given: Parameters) -> Observed:
+        """With the effects of the covariates as an offset, or for counts as exposures."""
+        if observed.covariates is None or given.effects is None:
+            return observed
+        known = np.asarray(observed.covariates @ given.effects)
+        if not self.counts:
+            return Observed(observed.X, offset=known)
+        exposure = 1 if observed.exposure is None else observed.exposure[:, None]
+        return Observed(observed.X, exposure * np.exp(known))
 
     def in_rows(
         self, predictor: np.ndarray, given: Parameters, factor: np.ndarray
@@ -88,7 +101,7 @@ class Law:
         return np.zeros(x.shape)
 
     def new_rows(self, observed: Observed, given: Parameters) -> "Rows":
-        return Rows(observed.X, given, self)
+        return Rows(observed, given, self)
 
 
 class Slab(NamedTuple):
@@ -121,11 +134,12 @@ class Rows:
     closed = False  # whether `evaluate` integrates all the weights out
     burn = 4  # sweeps; few, since they follow a cooling and each is costly
 
-    def __init__(self, X: Matrix, given: Parameters, law: Law) -> None:
+    def __init__(self, observed: Observed, given: Parameters, law: Law) -> None:
+        X = observed.X
         self.X, self.seen = np.nan_to_num(X), ~np.isnan(X)
         self.given, self.law, self.A = given, law, given.A.astype(float)
         self.held = np.zeros((len(self.A), len(X)))
-        self.predictor = np.zeros(X.shape) + given.offset
+        self.predictor = observed.predictor(np.zeros(X.shape) + given.offset)
         # The noise of a probit is 1, and that of a logit 1.8.
         scale = 1.5 if given.dispersion is None else given.dispersion
         self.strength = ((self.A / scale) ** 2).sum(1).max(initial=1)

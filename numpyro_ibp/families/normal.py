@@ -60,7 +60,12 @@ class NormalRows(Rows):
     burn = 10  # sweeps are cheap here
 
     def __init__(self, observed: Observed, given: Parameters) -> None:
-        X = observed.X if observed.offset is None else base.dense(observed)
+        X = observed.X
+        if (known := observed.offset) is not None and sparse.issparse(X):
+            values = X.data - np.broadcast_to(known, X.shape)[X.tocoo().coords]
+            X = sparse.csr_array((values, X.indices, X.indptr), X.shape)
+        elif known is not None:
+            X = base.dense(observed)
         A, precision = given.A.astype(float), np.ones(X.shape[1]) / _scale(given) ** 2
         if sparse.issparse(X):
             seen = sparse.csr_array((np.ones(X.nnz), X.indices, X.indptr), X.shape)

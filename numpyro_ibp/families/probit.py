@@ -76,10 +76,15 @@ class Probit(Bernoulli, LatentGaussian):
         return predictor + sign * jnp.where(margin > -_FAR, -ndtri(share), far)
 
     def search(self, rng: np.random.Generator, observed: Observed, outline: Outline) -> Start:
-        return search.binary.find(rng, dense(observed), outline.slots)
+        return search.binary.find(rng, dense(observed), outline.slots, observed.covariates)
+
+    def residuals(self, rng: np.random.Generator, observed: Observed, start: Start) -> Matrix:
+        if observed.covariates is not None:
+            start = start._replace(offset=start.offset + observed.covariates @ start.effects)
+        return super().residuals(rng, observed, start)
 
     def extend(self, observed: Observed, start: Start) -> Start:
-        return search.binary.extend(dense(observed), start)
+        return search.binary.extend(dense(observed), start, observed.covariates)
 
 
 PROBIT = Probit()

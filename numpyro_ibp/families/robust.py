@@ -1,5 +1,7 @@
 """`RobustFactors`: real cells whose noise has scales by column and row, tails and gross errors."""
 
+from functools import partial
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -14,7 +16,7 @@ from numpyro_ibp.data.observed import Observed
 from numpyro_ibp.distributions.robust import RobustFactors
 from numpyro_ibp.families import base
 from numpyro_ibp.families.base import Conditions, Family, Sweep, dense, site_of
-from numpyro_ibp.families.law import Numbers, Parameters, Rows, Slab, gamma_draw
+from numpyro_ibp.families.law import Description, Numbers, Parameters, Rows, Slab, gamma_draw
 from numpyro_ibp.families.normal import NOISE_FLOOR
 from numpyro_ibp.likelihoods import gaussian, robust
 from numpyro_ibp.likelihoods.cells import DenseCells, from_dense
@@ -86,14 +88,20 @@ class Robust(Family[DenseCells, Array]):
     def dispersion(self, fn: Distribution) -> Array:
         return fn.noise_scale
 
+    def describe(self, found: Description[Array], fn: Distribution) -> Description[Array]:
+        return found._replace(df=1 / fn.tails, outlier_rate=fn.outlier_rate)
+
     def prepare(self, observed: Observed, complete: bool | None = None) -> DenseCells:
         return from_dense(dense(observed), complete)
 
     def search(self, rng: np.random.Generator, observed: Observed, outline: Outline) -> Start:
-        return search.robust.find(rng, dense(observed), outline)
+        find = partial(search.robust.find, rng, outline=outline)
+        transposed = bool(outline.noise[1:])
+        return search.covariates.around(find, dense(observed), observed.covariates, transposed)
 
     def extend(self, observed: Observed, start: Start) -> Start:
-        return search.robust.extend(dense(observed), start)
+        X = search.covariates.removed(dense(observed), observed.covariates, start)
+        return search.robust.extend(X, start)
 
     def sweep(self, seed: Seed, data: DenseCells, parts: Parts[Array], given: Conditions) -> Sweep:
         seeds, (counts, priors, _, odds, shard) = rng.stream(seed), given
@@ -105,7 +113,9 @@ class Robust(Family[DenseCells, Array]):
         parts, counts, _ = weighted_gibbs.step(next(seeds), cells, parts, given)
         if parts.V is None and parts.offset is not None and priors.offset:
             columns, rows = jnp.zeros_like(parts.offset), jnp.zeros(len(precisions))
-            plain = gaussian.Data(data.values, precisions, columns, rows, rows, columns)
+            plain = gaussian.Data(
+                data.values - base.known(parts), precisions, columns, rows, rows, columns
+            )
             scales = gaussian.Scales(one, priors.A.scale, priors.offset.scale, priors.offset.loc)
             rate = split_merge.default_rate(shard.num_rows * len(columns))
             state = gaussian.Factors(parts.Z.astype(float), parts.A, parts.offset), counts
@@ -130,15 +140,51 @@ def _residual(data: DenseCells, parts: Parts[Array], given: Conditions) -> tuple
     return R, given.shard.real(jnp.ones_like(R) if data.stored is None else data.stored)
 
 
-class RobustRows(Rows):
-    """Within a sweep, Gaussian noise of each cell's expected precision stands in for the law."""
+class WeightedRows(Rows):
+    """Within a sweep the noise is Gaussian, with a precision for each cell."""
 
     def __init__(self, observed: Observed, given: Parameters) -> None:
         X, self.given, self.A = np.asarray(observed.X), given, given.A.astype(float)
-        self.seen, self.R = ~np.isnan(X), np.nan_to_num(X - given.offset)
-        self.scale, self.factor = np.asarray(given.dispersion, float), np.ones((len(X), 1))
-        self.held = np.zeros((len(self.A), len(X)))
+        self.seen, self.R = (
+            ~np.isnan(X),
+            np.nan_to_num(observed.X) - observed.predictor(given.offset),
+        )
+        self.scale, self.held = np.asarray(given.dispersion, float), np.zeros((len(self.A), len(X)))
         self.strength = ((self.A / self.scale) ** 2).sum(1).max(initial=1)
+
+    def weigh(self, precisions: np.ndarray) -> None:
+        self.weights, self.pulls = precisions, precisions * self.R
+        self.curvatures = self.A**2 @ precisions.T
+
+    def slab(self, k: int, heat: float) -> Slab:
+        curvature = heat * self.curvatures[k]
+        slope = heat * (self.pulls @ self.A[k]) + curvature * self.held[k]
+        if self.given.V_prior is None:
+            return Slab(slope - curvature / 2)
+        loc, scale = self.given.V_prior.astype(float)
+        precision = curvature + scale**-2
+        mean, narrowing = (slope + loc / scale**2) / precision, np.log(precision * scale**2) / 2
+
+        def draw(u: float) -> tuple[np.ndarray, np.ndarray]:
+            weight = mean + special.ndtri(u) / np.sqrt(precision)
+            return weight, (special.ndtri(u) ** 2 - ((weight - loc) / scale) ** 2) / 2 - narrowing
+
+        return Slab((precision * mean**2 - (loc / scale) ** 2) / 2 - narrowing, mean, draw)
+
+    def set(self, k: int, held: np.ndarray) -> None:
+        rows = np.flatnonzero(held != self.held[k])
+        change = np.outer((held - self.held[k])[rows], self.A[k])
+        self.R[rows] -= change
+        self.pulls[rows] -= self.weights[rows] * change
+        self.held[k] = held
+
+
+class RobustRows(WeightedRows):
+    """Each cell's expected precision stands in for the law."""
+
+    def __init__(self, observed: Observed, given: Parameters) -> None:
+        super().__init__(observed, given)
+        self.R, self.factor = self.seen * self.R, np.ones((len(self.R), 1))
 
     def _precisions(self, heat: float) -> np.ndarray:
         """In the heat, what the features have yet to explain must not pass for an error."""
@@ -159,32 +205,8 @@ class RobustRows(Rows):
                 u, prior[0] + self.seen.sum(1) / 2, prior[1] + errors / 2, prior
             )
             self.factor = factor[:, None]
-        self.weights = self._precisions(heat) * self.factor
-        self.curvatures = self.A**2 @ self.weights.T
-        self.pulls = self.weights * self.R
+        self.weigh(self._precisions(heat) * self.factor)
         return correction
-
-    def slab(self, k: int, heat: float) -> Slab:
-        curvature = heat * self.curvatures[k]
-        slope = heat * (self.pulls @ self.A[k]) + curvature * self.held[k]
-        if self.given.V_prior is None:
-            return Slab(slope - curvature / 2)
-        scale = float(self.given.V_prior[1])  # the templates' weights have mean zero
-        precision = curvature + scale**-2
-        mean, narrowing = slope / precision, np.log(precision * scale**2) / 2
-
-        def draw(u: float) -> tuple[np.ndarray, np.ndarray]:
-            weight = mean + special.ndtri(u) / np.sqrt(precision)
-            return weight, (special.ndtri(u) ** 2 - (weight / scale) ** 2) / 2 - narrowing
-
-        return Slab(slope * mean / 2 - narrowing, mean, draw)
-
-    def set(self, k: int, held: np.ndarray) -> None:
-        rows = np.flatnonzero(held != self.held[k])
-        change = np.outer((held - self.held[k])[rows], self.A[k])
-        self.R[rows] -= change
-        self.pulls[rows] -= self.weights[rows] * change
-        self.held[k] = held
 
     def evaluate(self) -> tuple[np.ndarray, np.ndarray]:
         terms = ROBUST.log_prob(self.R, *ROBUST.in_rows(np.zeros(()), self.given, self.factor))

@@ -11,6 +11,7 @@ from numpyro_ibp.distributions.factors import Factors
 from numpyro_ibp.families import FAMILIES, GAUSSIAN, POISSON
 from numpyro_ibp.families.base import Family
 from numpyro_ibp.families.law import Law, Parameters
+from numpyro_ibp.families.mixed import MIXED
 from numpyro_ibp.families.probit import Bernoulli
 from numpyro_ibp.families.robust import ROBUST
 from numpyro_ibp.families.varied_counts import VARIED
@@ -34,7 +35,7 @@ class StudentT(Law):
         return predictor + rng.standard_t(df, predictor.shape) * scale
 
 
-_ALL = *FAMILIES.values(), ROBUST, VARIED
+_ALL = *FAMILIES.values(), ROBUST, VARIED, MIXED
 STUDENT_T, LOGISTIC, UNKNOWN = StudentT(), Bernoulli(), Law()
 # Exact types, since a subclass may have another law. Each has its attributes, by their meaning.
 _STOCK = {
@@ -47,7 +48,7 @@ _STOCK = {
 
 def family_of(fn: Distribution) -> Family | None:
     own = [fn.family] if isinstance(getattr(fn, "family", None), Family) else _ALL
-    return next((family for family in own if family.covers(fn)), None)
+    return next((family.of(fn) for family in own if family.covers(fn)), None)
 
 
 def read_law(fn: Distribution) -> tuple[Law, dict[str, Array]]:

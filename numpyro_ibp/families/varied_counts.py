@@ -23,7 +23,7 @@ from numpyro_ibp.families.law import Numbers, Parameters, Rows, Slab, gamma_draw
 from numpyro_ibp.families.poisson import Poisson, Prepared, exposure_of
 from numpyro_ibp.likelihoods import poisson
 from numpyro_ibp.likelihoods.cells import dot, from_dense, masked
-from numpyro_ibp.samplers import poisson_gibbs
+from numpyro_ibp.samplers import count_effects, poisson_gibbs
 from numpyro_ibp.search.start import Outline, Start
 from numpyro_ibp.tracing.program import Trace
 
@@ -77,15 +77,25 @@ class Varied(Poisson):
         return Prepared(poisson.Data(from_dense(dense(observed), complete), None, exposure), None)
 
     def search(self, rng: np.random.Generator, observed: Observed, outline: Outline) -> Start:
-        X = poisson.split(observed.X)
-        return search.varied_counts.find(rng, *X, exposure_of(observed), outline.slots)
+        (X, missing), exposure = poisson.split(observed.X), exposure_of(observed)
+
+        def find(X: sparse.csr_array) -> Start:
+            return search.varied_counts.find(rng, X, missing, exposure, outline.slots)
+
+        return search.covariates.around_counts(rng, find, X, missing, observed.covariates)
 
     def extend(self, observed: Observed, start: Start) -> Start:
-        return search.varied_counts.extend(*poisson.split(observed.X), exposure_of(observed), start)
+        X, missing = poisson.split(observed.X)
+        X = search.covariates.removed_from_counts(X, observed.covariates, start)
+        return search.varied_counts.extend(X, missing, exposure_of(observed), start)
 
     def sweep(self, seed: Seed, data: Prepared, parts: Parts[Array], given: Conditions) -> Sweep:
         seeds, (_, priors, old, _, shard) = rng.stream(seed), given
         parts, counts = poisson_gibbs.step(next(seeds), data.data, parts, given)
+        if priors.effects:
+            side, rate = data.data.counts.columns, _rates(data.data, parts)
+            effects = count_effects.step(next(seeds), side, rate, parts, priors.effects, shard)
+            parts = parts._replace(effects=effects)
         rows = _by_row(data.data, parts, shard)
         # The density is costly, so this is one Metropolis step, whose width is anywhere from the
         # posterior's on counts that are all large to a factor of e.
@@ -106,11 +116,15 @@ class Varied(Poisson):
 VARIED = Varied()
 
 
+def _rates(data: poisson.Data, parts: Parts[Array]) -> Array:
+    held, features = poisson_gibbs.factors(data, parts)
+    assert parts.row_factor is not None
+    return dot(held.T, features) * parts.row_factor * jnp.exp(base.known(parts))
+
+
 def _by_row(data: poisson.Data, parts: Parts[Array], shard: Shard) -> Fn:
     """Each row's log likelihood, as a function of the variation."""
-    (held, features), side = poisson_gibbs.factors(data, parts), data.counts.rows
-    assert parts.row_factor is not None
-    rate = dot(held.T, features) * parts.row_factor
+    side, rate = data.counts.rows, _rates(data, parts)
     return lambda x: shard.real(masked(side, poisson.varied_log_pmf(side.values, rate, x)).sum(1))
 
 
@@ -121,7 +135,7 @@ class VariedRows(Rows):
         X = observed.X.toarray() if sparse.issparse(observed.X) else np.asarray(observed.X)
         self.X, self.seen, self.given = np.nan_to_num(X), ~np.isnan(X), given
         self.A, self.background = given.A.astype(float), given.offset.astype(float)
-        self.exposure, self.variation = exposure_of(observed)[:, None], _variation(given)
+        self.exposure, self.variation = np.atleast_2d(exposure_of(observed).T).T, _variation(given)
         self.held, self.unit = np.zeros((len(self.A), len(X))), np.zeros(X.shape) + self.background
         self.depth, self._weights_prior = self.exposure, np.asarray(given.V_prior, float)
         self.strength = 400.0  # so that the cooling starts at a hundredth of the counts
@@ -161,7 +175,7 @@ class VariedRows(Rows):
         return correction
 
     def row_factors(self) -> np.ndarray:
-        return self.depth / self.exposure
+        return (self.depth / self.exposure)[:, :1]
 
     def _without(self, k: int) -> np.ndarray:
         return np.maximum(self.unit - np.outer(self.held[k], self.A[k]), self.background)

@@ -1,5 +1,7 @@
 """`GaussianFactors` with Gaussian weights, and `RatingFactors`, whose columns hold features too."""
 
+from functools import partial
+
 import numpy as np
 from jax import Array
 from numpyro.distributions import Distribution
@@ -19,6 +21,7 @@ from numpyro_ibp.families.normal import Errors, NormalNoise
 from numpyro_ibp.likelihoods import cells
 from numpyro_ibp.likelihoods.cells import Cells
 from numpyro_ibp.samplers import weighted_gibbs
+from numpyro_ibp.search.covariates import removed
 from numpyro_ibp.search.offers import whitened
 from numpyro_ibp.search.start import Outline, Start
 from numpyro_ibp.tracing.program import Trace
@@ -48,13 +51,17 @@ class Weighted(NormalNoise[Cells]):
         return cells.from_sparse(X) if sparse.issparse(X) else cells.from_dense(X, complete)
 
     def search(self, rng: np.random.Generator, observed: Observed, outline: Outline) -> Start:
-        return search.dictionary.find(rng, self._cells(observed), outline)
+        find = partial(search.dictionary.find, rng, outline=outline)
+        X, transposed = self._cells(observed), bool(outline.noise[1:])
+        return search.covariates.around(find, X, observed.covariates, transposed)
 
     def extend(self, observed: Observed, start: Start) -> Start:
-        return search.dictionary.extend(self._cells(observed), start)
+        return search.dictionary.extend(
+            removed(self._cells(observed), observed.covariates, start), start
+        )
 
     def residuals(self, rng: np.random.Generator, observed: Observed, start: Start) -> Matrix:
-        return whitened(self._cells(observed), start)
+        return whitened(removed(self._cells(observed), observed.covariates, start), start)
 
     def sweep(self, seed: Seed, data: Cells, parts: Parts[Array], given: Conditions) -> Sweep:
         seeds, old = rng.stream(seed), given.dispersion

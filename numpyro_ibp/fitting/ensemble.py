@@ -99,10 +99,10 @@ class Ensemble:
         self._job, self._variant, self._place = job, variant, job.placement
         plan = variant(job.plan(truncation))
         if own:
-            self._data = jax.device_put(alike([plan.family.prepare(x) for x in own]))
+            self._data = jax.device_put(alike([plan.prepare(x) for x in own]))
         else:
             observed = job.program(truncation).read(plan.observed)
-            self._data = [self._place.put_data(plan.family, observed)] * len(states)
+            self._data = [self._place.put_data(plan, observed)] * len(states)
         arrays = {k: x for k, x in job.arguments.items() if np.ndim(x) and k not in job.by_row}
         self._arrays = {name: self._place.put(np.asarray(x)) for name, x in arrays.items()}
         self.restart(states, truncation)

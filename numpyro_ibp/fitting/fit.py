@@ -15,8 +15,9 @@ from numpyro_ibp.core.checks import check_between, check_count, check_positive
 from numpyro_ibp.core.memory import at_once, check_memory
 from numpyro_ibp.data.cells import doubts, nothing_observed
 from numpyro_ibp.data.containers import as_matrix
+from numpyro_ibp.data.covariates import read_design
 from numpyro_ibp.data.observed import Observed, checked_exposure
-from numpyro_ibp.data.tables import Table, in_rows, read_table
+from numpyro_ibp.data.tables import Labels, Table, in_rows
 from numpyro_ibp.families.base import Family
 from numpyro_ibp.fitting import exact
 from numpyro_ibp.fitting.approximate import Task
@@ -64,7 +65,8 @@ def fit(
     """Find the hidden features of a matrix, however many there are.
 
     :param X: rows by columns: an array, nested lists, a sparse matrix, or a table of pandas,
-        Polars, Arrow or xarray, or an AnnData. NaN marks a missing cell.
+        Polars, Arrow or xarray, or an AnnData. NaN marks a missing cell. "mixed" also takes text
+        and categories, and views: a dict of such tables, or a MuData.
     :param model: the name of a template in `numpyro_ibp.models`, or a `Template`.
     :param method: "gibbs" is exact. docs/methods.md compares the others, and lists the defaults of
         `num_warmup`, `num_samples` and `num_chains` for each.
@@ -85,8 +87,9 @@ def fit(
         with "all", X is this process's own rows.
     :param max_memory: refuse a problem that would need more bytes; by default, the machine's.
         In a container, pass its limit.
-    :param options: `noise`, which is "auto", "plain" or "robust", for all templates but "binary"
-        and "ratings"; `exposure` and `overdispersed` for "poisson";
+    :param options: `noise`, which is "auto", "plain" or "robust", for all templates but "binary",
+        "ratings" and "mixed"; `covariates`, numbers or labels with a row for each of X's;
+        `kinds` for "mixed"; `exposure` and `overdispersed` for "poisson";
         `batch_size` for "variational"; `beam_width` for "map"; `power` and `nonnegative` for "ep".
 
     >>> rng = np.random.default_rng(0)
@@ -109,7 +112,7 @@ def fit(
         fix = "Use fewer rows, chains or slots, or split the rows over machines with devices."
         check_memory(f"Fitting X of shape {shape} with {slots} slots", needed, fix, max_memory)
 
-    X, labels = read_table("X", X, family.absent, layer)
+    X, labels = template.table(X, layer, options)
     if len(shape := getattr(X, "shape", ())) == 2:
         check_size(_cells(family, X), shape, truncation or min(32, limit))
     X, _ = as_matrix("X", X, absent=family.absent)
@@ -117,16 +120,18 @@ def fit(
     check_size(_cells(family, X), X.shape, truncation or min(32, limit))
     if all(placement.gather(nothing_observed(X, family.absent))):
         raise ValueError("Every cell of X is missing (NaN), so there is nothing to fit.")
-    for doubt in () if placement.distributed or sparse.issparse(X) else doubts(X, labels.columns):
+    judged = not (placement.distributed or sparse.issparse(X) or labels.schema)
+    for doubt in doubts(X, labels.columns) if judged else ():
         warnings.warn(doubt, stacklevel=3)
     for name, value, least in (("num_warmup", num_warmup, 0), ("num_samples", num_samples, 1)):
         check_count(name, 1 if value is None else value, minimum=least)
 
-    arguments = {name: x for name, x in options.items() if name not in how.options}
-    exposure = checked_exposure(in_rows("exposure", arguments.get("exposure"), labels), X.shape[0])
-    if exposure is not None:
-        arguments["exposure"] = exposure
-    observed = Observed(X, exposure)
+    arguments, observed, labels = _companions(X, labels, options, how)
+    if placement.distributed and (labels.schema or labels.design):
+        raise ValueError(
+            'Each process would code its own labels and units, so "mixed" and covariates take only '
+            "the devices of one process. Pass devices=jax.local_devices()."
+        )
     template, chosen = choose_noise(template, arguments, method, observed, placement, checkpoint)
     family = template.family
     cells = _cells(family, X)
@@ -137,7 +142,7 @@ def fit(
     num_warmup = int(round(how.num_warmup * shorter) if num_warmup is None else num_warmup)
     num_samples = int(round(how.num_samples * shorter) if num_samples is None else num_samples)
 
-    X, units, scaled = template.scaling(observed, placement.gather)
+    X, units, scaled = template.scaled(observed, labels, placement.gather)
     del observed  # with it would stay a copy of X
     job = Job(template, prior, X, {**chosen, **scaled}, placement)
     plan, program = job.plan(limit), job.program(limit)
@@ -183,6 +188,19 @@ def fit(
     return result
 
 
+def _companions(
+    X: Matrix, labels: Labels, options: Kwargs, how: Method
+) -> tuple[Kwargs, Observed, Labels]:
+    """The model's arguments, with those that follow the rows checked and in X's order."""
+    arguments = {k: x for k, x in options.items() if k not in (*how.options, "kinds")}
+    exposure = checked_exposure(in_rows("exposure", arguments.get("exposure"), labels), X.shape[0])
+    if (known := arguments.pop("covariates", None)) is not None:
+        known, design = read_design(known, labels, X.shape[0])
+        labels = labels._replace(design=design)
+    observed = Observed(X, exposure, covariates=known)
+    return arguments | observed.companions(), observed, labels
+
+
 def _choose(template: Template, method: str, options: Kwargs, checkpoint: object) -> Method:
     """The method, with its own options checked and bound."""
     if method not in [*METHODS]:
@@ -199,6 +217,8 @@ def _choose(template: Template, method: str, options: Kwargs, checkpoint: object
         raise ValueError(
             f'method={method!r} covers only model="gaussian", not {model!r}. Use method="gibbs".'
         )
+    if method != "gibbs" and (model == "mixed" or options.get("covariates") is not None):
+        raise ValueError(f'method={method!r} covers neither "mixed" nor covariates. Use "gibbs".')
     if checkpoint is not None and how.chains:
         raise ValueError(f'method={method!r} has no checkpoint. Use method="gibbs", or drop it.')
     own = {

@@ -51,6 +51,8 @@ def choose_noise(
     if isinstance(noise, str) and noise == "auto":
         if method != "gibbs" or "overdispersed" in arguments:
             noise = "plain"
+        elif template.family.counts and observed.covariates is not None:
+            noise = "robust"
         elif saved := [x for x in placement.gather(saved_settings(checkpoint, placement)) if x]:
             noise = "robust" if saved[0].get("noise") == repr("robust") else "plain"
         else:
@@ -73,6 +75,8 @@ def needs_robust(template: Template, observed: Observed, placement: Placement) -
             found = search.misfit.of_counts(rng, *split(sample.X), exposure_of(sample), _SLOTS)
         else:
             X = np.asarray(template.robust.scaling(sample, lambda x: [x])[0], float)
+            if (C := sample.covariates) is not None:
+                X = X - C @ search.covariates.effects(X, C)
             found = search.misfit.of_reals(rng, X, outline_of(template, X.shape[1]))
     return placement.gather(bool(found))[0]
 

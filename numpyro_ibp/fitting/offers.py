@@ -41,6 +41,7 @@ def offer(job: Job, state: State, limit: int) -> State:
         parts.V[:, used],
         None if parts.row_offset is None else parts.row_offset.ravel(),
         1.0 if parts.dispersion is None else parts.dispersion,
+        effects=parts.effects,
     )
     rng, count = (
         np.random.default_rng(state.key),

@@ -20,7 +20,6 @@ from numpyro_ibp.core.checks import check_count
 from numpyro_ibp.core.parts import BY_ROW, Parts
 from numpyro_ibp.core.shard import Shard
 from numpyro_ibp.data.observed import Observed
-from numpyro_ibp.families.base import Family
 from numpyro_ibp.likelihoods.cells import Lines
 from numpyro_ibp.plans.tuned import ShardStep, Swept, TunedPlan, in_one_piece
 from numpyro_ibp.results import archive
@@ -43,8 +42,8 @@ class Placement:
         """Every process's value."""
         return [value]
 
-    def put_data(self, family: Family, observed: Observed) -> object:
-        return jax.device_put(family.prepare(observed))
+    def put_data(self, plan: TunedPlan, observed: Observed) -> object:
+        return jax.device_put(plan.prepare(observed))
 
     def put(self, value: np.ndarray, by_row: bool = False) -> Array | np.ndarray:
         return value
@@ -133,7 +132,7 @@ class Sharded(Placement):
         pairs = zip(shards, self._own, strict=True)
         return np.concatenate([np.asarray(x.data)[: rows.stop - rows.start] for x, rows in pairs])
 
-    def put_data(self, family: Family, observed: Observed) -> object:
+    def put_data(self, plan: TunedPlan, observed: Observed) -> object:
         """Each shard's own prepared data, along a new first axis."""
         X, length = observed.X, max(self.sizes)
         complete = all(self.gather(not np.isnan(X.data if sparse.issparse(X) else X).any()))
@@ -144,7 +143,7 @@ class Sharded(Placement):
                 nodes = tuple(_pad_chunks(each, chunks) for each in lines)
             return jax.tree.map(lambda *x: self._join([np.asarray(y)[None] for y in x]), *nodes)
 
-        blocks = [family.prepare(observed.take(x).padded(length), complete) for x in self._own]
+        blocks = [plan.prepare(observed.take(x).padded(length), complete) for x in self._own]
         return jax.tree.map(equalise, *blocks, is_leaf=lambda node: isinstance(node, Lines))
 
     def on_shards(self, step: ShardStep, data: object, parts: Parts[Array], shared: tuple) -> Swept:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-import warnings
+from collections import Counter
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -13,13 +13,10 @@ from jax.typing import ArrayLike
 from numpyro.infer import MCMC
 from numpyro.infer.autoguide import AutoGuide
 
-from numpyro_ibp.core.axes import Matrix, Shape
+from numpyro_ibp.core.axes import Shape
 from numpyro_ibp.core.checks import check_between, check_count
-from numpyro_ibp.data.cells import nothing_observed
-from numpyro_ibp.data.containers import as_matrix
-from numpyro_ibp.data.observed import Observed, checked_exposure, checked_offset
-from numpyro_ibp.data.tables import Axis, Labelled, Labels, Table, in_columns, in_rows, is_anndata
-from numpyro_ibp.fitting import resuming
+from numpyro_ibp.data.tables import Axis, Labelled, Labels, Table
+from numpyro_ibp.fitting import new_data, resuming
 from numpyro_ibp.fitting.placement import Devices
 from numpyro_ibp.models import template_of
 from numpyro_ibp.models.priors import Prior
@@ -27,10 +24,12 @@ from numpyro_ibp.models.template import Template
 from numpyro_ibp.results import (
     annotated,
     checking,
+    effects,
     explained,
     export,
     external,
     given,
+    mixed,
     new_rows,
     noise,
     plots,
@@ -68,6 +67,9 @@ class Fit:
     :ivar assignments: (rows of Z, features). The probability that a row holds a feature.
     :ivar weights: (rows, features). How much of each feature a row of X has, on average.
     :ivar offset: (columns,). The predictor of a row that holds no feature.
+    :ivar effects: (covariates, columns), with a row for each level of a category but its first;
+        None without covariates. For counts they are on the log of the rate.
+    :ivar kinds: the kind that each column of a mixed table was taken for, by view; else None.
     :ivar noise_scale: the noise's standard deviation, perhaps for each column; None without noise.
     :ivar overdispersion: of counts, under `overdispersed=True`; else None.
     :ivar noise: the "model" of the noise, "plain" or "robust", and the latter's parameters.
@@ -102,7 +104,11 @@ class Fit:
         self._holders: Axis = "column" if form.transposed else "row"
         self.assignments = self._on(summary.assignments, self._holders, "feature")
         self.weights = self._on(held, "row", "feature")
+        location = location + effects.at_zero(posterior, mean.effects)
         self.offset = self._on(location + scale * offset, "column")
+        self.effects = effects.mean(posterior)
+        self._schema = posterior.labels.schema
+        self.kinds = self._schema and self._schema.kinds
         if (known := posterior.observed.offset) is not None:
             self.offset = self._on(location + scale * (offset + known), "row", "column")
         self.noise_scale = self.overdispersion = self.item_assignments = self.row_offset = None
@@ -184,34 +190,53 @@ class Fit:
         whole = self._posterior._replace(alignment=self._posterior.alignment.whole())
         return whole, summarise(whole)
 
-    def variance_explained(self) -> np.ndarray:
-        """(features,): each one's share of X's variance, or of its deviance for counts and 0/1."""
-        return explained.shares(*self._whole)[: self.num_features]
+    @cached_property
+    def _explained(self) -> np.ndarray:
+        """(features, views), where X alone is one view."""
+        return np.atleast_2d(explained.shares(*self._whole).T).T[: self.num_features]
+
+    @property
+    def _views(self) -> list[str] | None:
+        return (
+            [x.name or "" for x in self._schema.views]
+            if self._schema and self._schema.several
+            else None
+        )
+
+    def variance_explained(self) -> Labelled:
+        """Each feature's share of X's variance, or of its deviance for counts and labels.
+
+        It is (features,), or for views features by views.
+        """
+        if not self._views:
+            return self._explained[:, 0].copy()
+        views = self._posterior.labels._replace(columns=self._views)
+        return views.on(self._explained.copy(), "feature", "column")
 
     def summary(self, top: int = 3) -> Labelled:
-        """A table with a row for each feature, and the names of its `top` largest columns."""
-        values, names = np.asarray(self.features), self._posterior.labels.columns
-        names = list(range(values.shape[1]) if names is None else names)
-        leading = np.argsort(-abs(values), axis=1, kind="stable")[:, : check_count("top", top)]
-        words = [
-            ", ".join(f"{names[j]} ({x[j]:+.3g})" for j in own)
-            for x, own in zip(values, leading, strict=True)
-        ]
+        """A table with a row for each feature, and its `top` largest columns in words."""
+        posterior, top = self._posterior, check_count("top", top)
+        if self._schema:
+            words = mixed.words(*self._whole, top)[: self.num_features]
+        else:
+            words = explained.leading(np.asarray(self.features), posterior.labels.columns, top)
+        by_view = zip(self._views or (), self._explained.T, strict=False)
         columns = {
             "feature": np.arange(self.num_features),
             f"{self._holders}s": self._summary.assignments.sum(0).round().astype(int),
-            "variance_explained": self.variance_explained(),
+            "variance_explained": self._explained.mean(1),
+            **{f"explained_in_{view}": shares for view, shares in by_view},
             "support": self.support,
             "leading_columns": np.array(words, str),
         }
-        return self._posterior.labels.table(columns, "feature")
+        return posterior.labels.table(columns, "feature")
 
     @cached_property
     def outliers(self) -> Labelled | None:
         """The probability that each cell is a gross error; None if the template has none."""
         template = self._origin and self._origin.template
         could = template and template.robust and not template.family.counts
-        if not could and self._summary.parameters.outlier_rate is None:
+        if not could and not self._schema and self._summary.parameters.outlier_rate is None:
             return None
         return self._on(prediction.outliers(self._posterior), "row", "column")
 
@@ -238,6 +263,10 @@ class Fit:
             bounds = np.stack([np.minimum(bounds[0], own), np.maximum(bounds[1], own)])
         return self._bounds(bounds, "feature")
 
+    def effect_interval(self, probability: float = 0.9) -> tuple[Labelled, Labelled]:
+        """The lower and upper credible bounds of `effects`."""
+        return effects.bounds(self._posterior, prediction.tails(probability))
+
     def best_assignments(self) -> Labelled:
         """The binary Z, over the aligned features, with the fewest expected wrong entries."""
         best = self._summary.assignments * self.existence > 0.5
@@ -259,7 +288,7 @@ class Fit:
         assignments along their own axis, and `uns["ibp"]` the figures of each feature.
         """
         figures = {"existence": self.existence, "support": self.support}
-        figures["variance_explained"] = self.variance_explained()
+        figures["variance_explained"] = np.asarray(self.variance_explained())
         arrays = np.asarray(self.weights), np.asarray(self.features).T, self._summary.assignments
         return annotated.write(self._posterior, adata, key, *arrays, figures)
 
@@ -267,6 +296,9 @@ class Fit:
         (rows, columns), found = self._posterior.observed.X.shape, self.diagnostics()
         how = f"{self._origin.name} by {self._origin.method}: " if self._origin else ""
         size = "" if self.noise_scale is None else f", noise scale {np.mean(self.noise_scale):.3g}"
+        if schema := self._schema:
+            kinds = Counter(x.kind for x in schema.variables)
+            columns, size = kinds.total(), f" ({', '.join(f'{n} {k}' for k, n in kinds.items())})"
         size += ", robust noise" * (self.noise["model"] == "robust")
         health = "see diagnostics() for problems" if found.problems else "no problem found"
         return (
@@ -280,11 +312,15 @@ class Fit:
     def impute(self, site: str | None = None) -> Labelled:
         """The posterior predictive mean of every cell, observed or missing.
 
+        A mixed table comes back as it was, with means or likeliest labels in its missing cells.
+
         :param site: an observed site of your own model. If Z feeds several matrices, the default
             is a dict of them all, here and in `impute_interval`, `predict` and `sample_predictive`.
         """
         if names := through_model.meant(self._posterior, site):
             return through_model.means(self._posterior, names, np.copy)
+        if self._schema:
+            return mixed.impute(self._posterior)
         return self._on(prediction.means(self._posterior), "row", "column")
 
     def impute_interval(
@@ -293,6 +329,8 @@ class Fit:
         """The lower and upper bounds of each cell's predictive interval, noise included."""
         if names := through_model.meant(self._posterior, site):
             return through_model.intervals(self._posterior, names, prediction.tails(probability))
+        if self._schema:
+            return mixed.intervals(self._posterior, probability)
         return self._bounds(prediction.intervals(self._posterior, probability), "row")
 
     def predict(self, rows: ArrayLike, columns: ArrayLike, site: str | None = None) -> Labelled:
@@ -304,14 +342,16 @@ class Fit:
                 return matrix[_positions(rows, columns, matrix.shape)]
 
             return through_model.means(self._posterior, names, part)
-        i, j = _positions(rows, columns, self._posterior.observed.X.shape)
-        return prediction.means_at(self._posterior, i.ravel(), j.ravel()).reshape(i.shape)
+        X = self._schema.cells if self._schema else self._posterior.observed.X
+        i, j = _positions(rows, columns, X.shape)
+        at = mixed.predict if self._schema else prediction.means_at
+        return at(self._posterior, i.ravel(), j.ravel()).reshape(i.shape)
 
     @in_turn()
     def given(self, *args: Any, **kwargs: Any) -> Fit:
         """A fit of new rows under these features, in this order, from the model's arguments.
 
-        After `fit` those are `X_new`, and any `exposure`, `offset` or `layer`.
+        After `fit` those are `X_new`, and any `exposure`, `offset`, `covariates` or `layer`.
         """
         if self._parent is not None:
             return self._parent.given(*args, **kwargs)
@@ -339,40 +379,12 @@ class Fit:
         *,
         exposure: ArrayLike | None = None,
         offset: ArrayLike | None = None,
+        covariates: Table | None = None,
         layer: str | None = None,
     ) -> Posterior:
-        new, labels = self._read(X_new, layer, exposure=exposure, offset=offset)
+        known = {"exposure": exposure, "offset": offset, "covariates": covariates}
+        new, labels = new_data.read(self._posterior, X_new, layer, **known)
         return new_rows.given(self._whole[0], new)._replace(labels=labels)
-
-    def _companions(self, X: Matrix, **given: ArrayLike | None) -> Observed:
-        """New rows, with whatever the fit's own rows had beside X."""
-        for name, value in given.items():
-            had = getattr(self._posterior.observed, name) is not None
-            if had and value is None:
-                raise ValueError(
-                    f"Each row of the fit had its {name}, so new rows need one. Pass {name}."
-                )
-        exposure, offset = checked_exposure(given["exposure"], X.shape[0]), given["offset"]
-        if exposure is not None and not self._posterior.form.law.counts:
-            raise ValueError("exposure is for counts alone. Leave it out.")
-        if offset is not None and self._posterior.observed.offset is None:
-            raise ValueError("offset is for a model with a known offset in each row. Leave it out.")
-        return Observed(X, exposure, checked_offset(offset, X.shape))
-
-    def _read(
-        self, X_new: Table, layer: str | None, **given: ArrayLike | None
-    ) -> tuple[Observed, Labels]:
-        posterior, law = self._posterior, self._posterior.form.law
-        if layer is None and is_anndata(X_new):
-            layer = posterior.labels.layer
-        X, labels = as_matrix("X_new", X_new, True, law.absent, layer)
-        X, labels = in_columns("X_new", X, labels, posterior.labels)
-        if X.shape[1] != (width := posterior.observed.X.shape[1]):
-            raise ValueError(f"X_new must have the fit's {width} columns, but has {X.shape[1]}.")
-        if X.shape[0] and nothing_observed(X, law.absent):
-            warnings.warn("X_new has no observed cell, so every row gets the prior.", stacklevel=3)
-        X = posterior.units.remove(law.read("X_new", X))
-        return self._companions(X, **{k: in_rows(k, x, labels) for k, x in given.items()}), labels
 
     def transform(
         self,
@@ -381,6 +393,7 @@ class Fit:
         weighted: bool = False,
         exposure: ArrayLike | None = None,
         offset: ArrayLike | None = None,
+        covariates: Table | None = None,
         layer: str | None = None,
     ) -> Labelled:
         """New rows' `assignments` or, if `weighted`, their `weights`. NaN is a missing cell.
@@ -388,7 +401,8 @@ class Fit:
         In factor analysis every row has every factor, so the result is always the weights.
         An AnnData is read from the fit's own layer, unless `layer` names another.
         """
-        new, labels = self._read(X_new, layer, exposure=exposure, offset=offset)
+        known = {"exposure": exposure, "offset": offset, "covariates": covariates}
+        new, labels = new_data.read(self._posterior, X_new, layer, **known)
         posterior = self._posterior
         assignments, weights = new_rows.transform(*self._whole, new)
         weighted = posterior.form.transposed or (weighted and posterior.draws[0].V is not None)
@@ -402,10 +416,12 @@ class Fit:
         *,
         exposure: ArrayLike | None = None,
         offset: ArrayLike | None = None,
+        covariates: Table | None = None,
         layer: str | None = None,
     ) -> Labelled:
         """The log predictive density of each new row's observed cells, if it brings no feature."""
-        new, labels = self._read(X_new, layer, exposure=exposure, offset=offset)
+        known = {"exposure": exposure, "offset": offset, "covariates": covariates}
+        new, labels = new_data.read(self._posterior, X_new, layer, **known)
         return labels.on(new_rows.score(self._posterior, new), "row")
 
     def sample_predictive(
@@ -415,13 +431,18 @@ class Fit:
         num_rows: int | None = None,
         exposure: ArrayLike | None = None,
         offset: ArrayLike | None = None,
+        covariates: Table | None = None,
         seed: int = 0,
         site: str | None = None,
     ) -> Labelled:
-        """(draws, rows, columns): replicates of X, or new rows, which may bring new features."""
+        """(draws, rows, columns): replicates of X, or new rows, which may bring new features.
+
+        For a mixed table they are a list of tables.
+        """
+        known = {"exposure": exposure, "offset": offset, "covariates": covariates}
         rng, new = np.random.default_rng(check_count("seed", seed, minimum=0)), None
         if names := through_model.meant(self._posterior, site):
-            if any(x is not None for x in (num_rows, exposure, offset)):
+            if any(x is not None for x in (num_rows, *known.values())):
                 raise ValueError(
                     "For new rows of this model, use given(), or NumPyro's Predictive."
                 )
@@ -429,10 +450,32 @@ class Fit:
             return through_model.samples(self._posterior, names, count, seed)
         if num_rows is not None:
             shape = check_count("num_rows", num_rows), self._posterior.observed.X.shape[1]
-            new = self._companions(np.broadcast_to(np.nan, shape), exposure=exposure, offset=offset)
-        elif exposure is not None or offset is not None:
-            raise ValueError("exposure and offset are for new rows. Pass num_rows too, or neither.")
-        return prediction.samples(self._posterior, check_count("num_draws", num_draws), new, rng)
+            blank = np.broadcast_to(np.nan, shape)
+            new = new_data.companions(self._posterior, blank, Labels(), **known)
+        elif wrong := [name for name, x in known.items() if x is not None]:
+            raise ValueError(f"{wrong[0]} is for new rows. Pass num_rows too, or neither.")
+        draws = prediction.samples(self._posterior, check_count("num_draws", num_draws), new, rng)
+        if self._schema:
+            return mixed.tables(self._posterior, draws, new is not None, completing=False)
+        return draws
+
+    def completions(self, num_draws: int = 5, *, seed: int = 0) -> list[Labelled]:
+        """Copies of X with draws in its missing cells, for multiple imputation."""
+        posterior, rng = (
+            self._posterior,
+            np.random.default_rng(check_count("seed", seed, minimum=0)),
+        )
+        draws = prediction.samples(posterior, check_count("num_draws", num_draws), None, rng)
+        if self._schema:
+            return mixed.tables(posterior, draws, new=False, completing=True)
+        X = posterior.in_units(posterior.cells(slice(None)))
+        return [self._on(np.where(np.isnan(X), x, X), "row", "column") for x in draws]
+
+    def probabilities(self, column: object, view: str | None = None) -> Labelled:
+        """Rows by labels: the predictive probabilities in one column of a mixed table."""
+        if not self._schema:
+            raise ValueError('probabilities is for the template "mixed". Use impute() here.')
+        return mixed.probabilities(self._posterior, column, view)
 
     def covariance(self) -> Labelled:
         """The posterior mean of the covariance between the columns of a new row."""
@@ -465,7 +508,11 @@ class Fit:
 
     def plot_support(self, ax: Axes | None = None) -> Axes:
         """Each feature's support against its variance explained. Stable ones are numbered."""
-        return plots.support(ax, self.variance_explained(), self.support, STABLE)
+        return plots.support(ax, self._explained.mean(1), self.support, STABLE)
+
+    def plot_variance_explained(self, ax: Axes | None = None) -> Axes:
+        """A heat map of features by views."""
+        return plots.explained(ax, self._explained, self._views or ["X"])
 
     def plot_num_features(self, axes: np.ndarray | None = None) -> np.ndarray:
         """The number of slots in use: its trace on one axes, and its histogram on another."""

@@ -17,6 +17,10 @@ class Normal(NamedTuple):
     def draw(self, seed: Seed, shape: Shape) -> Array:
         return self.loc + self.scale * rng.normal(seed, shape)
 
+    def given(self, seed: Seed, slope: Array, curvature: Array) -> "Normal":
+        """A mixture of Normals would draw one of them here, given a quadratic log likelihood."""
+        return self
+
     def sums(self, x: AnyArray, active: AnyArray | bool) -> Arrays:
         """Over the active entries of a matrix whose `loc` is fixed; by column if the scale is."""
         active = jnp.broadcast_to(active, x.shape).astype(x.dtype)

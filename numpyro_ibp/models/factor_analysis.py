@@ -9,11 +9,12 @@ from jax.typing import ArrayLike
 from numpyro_ibp.core.axes import Matrix
 from numpyro_ibp.distributions import GaussianFactors
 from numpyro_ibp.distributions.arguments import as_array
+from numpyro_ibp.distributions.factors import Factors
 from numpyro_ibp.distributions.robust import RobustFactors
 from numpyro_ibp.families.robust import ROBUST
 from numpyro_ibp.models import scaling
 from numpyro_ibp.models.noise import is_robust, robust_noise
-from numpyro_ibp.models.priors import Prior, entries, feature_scale, sample_matrix
+from numpyro_ibp.models.priors import Prior, entries, feature_scale, sample_matrix, with_effects
 from numpyro_ibp.models.template import Template, with_robust
 
 
@@ -26,6 +27,7 @@ def factor_analysis(
     scale: ArrayLike | None = None,
     noise_floor: ArrayLike | None = None,
     noise: str = "plain",
+    covariates: ArrayLike | None = None,
 ) -> None:
     """Xᵀ = (Z ⊗ V) A + offset + noise: Z has a row for each column of X. NaN is a missing cell.
 
@@ -37,6 +39,8 @@ def factor_analysis(
     :param scale: by default, each column's standard deviation.
     :param noise_floor: as in `sparse_coding`.
     :param noise: "plain" for Gaussian noise with a scale in each column, or "robust".
+    :param covariates: (rows, covariates) of numbers, centred and of about unit size. They add the
+        site `effects`.
     """
     robust, data = is_robust(noise), scaling.dense(X)
     rows, columns = data.shape
@@ -48,7 +52,7 @@ def factor_analysis(
     V = entries("V", dist.Normal(0.0, feature_scale(1.0, "loading_scale")), columns, truncation)
     A = entries("A", dist.Normal(), truncation, rows)
     offset = entries("offset", dist.Normal(0.0, 10.0), columns, 1)
-    likelihood: dist.Distribution
+    likelihood: Factors
     if robust:
         likelihood = RobustFactors(
             Z, A, V, offset, *robust_noise(1.0, floor, (columns, 1), (rows,))
@@ -56,12 +60,12 @@ def factor_analysis(
     else:
         noise_scale = entries("noise_scale", dist.Uniform(floor, 3.0), columns, 1)
         likelihood = GaussianFactors(Z, A, noise_scale, weights=V, offset=offset)
-    numpyro.sample("X", likelihood, obs=((data - centre) / unit).T)
+    numpyro.sample("X", with_effects(likelihood, covariates, 1.0), obs=((data - centre) / unit).T)
 
 
 _scaling = partial(scaling.with_floor, by_column=True)
 FACTOR_ANALYSIS = with_robust(
-    Template(factor_analysis, "weighted", scaling=_scaling, options=["noise"]),
+    Template(factor_analysis, "weighted", scaling=_scaling, options=["noise", "covariates"]),
     ROBUST,
     partial(scaling.robust, by_column=True),
 )

@@ -8,12 +8,13 @@ from numpyro_ibp.core.axes import Matrix
 from numpyro_ibp.core.shard import Gather
 from numpyro_ibp.data.observed import Observed, Units
 from numpyro_ibp.distributions import GaussianFactors
+from numpyro_ibp.distributions.factors import Factors
 from numpyro_ibp.distributions.robust import RobustFactors
 from numpyro_ibp.families.normal import NOISE_FLOOR
 from numpyro_ibp.families.robust import ROBUST
 from numpyro_ibp.models import scaling
 from numpyro_ibp.models.noise import is_robust, robust_noise
-from numpyro_ibp.models.priors import Prior, entries, feature_scale, sample_matrix
+from numpyro_ibp.models.priors import Prior, entries, feature_scale, sample_matrix, with_effects
 from numpyro_ibp.models.template import Template, with_robust
 
 
@@ -26,6 +27,7 @@ def gaussian(
     scale: ArrayLike | None = None,
     noise: str = "plain",
     noise_floor: ArrayLike | None = None,
+    covariates: ArrayLike | None = None,
 ) -> None:
     """X = Z A + offset + noise. NaN in X is a missing cell.
 
@@ -38,6 +40,8 @@ def gaussian(
     :param noise: "plain" for Gaussian noise of one scale; or "robust", with the sites of
         `models.noise.robust_noise` in place of `noise_scale`.
     :param noise_floor: for robust noise, as in `sparse_coding`.
+    :param covariates: (rows, covariates) of numbers, centred and of about unit size. They add the
+        site `effects`.
     """
     robust, data = is_robust(noise), scaling.dense(X)
     rows, columns = data.shape
@@ -49,10 +53,11 @@ def gaussian(
     if robust:
         floor = scaling.rounding(data, unit) if noise_floor is None else noise_floor
         sites = robust_noise(unit, floor, (columns,), (rows, 1))
-        numpyro.sample("X", RobustFactors(Z, A, None, offset, *sites), obs=data)
+        likelihood: Factors = RobustFactors(Z, A, None, offset, *sites)
     else:
         noise_scale = numpyro.sample("noise_scale", dist.Uniform(NOISE_FLOOR * unit, 3 * unit))
-        numpyro.sample("X", GaussianFactors(Z, A, noise_scale, offset=offset), obs=data)
+        likelihood = GaussianFactors(Z, A, noise_scale, offset=offset)
+    numpyro.sample("X", with_effects(likelihood, covariates, 3 * unit), obs=data)
 
 
 def _scaling(observed: Observed, gather: Gather) -> tuple[Matrix, Units, scaling.Arguments]:
@@ -60,5 +65,7 @@ def _scaling(observed: Observed, gather: Gather) -> tuple[Matrix, Units, scaling
 
 
 GAUSSIAN = with_robust(
-    Template(gaussian, "gaussian", scaling=_scaling, options=["noise"]), ROBUST, scaling.robust
+    Template(gaussian, "gaussian", scaling=_scaling, options=["noise", "covariates"]),
+    ROBUST,
+    scaling.robust,
 )

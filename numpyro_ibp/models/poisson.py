@@ -21,7 +21,7 @@ from numpyro_ibp.families.varied_counts import VARIED
 from numpyro_ibp.likelihoods.poisson import split
 from numpyro_ibp.models import scaling
 from numpyro_ibp.models.noise import is_robust, row_factors
-from numpyro_ibp.models.priors import Prior, entries, feature_scale, sample_matrix
+from numpyro_ibp.models.priors import Prior, entries, feature_scale, sample_matrix, with_effects
 from numpyro_ibp.models.template import Template, with_robust
 
 
@@ -48,6 +48,7 @@ def poisson(
     overdispersed: bool = False,
     column_rates: ArrayLike | None = None,
     noise: str = "plain",
+    covariates: ArrayLike | None = None,
 ) -> None:
     """Counts with rate exposure · ((Z ⊗ V) A + background), where V, A and background are gamma.
 
@@ -60,12 +61,18 @@ def poisson(
     :param column_rates: the unit of each column's priors; by default its mean rate in X.
     :param noise: "robust" gives each row a `depth`, and makes the counts negative binomial with
         variance rate + `variation` · rate². Its cost follows all the cells, zeros included.
+    :param covariates: as in `gaussian`, under robust noise. Their effects are on the rate's log.
     """
     if not isinstance(overdispersed, bool | np.bool_):
         raise TypeError(f"overdispersed must be True or False, but got {overdispersed!r}.")
     if (robust := is_robust(noise)) and overdispersed:
         raise ValueError(
             'noise="robust" has an overdispersion of its own. Leave overdispersed out.'
+        )
+    if covariates is not None and not robust:
+        raise ValueError(
+            'Counts take covariates only under noise="robust", which is then the default of fit. '
+            "Leave noise and overdispersed out."
         )
     data = as_data("X", X)
     check_data("X", data)
@@ -94,7 +101,8 @@ def poisson(
     if robust:
         depth = row_factors("depth", 0.5, rows, 1)
         variation = numpyro.sample("variation", dist.LogUniform(1e-5, 10.0))
-        numpyro.sample("X", VariedCounts(Z, A, V, background, factor, depth, variation), obs=data)
+        varied = VariedCounts(Z, A, V, background, factor, depth, variation)
+        numpyro.sample("X", with_effects(varied, covariates, 1.0), obs=data)
         return
     likelihood = PoissonFactors(Z, A, background, weights=V, exposure=factor, overdispersion=excess)
     numpyro.sample("X", likelihood, obs=data)
@@ -106,7 +114,12 @@ def _scaling(observed: Observed, gather: Gather) -> tuple[Matrix, Units, scaling
 
 
 POISSON = with_robust(
-    Template(poisson, "poisson", scaling=_scaling, options=["exposure", "overdispersed", "noise"]),
+    Template(
+        poisson,
+        "poisson",
+        scaling=_scaling,
+        options=["exposure", "overdispersed", "noise", "covariates"],
+    ),
     VARIED,
     _scaling,
 )

@@ -3,13 +3,18 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from jax import Array
 from jax.typing import ArrayLike
 
 from numpyro_ibp.core.checks import check_count
+from numpyro_ibp.data.cells import refuse_cells
+from numpyro_ibp.data.containers import as_data
 from numpyro_ibp.distributions import IBP, BinaryMatrix, FiniteIBP, StickBreakingIBP
+from numpyro_ibp.distributions.arguments import as_array
+from numpyro_ibp.distributions.factors import Factors
 
 PriorFn = Callable[[int, int], dist.Distribution]
 Prior = str | PriorFn
@@ -75,3 +80,17 @@ def entries(name: str, law: dist.Distribution, *shape: int) -> Array:
 def feature_scale(unit: ArrayLike, name: str = "feature_scale") -> Array:
     # This prior vanishes fast at zero. Features too faint to see would otherwise fit pure noise.
     return numpyro.sample(name, dist.InverseGamma(3.0, unit))
+
+
+def with_effects(likelihood: Factors, covariates: ArrayLike | None, scale: ArrayLike) -> Factors:
+    """The likelihood with a site `effects` of this prior scale, if there are covariates."""
+    if covariates is None:
+        return likelihood
+    known = as_data("covariates", covariates)
+    rows, columns = likelihood.event_shape[:: -1 if np.ndim(likelihood.offset) == 2 else 1]
+    if np.ndim(known) != 2 or known.shape[0] != rows:
+        raise ValueError(f"covariates must have {rows} rows and 2 axes, not shape {known.shape}.")
+    refuse_cells("covariates", known, lambda x: ~np.isfinite(x), "{}", "They must all be known.")
+    likelihood.covariates = as_array(known)
+    likelihood.effects = entries("effects", dist.Normal(0.0, scale), known.shape[1], columns)
+    return likelihood

@@ -16,7 +16,7 @@ from numpyro_ibp.distributions import BernoulliProcess
 from numpyro_ibp.distributions.ratings import RatingFactors
 from numpyro_ibp.families.normal import NOISE_FLOOR
 from numpyro_ibp.models import scaling
-from numpyro_ibp.models.priors import Prior, entries, feature_scale, sample_matrix
+from numpyro_ibp.models.priors import Prior, entries, feature_scale, sample_matrix, with_effects
 from numpyro_ibp.models.template import Template
 
 
@@ -34,6 +34,7 @@ def ratings(
     truncation: int = 32,
     location: ArrayLike | None = None,
     scale: ArrayLike | None = None,
+    covariates: ArrayLike | None = None,
 ) -> None:
     """X = (Z ⊗ V)(A ⊗ Yᵀ) + person bias + item bias + noise.
 
@@ -44,6 +45,7 @@ def ratings(
 
     :param location: where the item biases' prior is centred; by default, the mean rating.
     :param scale: the unit of all the priors; by default, the ratings' standard deviation.
+    :param covariates: of the people, as in `gaussian`. They add `effect_scale` and `effects`.
     """
     data = as_data("X", X, np.nan)
     check_data("X", data)
@@ -59,7 +61,10 @@ def ratings(
     person = entries("person_bias", dist.Normal(0.0, feature_scale(unit, "person_scale")), people)
     item = entries("item_bias", dist.Normal(centre, feature_scale(unit, "item_scale")), items)
     noise_scale = numpyro.sample("noise_scale", dist.Uniform(NOISE_FLOOR * unit, 3 * unit))
-    numpyro.sample("X", RatingFactors(Z, A, noise_scale, V, Y, item, person), obs=data)
+    likelihood = RatingFactors(Z, A, noise_scale, V, Y, item, person)
+    # An item has few ratings, so its effects need shrinking.
+    size = unit if covariates is None else feature_scale(unit, "effect_scale")
+    numpyro.sample("X", with_effects(likelihood, covariates, size), obs=data)
 
 
 def _scaling(observed: Observed, gather: Gather) -> tuple[Matrix, Units, scaling.Arguments]:
@@ -67,4 +72,4 @@ def _scaling(observed: Observed, gather: Gather) -> tuple[Matrix, Units, scaling
     return units.remove(observed.X), units, scaling.AT_UNIT_SCALE
 
 
-RATINGS = Template(ratings, "ratings", scaling=_scaling)
+RATINGS = Template(ratings, "ratings", scaling=_scaling, options=["covariates"])

@@ -6,12 +6,13 @@ from jax.typing import ArrayLike
 
 from numpyro_ibp.core.axes import Matrix
 from numpyro_ibp.distributions import GaussianFactors
+from numpyro_ibp.distributions.factors import Factors
 from numpyro_ibp.distributions.robust import RobustFactors
 from numpyro_ibp.families.normal import NOISE_FLOOR
 from numpyro_ibp.families.robust import ROBUST
 from numpyro_ibp.models import scaling
 from numpyro_ibp.models.noise import is_robust, robust_noise
-from numpyro_ibp.models.priors import Prior, entries, feature_scale, sample_matrix
+from numpyro_ibp.models.priors import Prior, entries, feature_scale, sample_matrix, with_effects
 from numpyro_ibp.models.template import Template, with_robust
 
 
@@ -24,6 +25,7 @@ def sparse_coding(
     location: ArrayLike | None = None,
     scale: ArrayLike | None = None,
     noise_floor: ArrayLike | None = None,
+    covariates: ArrayLike | None = None,
 ) -> None:
     """X = (Z ⊗ V) A + offset + noise, with standard normal V. NaN in X is a missing cell.
 
@@ -45,20 +47,22 @@ def sparse_coding(
     offset = entries("offset", dist.Normal(centre, 10 * unit), columns)
     if robust:
         sites = robust_noise(unit, floor, (columns,), (rows, 1))
-        numpyro.sample("X", RobustFactors(Z, A, V, offset, *sites), obs=data)
-        return
-    if noise == "shared":
-        law = dist.Uniform(NOISE_FLOOR * unit, 3 * unit)
-        noise_scale = numpyro.sample("noise_scale", law)
+        likelihood: Factors = RobustFactors(Z, A, V, offset, *sites)
     else:
-        # One column may have all the variance.
-        law = dist.Uniform(floor * unit, (2 + columns**0.5) * unit)
-        noise_scale = entries("noise_scale", law, columns)
-    numpyro.sample("X", GaussianFactors(Z, A, noise_scale, weights=V, offset=offset), obs=data)
+        if noise == "shared":
+            noise_scale = numpyro.sample("noise_scale", dist.Uniform(NOISE_FLOOR * unit, 3 * unit))
+        else:
+            # One column may have all the variance.
+            law = dist.Uniform(floor * unit, (2 + columns**0.5) * unit)
+            noise_scale = entries("noise_scale", law, columns)
+        likelihood = GaussianFactors(Z, A, noise_scale, weights=V, offset=offset)
+    numpyro.sample("X", with_effects(likelihood, covariates, 3 * unit), obs=data)
 
 
 SPARSE_CODING = with_robust(
-    Template(sparse_coding, "weighted", scaling=scaling.with_floor, options=["noise"]),
+    Template(
+        sparse_coding, "weighted", scaling=scaling.with_floor, options=["noise", "covariates"]
+    ),
     ROBUST,
     scaling.robust,
 )

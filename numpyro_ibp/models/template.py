@@ -2,10 +2,14 @@
 
 from collections.abc import Sequence
 
+from numpyro_ibp.core.axes import Matrix
+from numpyro_ibp.core.shard import Gather
+from numpyro_ibp.data.observed import Observed, Units
+from numpyro_ibp.data.tables import Labels, Table, read_table
 from numpyro_ibp.families import FAMILIES
 from numpyro_ibp.families.base import Family
 from numpyro_ibp.models.scaling import SCALINGS, Scaling
-from numpyro_ibp.tracing.program import Model, check_model
+from numpyro_ibp.tracing.program import Kwargs, Model, check_model
 
 
 class Template:
@@ -45,6 +49,15 @@ class Template:
         self.family = family if isinstance(family, Family) else FAMILIES[family]
         self.scaling = scaling if callable(scaling) else SCALINGS[scaling]
         self.options = (options,) if isinstance(options, str) else tuple(options)
+
+    def table(self, X: Table, layer: str | None, options: Kwargs) -> tuple[Table, Labels]:
+        """X's numbers and its labels."""
+        return read_table("X", X, self.family.absent, layer)
+
+    def scaled(
+        self, observed: Observed, labels: Labels, gather: Gather
+    ) -> tuple[Matrix, Units, Kwargs]:
+        return self.scaling(observed, gather)
 
 
 def with_robust(template: Template, family: Family, scaling: Scaling) -> Template:

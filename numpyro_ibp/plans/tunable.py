@@ -23,6 +23,7 @@ def _match(trace: Trace, wanted: Family | None) -> TunedPlan:
     require(len(found) == 1, f"the model does not have exactly one {which}")
     ((X, family),) = found
     fn, value = trace[X]["fn"], trace[X]["value"]
+    family = family.of(fn)
     require(trace[X]["is_observed"], f"{X!r} is not observed")
     check_event_shape(fn, value, "(rows, columns)")
     require(np.ndim(value) == 2 and not fn.batch_shape, f"{X!r} is batched")

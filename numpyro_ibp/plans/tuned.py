@@ -24,6 +24,7 @@ from numpyro_ibp.core.shard import Shard
 from numpyro_ibp.data.observed import Observed
 from numpyro_ibp.distributions.counted import Counted
 from numpyro_ibp.families.base import Conditions, Family, law_of
+from numpyro_ibp.families.mixed import Mixed
 from numpyro_ibp.plans.starts import on_host
 from numpyro_ibp.plans.state import IBPGibbsState
 from numpyro_ibp.search.start import Outline
@@ -87,6 +88,10 @@ class TunedPlan:
         X, A = self.X, self.roles.A
         return f"{X!r} is a factor likelihood, and its features {A!r} have a conjugate prior"
 
+    @property
+    def _search_gives_noise(self) -> bool:
+        return bool(self.roles.row_factor) or isinstance(self.family, Mixed)
+
     # Reading a trace
 
     def observed(self, trace: Trace) -> Observed:
@@ -96,15 +101,28 @@ class TunedPlan:
         offset, exposure = (x if is_traced(x) else np.asarray(x) for x in given)
         latent, plain = roles.offset or roles.row_offset, not is_traced(exposure)
         offset = None if latent else offset.reshape((1, 1, *offset.shape)[-2:])
+        known = fn.covariates
+        known = known if known is None or is_traced(known) else np.asarray(known)
         plain = plain and not exposure.ndim and exposure == 1
-        return Observed(X, None if plain else exposure * np.ones(X.shape[0]), offset)
+        return Observed(X, None if plain else exposure * np.ones(X.shape[0]), offset, known)
+
+    def prepare(self, observed: Observed, complete: bool | None = None) -> object:
+        """The family's data, paired with any covariates."""
+        data, known = self.family.prepare(observed, complete), observed.covariates
+        return data if known is None else (data, known.astype(jnp.result_type(float)))
+
+    def _lent(self, data: object, parts: Parts[Array]) -> tuple[object, Parts[Array]]:
+        if not self.roles.effects:
+            return data, parts
+        assert isinstance(data, tuple)
+        return data[0], parts._replace(covariates=data[1])
 
     def known(self, trace: Trace) -> Observed:
         """The same as a user holds it, with only the companions that differ between its rows."""
-        X, exposure, offset = self.observed(trace)
+        X, exposure, offset, known = self.observed(trace)
         if self.transposed:
             X, offset = X.T, None if offset is None else offset.T
-        return Observed(X, **Observed(X, exposure, offset).companions())
+        return Observed(X, **Observed(X, exposure, offset, known).companions())
 
     def outline(self, trace: Trace) -> Outline:
         Z, _, V, Y, offset, row_offset, *_ = self.roles
@@ -154,7 +172,7 @@ class TunedPlan:
         def find(generator: np.random.Generator, observed: Observed) -> Parts[np.ndarray]:
             return in_slots(self.family.search(generator, observed, outline).parts(), outline.slots)
 
-        roles = self.roles if self.roles.row_factor else self.roles._replace(dispersion=None)
+        roles = self.roles if self._search_gives_noise else self.roles._replace(dispersion=None)
         like = roles.map(lambda _, name: values[name])
         found = self.named(on_host(search_key, find, self.observed(trace), like))
         return self._settle(self.state(key, program, values | found | given), program, given)
@@ -175,13 +193,15 @@ class TunedPlan:
         fixed = Conditions(
             counts, self.priors(trace), self.dispersion(trace), odds, Shard(fn.num_rows)
         )
-        summary = self.family.summarise(self.family.prepare(self.observed(trace)), parts, fixed)
+        summary = self.family.summarise(
+            *self._lent(self.prepare(self.observed(trace)), parts), fixed
+        )
         sums, noise = _sums(parts, counts, summary, fixed), self.roles.dispersion
         free = tuple(name for name in self.sliced if name not in given)
 
         def sweep(i: Array, carry: tuple[Values, Array | None]) -> tuple[Values, Array | None]:
             values, trace = dict(carry[0]), program.trace(carry[0])
-            if noise and noise not in given and not self.roles.row_factor:
+            if noise and noise not in given and not self._search_gives_noise:
                 gain = partial(self.family.change, summary, old := values[noise])
                 law = self.priors(trace).dispersion
                 values[noise] = shrinkage.positive(rng.fold(next(seeds), i), law, gain, old)
@@ -209,15 +229,15 @@ class TunedPlan:
         """
         (key, seed), trace, Z = rng.split(state.rng_key), program.trace(state.z), self.roles.Z
         seeds, whole = rng.stream(seed), data is None
-        data = self.family.prepare(self.observed(trace)) if whole else data
+        data = self.prepare(self.observed(trace)) if whole else data
         prior = Counted(trace[Z]["fn"], state.z[Z].sum(0).astype(int), state.auxiliary)
         fixed = self.priors(trace), self.dispersion(trace), prior.odds(next(seeds))
 
         def sweep(data: object, parts: Parts[Array], shared: tuple, shard: Shard) -> Swept:
             seed, counts, (priors, dispersion, odds) = shared
             given = Conditions(counts, priors, dispersion, odds, shard)
-            parts, counts, summary = self.family.sweep(seed, data, parts, given)
-            return parts, _sums(parts, counts, summary, given)
+            parts, counts, summary = self.family.sweep(seed, *self._lent(data, parts), given)
+            return parts._replace(covariates=None), _sums(parts, counts, summary, given)
 
         parts, sums = on_shards(
             sweep, data, self.parts(state.z), (next(seeds), prior.counts, fixed)

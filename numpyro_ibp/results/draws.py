@@ -107,7 +107,8 @@ def describe(plan: TunedPlan, trace: Trace) -> Description[Array]:
     found = describe_prior(trace[roles.Z]["fn"], trace[roles.Z]["value"]) | {"A": A}
     for part in ("A", "V", "row_offset", "row_factor"):
         if name := getattr(roles, part):
-            found[f"{part}_prior"] = jnp.stack(jnp.broadcast_arrays(*law_of(trace[name])))
+            law = law_of(trace[name])
+            found[f"{part}_prior"] = jnp.stack(jnp.broadcast_arrays(*getattr(law, "overall", law)))
     # A known offset that differs between the rows of X stays with the data.
     own = roles.offset or roles.row_offset or plan.known(trace).offset is None
     offset = jnp.atleast_2d(fn.offset if own else 0.0)
@@ -121,9 +122,7 @@ def describe(plan: TunedPlan, trace: Trace) -> Description[Array]:
         found["dispersion"] = jnp.asarray(dispersion, float)
     if roles.row_factor:
         found["row_factor"] = fn.row_factor
-    if roles.tails:
-        found |= {"df": 1 / fn.tails, "outlier_rate": fn.outlier_rate}
-    return Description(**found)
+    return plan.family.describe(Description(**found, effects=fn.effects), fn)
 
 
 def scalars(trace: Trace, Z: str) -> Values:

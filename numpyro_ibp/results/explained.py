@@ -2,8 +2,11 @@
 
 import numpy as np
 
+from numpyro_ibp.data.tables import Names
 from numpyro_ibp.families.law import Parameters
+from numpyro_ibp.families.mixed import Mixed
 from numpyro_ibp.families.stock import UNKNOWN
+from numpyro_ibp.results import mixed
 from numpyro_ibp.results.posterior import Posterior, Summary
 from numpyro_ibp.results.support import Found
 from numpyro_ibp.search.linear import column_means
@@ -27,13 +30,16 @@ def shares(posterior: Posterior, summary: Summary) -> np.ndarray:
     """Each feature's part of the fall in deviance, as a share of the deviance without features.
 
     As the weights go from their means to their values, each cell's fall is divided among the
-    features by their parts in the change of its predictor. So the shares add up.
+    features by their parts in the change of its predictor. So the shares add up. A mixed table
+    has a column of them for each view.
     """
     if posterior.form.law is UNKNOWN:
         return _by_regression(posterior, summary)
+    if isinstance(posterior.form.law, Mixed):
+        return mixed.explained(posterior, summary, _CELLS // 8)
     (rows, x), law, mean = posterior.sample(_CELLS), posterior.form.law, summary.parameters
     A, weights = Found.of(posterior.form, mean.A, summary.held)
-    transposed, known = posterior.form.transposed, posterior.observed.take(rows)
+    transposed, known = posterior.form.transposed, law.known(posterior.observed.take(rows), mean)
     base = weights.mean(0) @ A + (mean.row_offset if transposed else mean.offset)
     if mean.row_offset is not None and not transposed:
         base = base + mean.row_offset[rows, None]
@@ -59,3 +65,13 @@ def shares(posterior: Posterior, summary: Summary) -> np.ndarray:
     if law.counts and given.row_factor is not None:
         unit = unit * given.row_factor[rows]
     return np.maximum((((seen * slopes * unit) @ A.T) * weights).sum(0), 0) / (total + 1e-300)
+
+
+def leading(features: np.ndarray, columns: Names, top: int) -> list[str]:
+    """Each feature's largest values, with their columns' names."""
+    names = list(range(features.shape[1]) if columns is None else columns)
+    largest = np.argsort(-abs(features), axis=1, kind="stable")[:, :top]
+    return [
+        ", ".join(f"{names[j]} ({x[j]:+.3g})" for j in own)
+        for x, own in zip(features, largest, strict=True)
+    ]

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from numpyro_ibp.core.checks import optional
 from numpyro_ibp.core.memory import check_memory
 from numpyro_ibp.data.tables import Names
+from numpyro_ibp.results import effects
 from numpyro_ibp.results.posterior import Posterior
 
 if TYPE_CHECKING:
@@ -86,6 +87,10 @@ def to_arviz(posterior: Posterior, pointwise: str | None) -> "DataTree":
         ]
         name = "noise_scale" if draws[0].parameters.outlier_rate is None else "column_noise"
         sites[name] = by_draw(noise, *["column"] * np.ndim(noise[0]))
+    if draws[0].parameters.effects is not None:
+        found = effects.in_units(posterior, np.array([x.parameters.effects for x in draws]))
+        coords["covariate"] = _names(labels.design and labels.design.terms, found.shape[1])
+        sites["effects"] = by_draw(found, "covariate", "column")
     statistics = {new: traces[old] for old, new in _STATISTICS.items() if old in traces}
     groups = {"posterior": dataset(sites), "sample_stats": dataset(statistics)}
     if pointwise:

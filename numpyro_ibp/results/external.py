@@ -62,11 +62,18 @@ class _NoProduct(Exception):
     """The predictor is not (Z ⊗ V) A + offset, or its transpose."""
 
 
-def _kept(X: Matrix, exposure: AnyArray | None = None, offset: AnyArray | None = None) -> Observed:
+def _kept(
+    X: Matrix,
+    exposure: AnyArray | None = None,
+    offset: AnyArray | None = None,
+    covariates: AnyArray | None = None,
+) -> Observed:
     """The data as a fit keeps it: its own copy, with no exposures that are all 1."""
     X = sparse.csr_array(X, dtype=float, copy=True) if sparse.issparse(X) else np.array(X, float)
     plain = exposure is None or np.all(exposure == 1)
-    return Observed(X, None if plain else np.ones(X.shape[0]) * np.asarray(exposure), offset)
+    return Observed(
+        X, None if plain else np.ones(X.shape[0]) * np.asarray(exposure), offset, covariates
+    )
 
 
 def _tuned_reader(program: Program, plan: TunedPlan, trace: Trace) -> _Reader:

@@ -9,10 +9,12 @@ import warnings
 
 import numpy as np
 
+from numpyro_ibp.core.layout import layout_of
 from numpyro_ibp.core.parts import Parts
 from numpyro_ibp.data.observed import Observed, Units
 from numpyro_ibp.families import GAUSSIAN, POISSON, RATINGS
 from numpyro_ibp.families.law import Description, Law, Parameters
+from numpyro_ibp.families.mixed import MIXED, Mixed
 from numpyro_ibp.families.normal import NormalNoise
 from numpyro_ibp.families.probit import PROBIT
 from numpyro_ibp.families.robust import ROBUST
@@ -24,10 +26,11 @@ from numpyro_ibp.results import archive
 from numpyro_ibp.results.alignment import Alignment, Form
 from numpyro_ibp.results.archive import Record
 from numpyro_ibp.results.draws import Chain, Draw
-from numpyro_ibp.results.labels import read_labels, write_labels
+from numpyro_ibp.results.labels import write_labels
 from numpyro_ibp.results.posterior import Posterior
 from numpyro_ibp.results.run import Origin, Progress, State
 from numpyro_ibp.results.sites import Sites
+from numpyro_ibp.results.tables import read_tables, write_tables
 
 
 class _Unrecorded(Law):
@@ -46,16 +49,19 @@ class _Absent(Law):
 
 _LAWS = Record(normal=GAUSSIAN, poisson=POISSON, probit=PROBIT, logistic=LOGISTIC)
 _LAWS |= {"student_t": STUDENT_T, "unknown": _Unrecorded(), "external": UNKNOWN, "own": _Absent()}
-_LAWS |= {"robust": ROBUST, "varied_counts": VARIED}
+_LAWS |= {"robust": ROBUST, "varied_counts": VARIED, "mixed": MIXED}
+_FIRST_TEMPLATES = "binary", "factor_analysis", "gaussian", "poisson", "ratings", "sparse_coding"
 # A file's key, and the field that it holds.
 _DRAW = {"A": "A", "offset": "offset", "counts": "counts", "next_row": "next_row"}
 _DRAW |= {"new_rate": "new_rate", "process": "process", "A_prior": "A_prior"}
 _OPTIONAL = {"V_prior": "V_prior", "row_offset": "row_offset", "spread": "dispersion", "df": "df"}
 _OPTIONAL |= {"row_offset_prior": "row_offset_prior", "outlier_rate": "outlier_rate"}
 _OPTIONAL |= {"row_factor": "row_factor", "row_factor_prior": "row_factor_prior"}
+_OPTIONAL |= {"effects": "effects", "links": "links", "noise_shares": "noise_shares"}
 _PARTS = {"A": "A", "V": "V", "Y": "Y", "offset": "offset", "row_offset": "row_offset"}
 _PARTS |= {"spread": "dispersion"}
 _NOISE = {"row_factor": "row_factor", "tails": "tails", "outlier_rate": "outlier_rate"}
+_MORE = {"effects": "effects", "links": "links"}
 _SITE = "site "  # before the name of a site that would pass for a part
 
 
@@ -82,10 +88,12 @@ def _write_state(state: State) -> dict[str, object]:
     values = {key: x for key, x in parts.items() if x is not None}
     values |= {_SITE + k if _is_taken(k) else k: x for k, x in state.sites.items()}
     rest = {"key": state.key, "slots": state.slots, "sticks": state.sticks}
-    noise = {
-        key: x for key, field in _NOISE.items() if (x := getattr(state.parts, field)) is not None
-    }
-    return rest | {"bits": state.parts.Z, "values": values} | ({"noise": noise} if noise else {})
+    for group, keys in (("noise", _NOISE), ("more", _MORE)):
+        if found := {
+            k: x for k, name in keys.items() if (x := getattr(state.parts, name)) is not None
+        }:
+            rest[group] = found
+    return rest | {"bits": state.parts.Z, "values": values}
 
 
 def _is_taken(name: str) -> bool:
@@ -99,6 +107,7 @@ def _read_state(state: Record, model: str) -> State:
     values, keys = state["values"], _PARTS.keys() - lacking
     parts = Parts(state["bits"], **{_PARTS[key]: values.get(key) for key in keys})
     parts = parts._replace(**{_NOISE[key]: x for key, x in state.get("noise", {}).items()})
+    parts = parts._replace(**{_MORE[key]: x for key, x in state.get("more", {}).items()})
     sites = {name.removeprefix(_SITE): x for name, x in values.items() if name not in keys}
     return State(state["key"], parts, sites, state["sticks"])
 
@@ -117,14 +126,15 @@ def _read_sites(content: list) -> Sites:
 
 def _version(model: str | None, states: list[State], more: bool = False) -> int:
     taken = any(_is_taken(name) for state in states for name in state.sites)
-    more |= any(state.parts.row_factor is not None for state in states)
-    return 2 if more or taken or model not in (None, *TEMPLATES) else 1
+    more |= any(x.parts.row_factor is not None or x.parts.effects is not None for x in states)
+    return 2 if more or taken or model not in (None, *_FIRST_TEMPLATES) else 1
 
 
 def write_fit(path: str | os.PathLike, posterior: Posterior, origin: Origin | None) -> None:
-    (X, exposure, offset), form = posterior.observed, posterior.form
+    (X, exposure, offset, covariates), form = posterior.observed, posterior.form
     labels, new_labels = write_labels(posterior.labels)
     same = GAUSSIAN if isinstance(form.law, NormalNoise) else form.law
+    same = MIXED if isinstance(same, Mixed) else same
     observation = next((name for name, law in _LAWS.items() if law is same), "own")
     weights = "gamma" if form.law.counts else "normal"
     content: dict[str, object] = {
@@ -158,6 +168,9 @@ def write_fit(path: str | os.PathLike, posterior: Posterior, origin: Origin | No
         },
     }
     added = {"offset": offset, "sites": posterior.sites and _write_sites(posterior.sites)}
+    added |= {"covariates": covariates, **write_tables(posterior.labels)}
+    if isinstance(form.law, Mixed):
+        added["layout"] = form.law.layout.text
     added |= {"consensus": posterior.alignment.consensus}
     added |= {"support": posterior.alignment.support, "set_aside": posterior.alignment.rest}
     added = {key: x for key, x in added.items() if x is not None}
@@ -203,13 +216,19 @@ def read_fit(path: str | os.PathLike, template: Template | None) -> tuple[Poster
         flags, units, alignment = content["form"], content["units"], content["alignment"]
         law = RATINGS if flags["ratings"] else _LAWS[flags["observation"]]
         law = origin.template.family if template and origin and origin.template else law
+        law = Mixed(layout_of(content["layout"])) if law is MIXED else law
         form = Form(law, flags["complement"], flags["transposed"], flags["ratings"])
         chains, offset = _known_offset(_read_chains(content["chains"]), form.transposed)
         return Posterior(
             form,
-            Observed(content["X"], content["exposure"], content.get("offset", offset)),
+            Observed(
+                content["X"],
+                content["exposure"],
+                content.get("offset", offset),
+                content.get("covariates"),
+            ),
             Units(units["location"], units["scale"]),
-            read_labels(content),
+            read_tables(content),
             chains,
             Alignment(
                 alignment["members"],

@@ -2,6 +2,8 @@
 
 import contextlib
 import datetime
+import sys
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -27,8 +29,7 @@ def _typed(label: object) -> object:
         return {"tuple": list(map(_typed, label))}
     if isinstance(label, datetime.date):
         return {"time" if isinstance(label, datetime.datetime) else "date": label.isoformat()}
-    pandas = optional("pandas", "pandas")
-    if isinstance(label, pandas.Interval):
+    if (pandas := sys.modules.get("pandas")) and isinstance(label, pandas.Interval):
         return {"interval": [_typed(label.left), _typed(label.right), label.closed]}
     return _plain(label)
 
@@ -44,6 +45,14 @@ def _untyped(label: object) -> object:
     if "time" in label:
         return pandas.Timestamp(label["time"])
     return pandas.Interval(*map(_untyped, label["interval"]))
+
+
+def write_values(labels: Sequence[object] | None) -> list[object] | None:
+    return None if labels is None else list(map(_typed, labels))
+
+
+def read_values(labels: list[object] | None) -> list[object] | None:
+    return None if labels is None else list(map(_untyped, labels))
 
 
 def write_index(index: "Index") -> list[dict]:

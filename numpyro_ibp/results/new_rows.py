@@ -91,7 +91,7 @@ def _run(
     parts = [Explored(none, none, np.zeros(0), none, np.zeros((0, 1)))]
     with one_blas_thread():
         for part in chunks(count, width, 2**22):
-            rows = law.new_rows(new.take(part), given)
+            rows = law.new_rows(law.known(new.take(part), given), given)
             # A transposed form has every factor in every row, so one sweep can be exact.
             length = 1 if posterior.form.transposed and rows.closed else sweeps
             parts.append(_explore(rows, given.next_row.astype(float), length, seed))

@@ -4,12 +4,15 @@ import numpy as np
 
 from numpyro_ibp.data.tables import Labelled
 from numpyro_ibp.families.law import Parameters
+from numpyro_ibp.families.mixed import Mixed
 from numpyro_ibp.results.posterior import Posterior
 
 Noise = dict[str, "str | float | Labelled"]
 
 
 def describe(posterior: Posterior, mean: Parameters) -> Noise:
+    if isinstance(posterior.form.law, Mixed):
+        return {"model": "mixed"}
     if mean.row_factor is None:
         return {"model": "plain"}
     on, factors, dispersion = (

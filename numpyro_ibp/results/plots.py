@@ -110,6 +110,18 @@ def support(ax: Axes | None, explained: np.ndarray, support: np.ndarray, least: 
     return ax
 
 
+def explained(ax: Axes | None, shares: np.ndarray, views: list[str]) -> Axes:
+    """Features by views."""
+    ax = ax or _subplots(figsize=(2.2 + 0.6 * len(views), min(1.5 + len(shares) / 4, 9))).item()
+    if len(shares):
+        image = ax.imshow(100 * shares, cmap="Blues", vmin=0, aspect="auto")
+        ax.figure.colorbar(image, ax=ax, label="variance explained (%)")
+        _ticks(ax.yaxis, list(map(str, range(len(shares)))))
+    ax.set(xlabel="view", ylabel="feature")
+    _ticks(ax.xaxis, views, rotation=45)
+    return ax
+
+
 def num_features(axes: np.ndarray | None, counts: np.ndarray) -> np.ndarray:
     axes = np.ravel(_subplots(1, 2, figsize=(8, 3), width_ratios=(2, 1)) if axes is None else axes)
     if len(axes) != 2:

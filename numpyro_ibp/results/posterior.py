@@ -66,7 +66,7 @@ class Posterior(NamedTuple):
         else:
             more = 0 if given.row_offset is None else given.row_offset[rows, None]
             predictor = draw.held()[rows] @ draw.A + given.offset + more
-        predictor = self.observed.take(rows).predictor(predictor)
+        predictor = self.form.law.known(self.observed.take(rows), given).predictor(predictor)
         if given.row_factor is None:
             return predictor, given
         return self.form.law.in_rows(predictor, given, given.row_factor.reshape(-1, 1)[rows])
@@ -114,10 +114,15 @@ class Posterior(NamedTuple):
         given, known = draw.parameters, self.observed
         if given.dispersion is not None and given.dispersion.ndim == 2:
             given = given._replace(dispersion=given.dispersion[rows])
+        cut = rows
+        if known.covariates is not None:
+            if not self.form.transposed:
+                known, cut = known.take(rows), slice(None)
+            known = self.form.law.known(known, given)
         known = known._replace(
             offset=None if known.offset is None else self.like_X(np.asarray(known.offset))
         )
-        predictor = known.predictor(draw.predictor(rows), rows)
+        predictor = known.predictor(draw.predictor(rows), cut)
         if (factor := given.row_factor) is None:
             return predictor, given
         return self.form.law.in_rows(predictor, given, factor[rows] if factor.ndim == 2 else factor)

@@ -36,7 +36,7 @@ def _at_cells(
     posterior: Posterior, draw: Draw, rows: np.ndarray, columns: np.ndarray
 ) -> tuple[np.ndarray, Parameters]:
     """The predictor of these cells of X, and the draw's parameters for them."""
-    (X, exposure, offset), given = posterior.observed, draw.parameters
+    (X, exposure, offset, covariates), given = posterior.observed, draw.parameters
     i, j = (columns, rows) if posterior.form.transposed else (rows, columns)
     held, features, predictor = draw.held(), draw.A.T.copy(), given.offset[j].astype(float)
     if offset is not None:
@@ -48,6 +48,9 @@ def _at_cells(
     for part in chunks(len(i), len(draw.A), 2**17):
         predictor[part] += np.einsum("ik,ik->i", held[i[part]], features[j[part]])
     predictor *= 1 if exposure is None else exposure[i]
+    if covariates is not None and given.effects is not None:
+        known = np.einsum("ip,pi->i", covariates[rows], given.effects[:, columns])
+        predictor = predictor * np.exp(known) if posterior.form.law.counts else predictor + known
     if given.row_factor is None:
         return predictor, given
     return posterior.form.law.in_rows(predictor, given, given.row_factor.ravel()[rows])
@@ -164,7 +167,8 @@ def samples(
             cells = posterior.like_X(cells)
         else:
             predictor, given = _new_predictor(rng, posterior, draws[index], shape[1])
-            cells = posterior.form.law.sample(rng, new.predictor(predictor), given)
+            predictor = posterior.form.law.known(new, given).predictor(predictor)
+            cells = posterior.form.law.sample(rng, predictor, given)
         result[i] = location + scale * cells
     return result
 
@@ -196,6 +200,10 @@ def covariance(posterior: Posterior, probability: float | None = None) -> np.nda
         tails(probability) if probability is not None else None,
         posterior.observed.X.shape[1],
     )
+    if any(
+        x.levels for x in (posterior.labels.schema.variables if posterior.labels.schema else ())
+    ):
+        raise ValueError("Labels have no covariance. Work with the tables of sample_predictive.")
     check_memory("The covariance", 24 * size**2, "Work with features, which are its factors.")
     parts = [_covariance_parts(posterior, draw) for draw in posterior.predictive]
     result = np.empty((2 if levels else 1, size, size))

@@ -16,7 +16,7 @@ from numpyro_ibp.core.axes import BySlot, Pair, Seed
 from numpyro_ibp.core.parts import Parts
 from numpyro_ibp.core.shard import Shard
 from numpyro_ibp.likelihoods import poisson
-from numpyro_ibp.likelihoods.cells import Side, masked
+from numpyro_ibp.likelihoods.cells import Side, dot, masked
 from numpyro_ibp.likelihoods.conjugate import Gamma, positive
 from numpyro_ibp.likelihoods.poisson import Data
 from numpyro_ibp.samplers import rescale, slots
@@ -123,13 +123,21 @@ def step(
     held, num_slots = shard.real(held.T).T, len(counts)
     per_rate, missing = poisson.zero_slope(overdispersion), data.missing
 
+    def other(side: Side, values: Array) -> Array:
+        """Cell by cell, times what any covariates multiply the rate by."""
+        return side.other(values) * factors_of_cells
+
+    factors_of_cells: Array | float = 1.0
+    if parts.effects is not None and parts.covariates is not None:
+        factors_of_cells = jnp.exp(dot(parts.covariates, parts.effects))
+
     side = data.counts.columns
     costs = per_rate * shard.sum(poisson.observed_sums(missing and missing.columns, held))
 
     def visit_feature(i: Array, carry: Pair) -> Pair:
         (rate, features), k, pair = carry, order[i], (priors.A, priors.offset or priors.A)
         prior = Gamma(*(jnp.where(k < num_slots, *each) for each in zip(*pair, strict=True)))
-        slot = _Slot(side, side.other(held[k]), costs[k], overdispersion, shard, varied)
+        slot = _Slot(side, other(side, held[k]), costs[k], overdispersion, shard, varied)
         new = _move(rng.fold(next(seeds), k), slot, rate, positive(features[k]), prior)
         return rate + slot.step(rate, new - features[k]), features.at[k].set(new)
 
@@ -137,7 +145,11 @@ def step(
     used = jnp.append(counts > 0, bool(priors.offset))
     (order,), fresh = jnp.nonzero(used, size=len(used)), priors.A.draw(next(seeds), parts.A.shape)
     features = features.at[:-1].set(jnp.where(used[:-1, None], features[:-1], fresh))
-    rate = positive(side.product(features, held)) if varied else poisson.rates(side, features, held)
+    rate = (
+        positive(side.product(features, held) * factors_of_cells)
+        if varied
+        else poisson.rates(side, features, held)
+    )
     rate, features = lax.fori_loop(0, used.sum(), visit_feature, (rate, features))
 
     side = data.counts.rows
@@ -149,7 +161,7 @@ def step(
 
     def in_rows(k: Array | int) -> _Slot:
         own = Shard(len(known))
-        return _Slot(side, side.other(features[k]), costs[k], overdispersion, own, varied)
+        return _Slot(side, other(side, features[k]), costs[k], overdispersion, own, varied)
 
     def visit_rows(carry: Pair, k: Array) -> tuple[Pair, Pair]:
         (rate, counts), weight = carry, weights[k]

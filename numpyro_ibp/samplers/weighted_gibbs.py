@@ -2,8 +2,8 @@
 
 Each entry of Z is drawn with its weight integrated out, and likewise each entry of Y. The feature
 of an empty slot is a draw from its prior, and a birth is a row's taking it up with a weight to fit.
-V, Y and the offsets may be absent. A cell's stored mark may be any precision, and then multiplies
-the noise's.
+V, Y and the offsets may be absent, and covariates may add their effects. A cell's stored mark may
+be any precision, and then multiplies the noise's.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from numpyro_ibp.core import rng
-from numpyro_ibp.core.axes import Seed, Shape
+from numpyro_ibp.core.axes import Pair, Seed, Shape
 from numpyro_ibp.core.parts import Parts
 from numpyro_ibp.core.shard import Shard
 from numpyro_ibp.likelihoods import weighted
@@ -28,6 +28,11 @@ def _factors(parts: Parts[Array]) -> tuple[Array, Array]:
     return (parts.Z if parts.V is None else parts.Z * parts.V).T, features
 
 
+def _transposed(parts: Parts[Array]) -> bool:
+    """Whether the rows of Z are the columns of X, as in factor analysis."""
+    return parts.offset is None and parts.row_offset is not None
+
+
 def residual(cells: Cells, parts: Parts[Array], shard: Shard) -> Array:
     """Laid out for the columns."""
     side, (held, features) = cells.columns, _factors(parts)
@@ -36,6 +41,9 @@ def residual(cells: Cells, parts: Parts[Array], shard: Shard) -> Array:
         R -= side.own(parts.offset)
     if parts.row_offset is not None:
         R -= side.other(parts.row_offset.ravel())
+    if parts.effects is not None and parts.covariates is not None:
+        pair = parts.effects, parts.covariates.T
+        R -= side.product(*pair[:: -1 if _transposed(parts) else 1])
     return shard.real(masked(side, R))
 
 
@@ -49,7 +57,7 @@ def errors(cells: Cells, R: Array, shape: Shape, shard: Shard) -> tuple[Array, A
     return shard.sum(tuple(x.reshape(shape) if shape else x.sum() for x in sums))
 
 
-def _offset(
+def known_slots(
     seed: Seed,
     side: Side,
     R: Array,
@@ -59,14 +67,15 @@ def _offset(
     precisions: tuple[Array, Array],
     total: Callable[[tuple[Array, Array]], tuple[Array, Array]],
 ) -> tuple[Array, Array]:
-    """An offset is a slot in which the other side's values are all 1."""
+    """Redraw slots whose values on the other side are known: covariates, or 1 for an offset."""
 
     def draw(_: None, k: Array, slope: Array, curvature: Array) -> tuple[None, tuple[Array, None]]:
-        noise = rng.normal(seed, slope.shape)
+        noise = rng.normal(rng.fold(seed, k), slope.shape)
         return None, (weighted.slab(slope, curvature, prior, noise)[1], None)
 
-    own = old.ravel()[None]
-    R, _, (new, _) = weighted.scan(side, R, own, lines[None], precisions, draw, total=total)
+    lines = jnp.atleast_2d(lines)
+    own = old.reshape(len(lines), -1)
+    R, _, (new, _) = weighted.scan(side, R, own, lines, precisions, draw, total=total)
     return R, new.reshape(old.shape)
 
 
@@ -79,22 +88,35 @@ def step(
     precision, one = jnp.ravel(noise_scale**-2), jnp.ones(())
     by_row, by_column = (precision, one) if noise_scale.shape[1:] == (1,) else (one, precision)
 
-    def draw_feature(_: None, k: Array, slope: Array, curvature: Array) -> tuple[None, _Drawn]:
+    def draw_feature(
+        _: None, k: Array, slope: Array, curvature: Array
+    ) -> tuple[None, tuple[Array, _Drawn]]:
         noise = rng.normal(rng.fold(next(seeds), k), slope.shape)
-        gain, value = weighted.slab(slope, curvature, priors.A, noise)
+        prior = priors.A.given(rng.fold(next(seeds), k), slope, curvature)
+        gain, value = weighted.slab(slope, curvature, prior, noise)
         if priors.Y is None:
-            return None, (value, None)
+            return None, (value, (prior.scale, None))
         on = gain + priors.Y[k] + rng.logistic(rng.fold(next(seeds), k), slope.shape) > 0
-        return None, (on * value, on)
+        return None, (on * value, (prior.scale, on))
 
     side, precisions, R = cells.columns, (by_column, by_row), residual(cells, parts, shard)
-    R, _, (features, Y) = weighted.scan(
+    R, _, (features, (sizes, Y)) = weighted.scan(
         side, R, features, held, precisions, draw_feature, total=shard.sum
     )
     offset, row_offset, old = parts.offset, parts.row_offset, parts.Z.T > 0
     if offset is not None and (prior := priors.offset):
         ones = shard.real(jnp.ones(held.shape[1]))
-        R, offset = _offset(next(seeds), side, R, offset, prior, ones, precisions, shard.sum)
+        R, offset = known_slots(next(seeds), side, R, offset, prior, ones, precisions, shard.sum)
+
+    def draw_effects(side: Side, R: Array, precisions: Pair) -> tuple[Array, Array | None]:
+        if parts.effects is None or parts.covariates is None or priors.effects is None:
+            return R, None
+        lines = shard.real(parts.covariates).T
+        rest = priors.effects, lines, precisions, shard.sum
+        return known_slots(next(seeds), side, R, parts.effects, *rest)
+
+    if not _transposed(parts):
+        R, effects = draw_effects(side, R, precisions)
 
     def draw_weights(
         counts: Array, k: Array, slope: Array, curvature: Array
@@ -112,13 +134,15 @@ def step(
     )
     if row_offset is not None and (prior := priors.row_offset):
         ones = jnp.ones(features.shape[1])
-        R, row_offset = _offset(
+        R, row_offset = known_slots(
             next(seeds), side, R, row_offset, prior, ones, precisions, lambda x: x
         )
+    if _transposed(parts):
+        R, effects = draw_effects(side, R, precisions)
 
     assert Z is not None
     parts = parts._replace(Z=Z.T, A=features, offset=offset, row_offset=row_offset)
-    parts = parts._replace(Y=None if Y is None else Y.T)
+    parts = parts._replace(Y=None if Y is None else Y.T, effects=effects)
     if weights_prior:
         loc, scale = weights_prior
         squares, sums = shard.sum(((held**2).sum(1), held.sum(1)))
@@ -128,7 +152,7 @@ def step(
             {
                 2: squares / (2 * scale**2),
                 1: -loc * sums / scale**2,
-                -2: ((features / priors.A.scale) ** 2).sum(1) / 2,
+                -2: ((features / sizes.reshape(len(sizes), -1)) ** 2).sum(1) / 2,
             },
         )[:, None]
         parts = parts._replace(V=(held * factor).T, A=features / factor)

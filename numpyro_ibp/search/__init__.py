@@ -9,14 +9,26 @@ from contextlib import ExitStack, contextmanager
 
 from threadpoolctl import threadpool_limits
 
-from numpyro_ibp.search import binary, counts, dictionary, linear, misfit, robust, varied_counts
+from numpyro_ibp.search import (
+    binary,
+    counts,
+    covariates,
+    dictionary,
+    linear,
+    misfit,
+    mixed,
+    robust,
+    varied_counts,
+)
 
 __all__ = [
     "binary",
     "counts",
+    "covariates",
     "dictionary",
     "linear",
     "misfit",
+    "mixed",
     "one_blas_thread",
     "robust",
     "varied_counts",

@@ -7,7 +7,7 @@ are the overlaps of true ones. A probit regression on its result shows those to 
 import numpy as np
 from scipy.special import betaln, log_ndtr, ndtr
 
-from numpyro_ibp.search import linear
+from numpyro_ibp.search import covariates, linear
 from numpyro_ibp.search.offers import room, with_offers
 from numpyro_ibp.search.score import Matrix
 from numpyro_ibp.search.spectral import leading
@@ -20,10 +20,10 @@ def _signs(X: Matrix) -> Matrix:
     return np.nan_to_num(2 * X - 1.0)
 
 
-def _regress(signs: Matrix, Z: Matrix, variance: float) -> tuple[Matrix, Matrix]:
-    """Each column's posterior mode and covariance, with the offset last."""
-    design = np.column_stack([Z, np.ones(len(Z))])
-    ridge = np.append(np.full(Z.shape[1], 1 / variance), 0.25)
+def _regress(signs: Matrix, Z: Matrix, known: Matrix, variance: float) -> tuple[Matrix, Matrix]:
+    """Each column's posterior mode and covariance, with the known terms last."""
+    design = np.column_stack([Z, known])
+    ridge = np.append(np.full(Z.shape[1], 1 / variance), np.full(known.shape[1], 0.25))
     modes = np.zeros((signs.shape[1], len(ridge)))
     for _ in range(7):
         margin = signs * (design @ modes.T)
@@ -40,12 +40,12 @@ def _prune(Z: Matrix, modes: Matrix, covariance: Matrix, variance: float) -> np.
     keep, counts = np.ones(Z.shape[1], bool), Z.sum(0)
     prior = betaln(counts, len(Z) - counts + 1)
     while keep.any():
-        variances = np.diagonal(covariance, 0, 1, 2)[:, :-1][:, keep]
-        worth = (modes[:, :-1][:, keep] ** 2 / variances + np.log(variances / variance)).sum(0) / 2
+        variances = np.diagonal(covariance, 0, 1, 2)[:, (slots := np.flatnonzero(keep))]
+        worth = (modes[:, slots] ** 2 / variances + np.log(variances / variance)).sum(0) / 2
         worth += prior[keep]
         if worth.min() > 0:
             break
-        k = np.flatnonzero(keep)[worth.argmin()]
+        k = slots[worth.argmin()]
         along = covariance[:, k] / covariance[:, k, k, None]
         modes = modes - along * modes[:, k, None]
         covariance = covariance - along[:, :, None] * covariance[:, k, None]
@@ -73,27 +73,32 @@ def _settled(rng: np.random.Generator, R: Matrix) -> bool:
     return bool(found <= 1.15 * null)
 
 
-def extend(X: Matrix, start: Start) -> Start:
-    parts = np.array_split(X, -(-len(X) // _MAX_ROWS))
-    found = [_assign(_signs(x), np.zeros((len(x), len(start.A))), start) for x in parts]
+def extend(X: Matrix, start: Start, C: Matrix | None = None) -> Start:
+    found = []
+    for rows in np.array_split(np.arange(len(X)), -(-len(X) // _MAX_ROWS)):
+        own = start if C is None else start._replace(offset=start.offset + C[rows] @ start.effects)
+        found.append(_assign(_signs(X[rows]), np.zeros((len(rows), len(start.A))), own))
     return start._replace(Z=np.vstack(found) > 0, V=np.vstack(found))
 
 
-def find(rng: np.random.Generator, X: Matrix, limit: int) -> Start:
+def find(rng: np.random.Generator, X: Matrix, limit: int, C: Matrix | None = None) -> Start:
     if len(X) > _MAX_ROWS:
-        return extend(X, find(rng, X[rng.permutation(len(X))[:_MAX_ROWS]], limit))
+        rows = rng.permutation(len(X))[:_MAX_ROWS]
+        return extend(X, find(rng, X[rows], limit, None if C is None else C[rows]), C)
     X = np.asarray(X, float)
-    signs, Z, variance = _signs(X), linear.find(rng, X, True, limit).Z.astype(float), 1.0
+    Z = covariates.around(lambda x: linear.find(rng, x, True, limit), X, C).Z.astype(float)
+    known = np.column_stack([np.ones(len(X)), *([] if C is None else [C])])
+    signs, variance = _signs(X), 1.0
     for turn in range(3):
         Z = Z[:, Z.any(0)]
-        Z = Z[:, _prune(Z, *_regress(signs, Z, variance), variance)]
-        modes = _regress(signs, Z, variance)[0]
-        A = modes[:, :-1].T
+        Z = Z[:, _prune(Z, *_regress(signs, Z, known, variance), variance)]
+        A, rest = np.split(_regress(signs, Z, known, variance)[0].T, [Z.shape[1]])
         variance = ((A**2).sum() + 1) / (A.size + 1)
-        start = Start(Z > 0, A, modes[:, -1], 1.0 * (Z > 0), feature_scale=variance**0.5)
+        start = Start(Z > 0, A, known @ rest, 1.0 * (Z > 0), feature_scale=variance**0.5)
         Z = _assign(signs, Z, start) if turn < 2 else Z
     probs = ndtr(Z @ A + start.offset)
     R = np.nan_to_num((X - probs) / np.sqrt(probs * (1 - probs) + 0.05))
+    start = start._replace(offset=rest[0], effects=rest[1:])
     if _settled(rng, R):
         return start._replace(weight_scale=0.15)
     return with_offers(rng, R, start._replace(weight_scale=1.0), room(len(A), len(X), limit))

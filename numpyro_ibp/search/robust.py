@@ -53,7 +53,7 @@ def _projected(W: Matrix, basis: Matrix) -> tuple[Matrix, Matrix]:
     return fitted, np.where(alone, 1, room)
 
 
-def _cleaned(X: Matrix) -> tuple[Matrix, Matrix]:
+def cleaned(X: Matrix) -> tuple[Matrix, Matrix]:
     """X with its wild cells and rows drawn in towards a low-rank fit, and the columns' noise."""
     missing = np.isnan(X)
     centre = np.ma.median(np.ma.array(X, mask=missing), axis=0).filled(0)
@@ -84,8 +84,8 @@ def residual(X: Matrix, start: Start) -> Matrix:
 def features(rng: np.random.Generator, X: Matrix, outline: Outline) -> Start:
     """The features, with those of one row among them, and nothing yet of the noise."""
     if outline.noise[1:]:
-        return dictionary.find(rng, _cleaned(X.T)[0].T, outline)
-    Y, columns = _cleaned(X)
+        return dictionary.find(rng, cleaned(X.T)[0].T, outline)
+    Y, columns = cleaned(X)
     typical = float(np.median(columns))
     unit = np.maximum(columns, typical / 3)
     if outline.weight_mean is None:

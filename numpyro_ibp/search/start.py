@@ -35,6 +35,10 @@ class Start(NamedTuple):
     row_factor: Matrix | None = None
     tails: float | None = None
     outlier_rate: float | None = None
+    effects: Matrix | None = None  # of covariates
+    # Of a mixed table.
+    noise_shares: Matrix | None = None
+    links: Matrix | None = None
 
     @property
     def held(self) -> Matrix:
@@ -43,6 +47,10 @@ class Start(NamedTuple):
     def parts(self) -> Parts[np.ndarray]:
         everywhere = np.ones(self.A.T.shape, bool)
         parts = Parts(self.Z, self.A, self.V, everywhere, self.offset, self.row_offset)
+        parts = parts._replace(effects=self.effects)
+        if self.links is not None:
+            noise = np.asarray(self.noise_scale)
+            return parts._replace(dispersion=noise, tails=self.noise_shares, links=self.links)
         if self.row_factor is None:
             return parts
         tails, rate = (x if x is None else np.asarray(x) for x in (self.tails, self.outlier_rate))

@@ -73,7 +73,7 @@ def enumeration(kind, chains=16, steps=1200):
     plan, placement = tuned_plan(program), place(3, (N, 2))
     assert placement.sizes == (2, 1, 1)
     data, real = (
-        placement.put_data(plan.family, program.read(plan.observed)),
+        placement.put_data(plan, program.read(plan.observed)),
         np.array([0, 1, 2, 4]),
     )
     values = {

@@ -1,0 +1,147 @@
+"""Known covariates, as the matrix that a model sees: centred, uncorrelated, and of unit size.
+
+So no result depends on their units, or on which level of a category is the reference.
+"""
+
+import warnings
+from typing import NamedTuple
+
+import narwhals.stable.v2 as nw
+import numpy as np
+
+from numpyro_ibp.data.columns import Column, names_of, read_columns
+from numpyro_ibp.data.kinds import MOST_LEVELS, checked_numbers, coded
+from numpyro_ibp.data.tables import Labels, Table, in_columns, is_data_array, row_order
+
+_COLLINEAR = 1e-9  # an eigenvalue of the correlations, within the rounding of float32 data
+
+
+class Design(NamedTuple):
+    """A number is one term. A category has a term for each level but its first, the reference."""
+
+    labels: Labels  # of the covariates' columns
+    levels: list[list[object] | None]
+    mean: np.ndarray  # (terms,)
+    whitener: np.ndarray  # (terms, terms)
+
+    @property
+    def terms(self) -> list[str]:
+        pairs = zip(names_of(self.labels, len(self.levels)), self.levels, strict=True)
+        return [
+            str(name) if levels is None else f"{name}={level}"
+            for name, levels in pairs
+            for level in (levels or [None, None])[1:]
+        ]
+
+
+def _read(covariates: Table, X: Labels, rows: int) -> tuple[list[Column], Labels]:
+    """In the order of X's rows."""
+    if is_data_array(covariates):
+        covariates = covariates.to_pandas()
+    if nw.dependencies.is_pandas_series(covariates):
+        covariates = covariates.to_frame()
+    elif hasattr(covariates, "categories"):  # pandas' Categorical
+        covariates = nw.dependencies.get_pandas().DataFrame({0: covariates})
+    elif isinstance(
+        series := nw.from_native(covariates, series_only=True, pass_through=True), nw.Series
+    ):
+        covariates = series.to_frame().to_native()
+    elif not hasattr(covariates, "columns"):
+        array = np.array(covariates, object) if isinstance(covariates, list | tuple) else covariates
+        if np.ndim(array) not in (1, 2):
+            raise TypeError(
+                "covariates must be an array or a table with a row for each row of X, such as "
+                f'adata.obs[["batch"]], but got {covariates!r:.60}.'
+            )
+        covariates = np.asanyarray(array)[:, None] if np.ndim(array) == 1 else array
+    columns, labels = read_columns("covariates", covariates)
+    order = row_order("covariates", labels.rows, X.rows)
+    columns = [x._replace(values=x.values[order]) for x in columns]
+    if (length := len(columns[0].values)) != rows:
+        raise ValueError(f"covariates must have a row for each of the {rows} rows, not {length}.")
+    for name, column in zip(names_of(labels, len(columns)), columns, strict=True):
+        if (missing := np.flatnonzero(np.isnan(column.values))).size:
+            raise ValueError(
+                f"Column {name!r} of covariates is missing in {missing.size} rows, first in row "
+                f"{missing[0]}. Covariates must be known: fill them in, give the missing ones a "
+                "label of their own, or drop those rows."
+            )
+    return columns, labels._replace(rows=None)
+
+
+def _terms(columns: list[Column], design: Design) -> np.ndarray:
+    found, names = [], names_of(design.labels, len(columns))
+    for name, column, levels in zip(names, columns, design.levels, strict=True):
+        title = f"Column {name!r} of covariates"
+        if levels is None:
+            found.append(checked_numbers(title, column, "real"))
+        else:
+            found.append(coded(title, column, levels)[:, None] == np.arange(1, len(levels)))
+    return np.column_stack(found).astype(float)
+
+
+def _levels(name: object, column: Column) -> list[object] | None:
+    if column.labels is None:
+        return None
+    levels = [column.labels[int(i)] for i in np.unique(column.values)]
+    if not 1 < len(levels) <= min(MOST_LEVELS, max(len(column.values) // 2, 2)):
+        raise ValueError(
+            f"Column {name!r} of covariates has {len(levels)} labels in {len(column.values)} rows. "
+            f"It needs at least 2, and at most {MOST_LEVELS} or half the rows. Drop it, or merge some."
+        )
+    return levels if column.type.categories is not None else sorted(levels, key=str)
+
+
+def _null(matrix: np.ndarray, terms: list[str]) -> list[str]:
+    """The terms that take part in a linear dependence."""
+    unit = matrix / (np.linalg.norm(matrix, axis=0) + 1e-300)
+    values, vectors = np.linalg.eigh(unit.T @ unit)
+    involved = (abs(vectors[:, values < _COLLINEAR]) > 1e-3).any(1)
+    return [term for term, found in zip(terms, involved, strict=True) if found]
+
+
+def read_design(covariates: Table, X: Labels, rows: int) -> tuple[np.ndarray, Design]:
+    columns, labels = _read(covariates, X, rows)
+    levels = list(map(_levels, names_of(labels, len(columns)), columns))
+    design = Design(labels, levels, np.zeros(0), np.zeros(0))
+    C = _terms(columns, design)
+    if C.shape[1] >= rows - 1:
+        raise ValueError(
+            f"covariates has {C.shape[1]} terms for {rows} rows, which leaves nothing for the "
+            "features. Use fewer."
+        )
+    mean = np.where(np.ptp(C, axis=0) > 0, C.mean(0), C[0])
+    if tied := _null(C - mean, design.terms):
+        if _null(C, design.terms):
+            raise ValueError(
+                f"The covariates {tied} are collinear: one is fixed by the others, so their effects "
+                "cannot be told apart. Drop one."
+            )
+        warnings.warn(
+            f"The covariates {tied} are collinear with the offset, which every model has: they are "
+            "constant, or add up to a constant. The features are sound, but read only the "
+            "differences between their effects, or drop one.",
+            stacklevel=2,
+        )
+    scale = np.where(C.std(0) > 0, (C - mean).std(0), 0) + (np.ptp(C, axis=0) == 0)
+    unit = (C - mean) / scale
+    values, vectors = np.linalg.eigh(unit.T @ unit / rows)
+    roots = (values > _COLLINEAR) / np.sqrt(np.maximum(values, _COLLINEAR))
+    design = design._replace(mean=mean, whitener=(vectors * roots) @ vectors.T / scale[:, None])
+    return (C - mean) @ design.whitener, design
+
+
+def as_they_are(count: int) -> Design:
+    """For numbers that went straight to a model."""
+    return Design(Labels(), [None] * count, np.zeros(count), np.eye(count))
+
+
+def like(covariates: Table, design: Design, X: Labels, rows: int) -> np.ndarray:
+    """Those of new rows."""
+    columns, labels = _read(covariates, X, rows)
+    order = np.arange(len(columns))[None]
+    if len(columns) > 1 or len(design.levels) > 1:
+        order = in_columns("covariates", order, labels, design.labels)[0]
+    if order.size != (width := len(design.levels)):
+        raise ValueError(f"covariates must have the fit's {width} columns, but has {order.size}.")
+    return (_terms([columns[j] for j in order[0]], design) - design.mean) @ design.whitener

@@ -1,0 +1,210 @@
+"""A mixed table, or several views, as one matrix with a column for each hidden one, and back."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from numpyro_ibp.data.cells import doubts
+from numpyro_ibp.data.columns import Column, names_of, read_columns, write_columns
+from numpyro_ibp.data.kinds import Variable, checked_numbers, classify, coded
+from numpyro_ibp.data.tables import Labelled, Labels, Table, in_columns, is_anndata
+from numpyro_ibp.data.views import Read, read_views, views_of
+
+
+@dataclass(frozen=True)
+class View:
+    name: str | None  # None for a table that came alone
+    labels: Labels
+    variables: list[Variable]
+
+    @property
+    def names(self) -> list[object]:
+        return names_of(self.labels, len(self.variables))
+
+    def title(self, column: object, name: str) -> str:
+        return (
+            f"Column {column!r} of {'' if self.name is None else f'view {self.name!r} of '}{name}"
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Schema:
+    views: list[View]
+    cells: np.ndarray  # (rows, columns of all views): numbers, or places among the levels
+
+    @property
+    def several(self) -> bool:
+        """Whether X was a dict of views, even of one."""
+        return self.views[0].name is not None
+
+    def columns(self) -> Iterator[tuple[View, object, Variable]]:
+        return ((x, *pair) for x in self.views for pair in zip(x.names, x.variables, strict=True))
+
+    @property
+    def variables(self) -> list[Variable]:
+        return [variable for view in self.views for variable in view.variables]
+
+    @property
+    def kinds(self) -> dict:
+        found = {
+            view.name: {k: x.kind for k, x in zip(view.names, view.variables, strict=True)}
+            for view in self.views
+        }
+        return found if self.several else found[None]
+
+    @property
+    def starts(self) -> np.ndarray:
+        """Each column's first hidden one, and then the number of those."""
+        return np.cumsum([0, *(x.width for x in self.variables)])
+
+    def matrix(self) -> np.ndarray:
+        """With 1 under a nominal cell's level, and 0 under its others."""
+        widths = np.diff(self.starts)
+        X, wide = np.repeat(self.cells, widths, axis=1), np.repeat(widths > 1, widths)
+        level = np.arange(widths.sum()) - np.repeat(self.starts[:-1], widths)
+        X[:, wide] = np.where(np.isnan(X[:, wide]), np.nan, X[:, wide] == level[wide])
+        return X
+
+    def from_matrix(self, X: np.ndarray) -> np.ndarray:
+        """The reverse. A nominal cell gets the level with the largest entry."""
+        starts, cells = self.starts, X[:, self.starts[:-1]]
+        for j in np.flatnonzero(np.diff(starts) > 1):
+            cells[:, j] = X[:, starts[j] : starts[j + 1]].argmax(1)
+        return cells
+
+    def tables(self, cells: np.ndarray) -> Labelled:
+        """Cells like its own, in the containers and types that X came in."""
+        values, found = iter(cells.T), {}
+        for view in self.views:
+            columns = [Column(next(values), x.levels, x.type) for x in view.variables]
+            found[view.name] = write_columns(columns, view.labels)
+        return found if self.several else found[None]
+
+    def without_rows(self) -> "Schema":
+        """For other rows, which have no labels."""
+        return replace(
+            self, views=[replace(x, labels=x.labels._replace(rows=None)) for x in self.views]
+        )
+
+    def labels(self) -> Labels:
+        """Of the matrix. With views, its columns are pairs in pandas, and else joined by a colon."""
+        first, kinds = self.views[0].labels, {view.labels.kind for view in self.views}
+        rows = next((x.labels.rows for x in self.views if x.labels.rows is not None), None)
+        if kinds == {None} or not (self.several or self.starts[-1] > len(self.variables)):
+            return first._replace(schema=self)
+        pairs = [
+            (view.name, f"{name}={level}" if x.kind == "nominal" else name)
+            for view, name, x in self.columns()
+            for level in (x.levels or () if x.kind == "nominal" else [None])
+        ]
+        if len(kinds) == 1 and rows is None and first.kind != "xarray":
+            texts = [str(name) if view is None else f"{view}: {name}" for view, name in pairs]
+            return Labels(None, texts, first.kind, schema=self)
+        import pandas
+
+        names = pandas.MultiIndex.from_tuples(pairs, names=["view", "column"])
+        columns = names if self.several else pandas.Index([name for _, name in pairs])
+        return Labels(rows, columns, "pandas", schema=self)
+
+
+def _read(name: str, X: Table, layer: str | None) -> Mapping[str | None, Read]:
+    views = views_of(X)
+    return (
+        {None: read_columns(name, X, layer)}
+        if views is None
+        else {**read_views(name, views, layer)}
+    )
+
+
+def _wanted(kinds: object, names: dict[str | None, list[object]]) -> list[list[object]]:
+    """The kind asked of each column. A column's own entry comes before its view's."""
+    if kinds is None or isinstance(kinds, str):
+        return [[kinds] * len(columns) for columns in names.values()]
+    if not isinstance(kinds, Mapping):
+        raise TypeError(f'kinds must be a dict such as {{"age": "real"}}, but got {kinds!r}.')
+    flat = {}
+    for key, kind in kinds.items():
+        nested = key in names and isinstance(kind, Mapping)
+        flat |= {(key, column): x for column, x in kind.items()} if nested else {key: kind}
+    pairs = {(view, column) for view, columns in names.items() for column in columns}
+    if unknown := [key for key in flat if key not in {*pairs, *(x for y in pairs for x in y)}]:
+        raise ValueError(
+            f"kinds names {unknown}, but X has no such column or view. Its columns begin "
+            f"{next(iter(names.values()))[:5]}."
+        )
+    return [
+        [flat.get((view, k), flat.get(view if k in names else k, flat.get(view))) for k in columns]
+        for view, columns in names.items()
+    ]
+
+
+def _warn(schema: Schema) -> None:
+    names = [k if view.name is None else (view.name, k) for view, k, _ in schema.columns()]
+    idle = np.array([x.kind == "constant" for x in schema.variables])
+    empty = np.isnan(schema.cells).all(0)
+    if idle.all():
+        raise ValueError("Every column of X is constant or missing, so there is nothing to fit.")
+    for found, words in (
+        (idle & ~empty, "are constant. No feature changes them, and impute repeats their value"),
+        (empty, "have no observed cell, and impute leaves them missing"),
+    ):
+        if listed := [names[j] for j in np.flatnonzero(found)]:
+            more = f" and {len(listed) - 10} more" * (len(listed) > 10)
+            warnings.warn(f"The columns {listed[:10]}{more} of X {words}. Drop them.", stacklevel=2)
+    counts = [j for j, x in enumerate(schema.variables) if x.kind in ("count", "real")]
+    for doubt in doubts(schema.cells[:, counts], [names[j] for j in counts]):  # type: ignore[misc]
+        warnings.warn(doubt, stacklevel=2)
+
+
+def read_schema(X: Table, kinds: object = None, layer: str | None = None) -> Schema:
+    found = _read("X", X, layer)
+    names = {view: names_of(labels, len(columns)) for view, (columns, labels) in found.items()}
+    views, cells = [], []
+    for (name, (columns, labels)), wanted in zip(found.items(), _wanted(kinds, names), strict=True):
+        views.append(view := View(name, labels, []))
+        for label, column, kind in zip(names[name], columns, wanted, strict=True):
+            variable, values = classify(view.title(label, "X"), column, kind)
+            view.variables.append(variable)
+            cells.append(values)
+    if not len(cells[0]):
+        raise ValueError("X is empty. It needs a row and a column.")
+    _warn(schema := Schema(views, np.column_stack(cells)))
+    return schema
+
+
+def _in_view(name: str, view: View, columns: list[Column], labels: Labels) -> list[np.ndarray]:
+    whole = name if view.name is None else f"View {view.name!r} of {name}"
+    order = in_columns(whole, np.arange(len(columns))[None], labels, view.labels)[0][0]
+    if len(order) != (width := len(view.variables)):
+        raise ValueError(f"{whole} must have the fit's {width} columns, but has {len(order)}.")
+    return [
+        checked_numbers(view.title(label, name), columns[j], x.kind)
+        if x.levels is None
+        else coded(view.title(label, name), columns[j], x.levels)
+        for j, label, x in zip(order, view.names, view.variables, strict=True)
+    ]
+
+
+def read_like(name: str, X: Table, fitted: Schema, layer: str | None) -> Schema:
+    """New rows of the fitted columns. They may lack whole views."""
+    known = [view.name for view in fitted.views]
+    if fitted.several != (views_of(X) is not None):
+        form = f"a dict with some of the views {known}" if fitted.several else "one table"
+        raise TypeError(f"{name} must be {form}, as X was, but it is a {type(X).__name__}.")
+    layers = (view.labels.layer for view in fitted.views if view.labels.layer)
+    if layer is None and any(map(is_anndata, (views_of(X) or {}).values())):
+        layer = next(layers, None)
+    found = _read(name, X, layer)
+    if unknown := [view for view in found if view not in known]:
+        raise ValueError(f"{name} has the views {unknown}, but the fit's are {known}. Rename them.")
+    length = len(next(iter(found.values()))[0][0].values)
+    rows = next((labels.rows for _, labels in found.values() if labels.rows is not None), None)
+    views, cells = [], []
+    for view in fitted.views:
+        lacking = [np.full(length, np.nan)] * len(view.variables)
+        cells += _in_view(name, view, *found[view.name]) if view.name in found else lacking
+        labelled = view.labels.kind in ("pandas", "xarray")
+        views.append(replace(view, labels=view.labels._replace(rows=rows if labelled else None)))
+    return Schema(views, np.column_stack(cells))

@@ -1,0 +1,86 @@
+"""Several tables of the same rows, joined by their labels."""
+
+import warnings
+from collections.abc import Mapping
+
+import numpy as np
+
+from numpyro_ibp.data.columns import Column, read_columns
+from numpyro_ibp.data.tables import Labels, Names, Table, is_anndata, is_mudata
+
+Read = tuple[list[Column], Labels]
+
+
+def views_of(X: Table) -> Mapping[str, Table] | None:
+    """The views of a dict or a MuData. Anything else has none."""
+    if is_mudata(X):
+        return dict(X.mod)
+    return X if isinstance(X, Mapping) else None
+
+
+def _joined_rows(name: str, rows: dict[str, Names]) -> Names:
+    """The first view's rows, and then those that each later one adds."""
+    first, *others = labelled = [x for x in rows.values() if x is not None] or [None]
+    if all(list(x) == list(first) for x in others):  # type: ignore[arg-type]
+        return first
+    assert first is not None and not isinstance(first, list)
+    if len(labelled) < len(rows):
+        raise ValueError(
+            f"The views {[k for k, x in rows.items() if x is None]} of {name} have no row labels, "
+            "and the others' rows differ, so they cannot be joined. Give every view an index."
+        )
+    for view, own in rows.items():
+        assert own is not None and not isinstance(own, list)
+        if not own.is_unique:
+            raise ValueError(
+                f"View {view!r} of {name} repeats the row labels "
+                f"{own[own.duplicated()].tolist()[:5]}, so it cannot be joined. Make them unique."
+            )
+        if len(own) and not any(own.isin(x).any() for x in labelled if x is not own):
+            raise ValueError(
+                f"View {view!r} of {name} shares no row label with any other: it has "
+                f"{own[:3].tolist()}. Give all views the same labels, of the same type."
+            )
+        first = first.append(own[~own.isin(first)]).set_names(first.names)
+    if all(list(x) == list(range(len(x))) for x in labelled):  # type: ignore[arg-type]
+        warnings.warn(
+            f"The views of {name} differ in length and are all numbered from 0, so the shorter ones "
+            "are taken to lack the last rows. If they lack others, index them by sample.",
+            stacklevel=2,
+        )
+    return first
+
+
+def read_views(name: str, views: Mapping[str, Table], layer: str | None) -> dict[str, Read]:
+    """Each view with all the rows, missing where it lacks them."""
+    if not views:
+        raise ValueError(f"{name} has no view. Give it at least one table.")
+    if layer is not None and not any(map(is_anndata, views.values())):
+        raise TypeError(f"layer is for an AnnData, but no view of {name} is one. Drop it.")
+    for view, table in views.items():
+        if len(shape := getattr(table, "shape", None) or np.shape(table)) != 2:
+            raise ValueError(
+                f"View {view!r} of {name} must be a table or a 2-D matrix, but has shape {shape}. "
+                "A dict holds views. To give columns, make a DataFrame of it."
+            )
+    found = {
+        view: read_columns(f"view {view!r} of {name}", x, layer if is_anndata(x) else None)
+        for view, x in views.items()
+    }
+    rows = _joined_rows(name, {view: labels.rows for view, (_, labels) in found.items()})
+
+    def aligned(columns: list[Column], labels: Labels) -> Read:
+        if labels.rows is None or list(labels.rows) == list(rows):  # type: ignore[arg-type]
+            return columns, labels
+        places = labels.rows.get_indexer(rows)  # type: ignore[union-attr]
+        columns = [x._replace(values=np.append(x.values, np.nan)[places]) for x in columns]
+        return columns, labels._replace(rows=rows)
+
+    found = {view: aligned(*each) for view, each in found.items()}
+    lengths = {view: len(columns[0].values) for view, (columns, _) in found.items()}
+    if len(set(lengths.values())) > 1:
+        raise ValueError(
+            f"The views of {name} have {lengths} rows, and not all have labels to join them by. "
+            "Give each an index, or a row of NaN for each sample that it lacks."
+        )
+    return found

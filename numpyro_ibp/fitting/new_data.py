@@ -1,0 +1,65 @@
+"""Reading new rows as a fit read its own."""
+
+import warnings
+
+import numpy as np
+from jax.typing import ArrayLike
+
+from numpyro_ibp.core.axes import Matrix
+from numpyro_ibp.data import covariates
+from numpyro_ibp.data.cells import nothing_observed
+from numpyro_ibp.data.containers import as_matrix
+from numpyro_ibp.data.observed import Observed, checked_exposure, checked_offset
+from numpyro_ibp.data.schema import read_like
+from numpyro_ibp.data.tables import Labels, Table, in_columns, in_rows, is_anndata
+from numpyro_ibp.results.posterior import Posterior
+
+
+def companions(
+    posterior: Posterior, X: Matrix, labels: Labels, **given: ArrayLike | None
+) -> Observed:
+    """New rows, with whatever the fit's own rows had beside X."""
+    for name, value in given.items():
+        if getattr(posterior.observed, name) is not None and value is None:
+            raise ValueError(
+                f"Each row of the fit had its {name}, so new rows do too. Pass {name}."
+            )
+    exposure = checked_exposure(in_rows("exposure", given["exposure"], labels), X.shape[0])
+    offset, known = in_rows("offset", given["offset"], labels), given["covariates"]
+    if exposure is not None and not posterior.form.law.counts:
+        raise ValueError("exposure is for counts alone. Leave it out.")
+    if offset is not None and posterior.observed.offset is None:
+        raise ValueError("offset is for a model with a known offset in each row. Leave it out.")
+    if known is not None:
+        if (fitted := posterior.observed.covariates) is None:
+            raise ValueError("covariates is for a fit that had them. Leave it out.")
+        design = posterior.labels.design or covariates.as_they_are(fitted.shape[1])
+        known = covariates.like(known, design, labels, X.shape[0])
+    return Observed(X, exposure, checked_offset(offset, X.shape), known)
+
+
+def _mixed(posterior: Posterior, X_new: Table, layer: str | None) -> tuple[Matrix, Labels]:
+    fitted = posterior.labels.schema
+    assert fitted
+    schema = read_like("X_new", X_new, fitted, layer)
+    X, idle = schema.matrix(), [x.kind == "constant" for x in schema.variables]
+    X[:, schema.starts[:-1][idle]] = np.nan
+    return X, schema.labels()
+
+
+def read(
+    posterior: Posterior, X_new: Table, layer: str | None, **given: ArrayLike | None
+) -> tuple[Observed, Labels]:
+    law, fitted = posterior.form.law, posterior.labels
+    if layer is None and is_anndata(X_new):
+        layer = fitted.layer
+    if fitted.schema:
+        X, labels = _mixed(posterior, X_new, layer)
+    else:
+        X, labels = in_columns("X_new", *as_matrix("X_new", X_new, True, law.absent, layer), fitted)
+    if X.shape[1] != (width := posterior.observed.X.shape[1]):
+        raise ValueError(f"X_new must have the fit's {width} columns, but has {X.shape[1]}.")
+    if X.shape[0] and nothing_observed(X, law.absent):
+        warnings.warn("X_new has no observed cell, so every row gets the prior.", stacklevel=3)
+    X = posterior.units.remove(law.read("X_new", X))
+    return companions(posterior, X, labels, **given), labels._replace(design=fitted.design)

@@ -1,0 +1,128 @@
+"""The steps on the cells of a mixed table: hidden values and noise before the weighted sweep, and
+the links after it. Hidden values are auxiliary: they are drawn afresh, and last for one sweep."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from numpyro_ibp.core import rng, shrinkage
+from numpyro_ibp.core.axes import Pair, Seed
+from numpyro_ibp.core.layout import Layout
+from numpyro_ibp.core.parts import Parts
+from numpyro_ibp.core.shard import Shard
+from numpyro_ibp.likelihoods import gaussian, intervals, mixed, nominal
+from numpyro_ibp.likelihoods.cells import DenseCells, dot
+from numpyro_ibp.likelihoods.mixed import SIZES, Blocks, Law, take
+from numpyro_ibp.samplers.slots import Conditions
+
+Data = Blocks[DenseCells]
+
+
+def _law(layout: Layout, parts: Parts[Array]) -> Law:
+    assert parts.dispersion is not None
+    return Law(layout, parts.dispersion, parts.tails, parts.links)
+
+
+def _predictor(parts: Parts[Array], columns: np.ndarray) -> Array:
+    assert parts.V is not None and parts.offset is not None
+    predictor = dot(parts.Z * parts.V, take(parts.A, columns)) + take(parts.offset, columns)
+    if parts.effects is None or parts.covariates is None:
+        return predictor
+    return predictor + dot(parts.covariates, take(parts.effects, columns))
+
+
+def _seen(cells: DenseCells, shard: Shard) -> Array:
+    return shard.real(jnp.ones_like(cells.values) if cells.stored is None else cells.stored)
+
+
+def _sizes(seed: Seed, noise: Array, shares: Array) -> Array:
+    """Which size each real cell's noise has."""
+    terms = mixed.size_terms(noise, shares)
+    odds = [jnp.exp(jnp.minimum(x - terms[-1], 85)) for x in terms[:-1]]
+    level = rng.uniform(seed, noise.shape) * (1 + sum(odds))
+    return sum((1 * (level > sum(odds[: i + 1])) for i in range(len(odds))), jnp.array(0))
+
+
+def hidden(
+    seed: Seed, layout: Layout, data: Data, parts: Parts[Array], given: Conditions
+) -> tuple[Parts[Array], DenseCells]:
+    """The parts with new noise, and the hidden values with their precisions."""
+    seeds, shard, priors, old = rng.stream(seed), given.shard, given.priors, parts.dispersion
+    assert priors.dispersion and old is not None
+    # A search knows nothing of the least noise that the model allows.
+    old = jnp.clip(old, 1.001 * priors.dispersion.low, 0.999 * priors.dispersion.high)
+    law, found = _law(layout, parts._replace(dispersion=old)), {}
+    for block, columns in mixed.blocks(layout)._asdict().items():
+        if (cells := getattr(data, block)) is None:
+            continue
+        x, seen, own = cells.values, _seen(cells, shard), shard.own(next(seeds))
+        predictor, scale, weights = _predictor(parts, columns), law.scales(columns), seen
+        if block == "real":
+            values, sizes = x, _sizes(own, (x - predictor) / scale, law.real_shares(columns))
+            weights = seen * jnp.asarray(SIZES**-2)[sizes]
+            counts = jnp.stack([(seen * (sizes == i)).sum(0) for i in range(len(SIZES))], axis=1)
+            counts = dot(np.eye(layout.num_views)[:, layout.view[columns]], shard.sum(counts))
+            assert priors.tails
+            gammas = jnp.exp(rng.log_gamma(next(seeds), priors.tails.concentration + counts))
+            parts = parts._replace(tails=(gammas + 1e-20) / gammas.sum(1, keepdims=True))
+        elif block == "nominal":
+            values = nominal.draw(own, x.T, predictor.T, layout.groups).T
+        else:
+            low, high = law.curve.bounds(x)[:2] if block == "curved" else law.graded_bounds(x)
+            bounds = (low - predictor) / scale, (high - predictor) / scale
+            values = predictor + scale * intervals.draw(rng.uniform(own, x.shape), *bounds)
+        found[block] = values, weights, (weights * (values - predictor) ** 2).sum(0), seen.sum(0)
+
+    values, weights, squares, counts = (
+        jnp.asarray(mixed.joined(layout, Blocks(**{k: x[i] for k, x in found.items()})))
+        for i in range(4)
+    )
+    learned = ~np.isin(layout.kind, ("binary", "nominal"))
+    squares, counts = shard.sum((squares * learned, counts * learned))
+    scale = shrinkage.positive(
+        next(seeds),
+        priors.dispersion,
+        lambda x: gaussian.log_density_change(squares, counts, old, x),
+        old,
+    )
+    precisions = weights / mixed.noise_scales(layout, scale) ** 2
+    return parts._replace(dispersion=scale), DenseCells(values, precisions)
+
+
+def _by_column(law: Law, block: str, cells: DenseCells, predictor: Array, shard: Shard) -> Array:
+    terms = law.block_log_prob(block, cells.values, predictor)
+    return shard.sum(jnp.where(_seen(cells, shard) > 0, terms, 0).sum(0))
+
+
+def log_likelihood(layout: Layout, data: Data, parts: Parts[Array], shard: Shard) -> Array:
+    law, total = _law(layout, parts), jnp.zeros(())
+    for block, columns in mixed.blocks(layout)._asdict().items():
+        if (cells := getattr(data, block)) is not None:
+            total += _by_column(law, block, cells, _predictor(parts, columns), shard).sum()
+    return total
+
+
+def links(seed: Seed, layout: Layout, data: Data, parts: Parts[Array], shard: Shard) -> Pair:
+    """A Metropolis step for each column's bend or cuts, with the hidden values integrated out.
+
+    Returns them, and the log likelihood.
+    """
+    seeds, owners, law, old = rng.stream(seed), layout.owners, _law(layout, parts), parts.links
+    assert old is not None
+    size, moving = len(layout.column), ("curved", "graded")[: 1 + layout.gaps.any()]
+    reach, bar = rng.uniform(next(seeds), (2, size))
+    # The posterior's width is at least a few over the root of the rows, and at most the prior's.
+    width = (3 / jnp.sqrt(9.0 + shard.num_rows * np.bincount(owners, minlength=size))) ** reach
+    new = old + width[owners] * rng.normal(next(seeds), old.shape)
+    sums = jnp.zeros((2, size))
+    for block in (block for block in moving if getattr(data, block) is not None):
+        columns = getattr(mixed.blocks(layout), block)
+        rest = block, getattr(data, block), _predictor(parts, columns), shard
+        both = lax.map(
+            lambda x, rest=rest: _by_column(law._replace(moved=x), *rest),  # type: ignore[misc]
+            jnp.stack([old, new]),
+        )
+        sums = sums.at[:, columns].set(both)
+    accept = jnp.log(bar) < (sums[1] - sums[0]).at[owners].add((old**2 - new**2) / 2)
+    others = log_likelihood(layout, data._replace(**dict.fromkeys(moving)), parts, shard)
+    return jnp.where(accept[owners], new, old), others + jnp.where(accept, *sums[::-1]).sum()

@@ -1,0 +1,112 @@
+"""Searching under covariates: take their effects out, search, and fit the effects again.
+
+Features that are commoner at some covariates bias a first regression, so one round is too few.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy import sparse
+
+from numpyro_ibp.search.score import Matrix
+from numpyro_ibp.search.start import Start
+
+_ROUNDS = 4
+_SETTLED = 0.2  # of the noise: a change in the effects that no search would notice
+_KNOWN = 0.8  # a feature with so much of its variance explained by the covariates is their effect
+_CLIP = 6.0  # times the median residual, beyond which a cell is drawn in
+
+
+def regress(X: Matrix, design: Matrix) -> Matrix:
+    """Each column's coefficients, unmoved by a few wild cells. NaN is missing."""
+    seen, inverse = ~np.isnan(X), np.linalg.pinv(design, 1e-6)
+    centre = np.ma.median(np.ma.array(X, mask=~seen), axis=0).filled(0)
+    X, found = np.where(seen, X - centre, 0), np.zeros((design.shape[1], X.shape[1]))
+    for _ in range(8):
+        R = (X - design @ found) * seen
+        # Cells that fit exactly, as most of a column's may, must not close the bound.
+        limit = _CLIP * np.quantile(abs(R[:: 1 + len(R) // 2000]), 0.9, axis=0) + 1e-3 * X.std(0)
+        found += inverse @ R.clip(-limit, limit) / np.maximum(seen.mean(0), 0.7)
+    return found
+
+
+def effects(X: Matrix, C: Matrix, held: Matrix | None = None) -> Matrix:
+    """Fitted jointly with features that these rows hold."""
+    design = np.column_stack([C, np.ones(len(C))])
+    if held is not None:
+        rest = held - design @ np.linalg.lstsq(design, held)[0]
+        design = np.column_stack([design, held[:, rest.var(0) > (1 - _KNOWN) * held.var(0)]])
+    return regress(X, design)[: C.shape[1]]
+
+
+def around(
+    find: Callable[[Matrix], Start], X: Matrix, C: Matrix | None, transposed: bool = False
+) -> Start:
+    """A search of real cells. If X is transposed, the covariates follow its columns."""
+    if C is None:
+        return find(X)
+    if sparse.issparse(X):  # ratings, whose effects are slight: the sampler fits them
+        return find(X)._replace(effects=np.zeros((C.shape[1], X.shape[1])))
+    X, C = np.asarray(X.T if transposed else X, float), np.asarray(C, float)
+    new = effects(X, C)
+    for _ in range(_ROUNDS):
+        rest = X - C @ (old := new)
+        start = find(rest.T if transposed else rest)
+        new = effects(X, C, start.A.T if transposed else start.held)
+        if np.linalg.norm((new - old) / np.ravel(start.noise_scale), 2) < _SETTLED:
+            break
+    return start._replace(effects=old)
+
+
+def removed(X: Matrix, C: Matrix | None, start: Start) -> Matrix:
+    if C is None or sparse.issparse(X):
+        return X
+    known = C @ start.effects
+    return X - (known.T if np.ndim(start.noise_scale) == 2 else known)
+
+
+def _rescaled(rng: np.random.Generator, X: sparse.csr_array, logs: Matrix) -> sparse.csr_array:
+    """The counts as they might be without the effects."""
+    values = np.floor(X.data * np.exp(-logs[X.tocoo().coords]) + rng.random(X.nnz))
+    X = sparse.csr_array((values, X.indices, X.indptr), X.shape, copy=True)
+    X.eliminate_zeros()
+    return X
+
+
+def _count_effects(X: Matrix, seen: Matrix, C: Matrix, H: Matrix, A: Matrix, B: Matrix) -> Matrix:
+    """Fisher scoring of log-linear effects, in turn with multiplicative updates of the factors."""
+    for _ in range(25):
+        factors = seen * np.exp(C @ B)
+        H = H * ((X / (H @ A + 1e-12)) @ A.T) / (factors @ A.T + 1e-12)
+        A = A * (H.T @ (X / (H @ A + 1e-12))) / (H.T @ factors + 1e-12)
+        for p, c in enumerate(C.T):
+            rate = H @ A * factors
+            step = ((c @ (X - rate) - B[p]) / (c**2 @ rate + 1)).clip(-0.5, 0.5)
+            B[p] += step
+            factors *= np.exp(np.outer(c, step))
+    return B
+
+
+def around_counts(
+    rng: np.random.Generator,
+    find: Callable[[sparse.csr_array], Start],
+    X: sparse.csr_array,
+    missing: sparse.csr_array,
+    C: Matrix | None,
+) -> Start:
+    if C is None:
+        return find(X)
+    rows = rng.permutation(len(C))[: max(2**19 // X.shape[1], 1000)]
+    sample = X[rows].toarray(), 1 - missing[rows].toarray(), C[rows]
+    H, A = np.ones((len(rows), 1)), sample[0].mean(0)[None] + 1e-3
+    B = np.zeros((C.shape[1], X.shape[1]))
+    for _ in range(2):
+        B = _count_effects(*sample, H, A, B)
+        start = find(_rescaled(rng, X, C @ B))
+        H = np.column_stack([start.held + 0.02, np.ones(len(C))])[rows]
+        A = np.vstack([start.A, start.offset])
+    return start._replace(effects=B)
+
+
+def removed_from_counts(X: sparse.csr_array, C: Matrix | None, start: Start) -> sparse.csr_array:
+    return X if C is None else _rescaled(np.random.default_rng(0), X, C @ start.effects)

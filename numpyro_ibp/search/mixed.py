@@ -1,0 +1,179 @@
+"""The search for a mixed table: guess the hidden values, search them, and guess again.
+
+Hidden values are drawn, and not set to their means, under which each label would pass for a feature.
+"""
+
+import numpy as np
+
+from numpyro_ibp.core.layout import Layout
+from numpyro_ibp.core.memory import chunks
+from numpyro_ibp.likelihoods import hidden, nominal
+from numpyro_ibp.likelihoods.mixed import Law, noise_scales
+from numpyro_ibp.search import candidates, covariates, dictionary, linear, robust
+from numpyro_ibp.search.offers import room, whitened, with_offers
+from numpyro_ibp.search.score import Matrix
+from numpyro_ibp.search.start import Outline, Start
+
+_MAX_CELLS, _LEAST_ROWS = 2**18, 4000  # the search sees a sample of larger data
+_GUESSES = 8  # of the hidden values, each under a regression on the last
+_WEIGHT_SCALES = 0.15, 2.8  # for weights that are all alike, and for those of either sign
+SHARES = np.array([0.97, 0.02, 0.008, 0.002])  # of the sizes of noise, at the start
+
+
+class _Guess:
+    """The hidden values of some rows."""
+
+    def __init__(self, rng: np.random.Generator, layout: Layout, X: Matrix, C: Matrix | None):
+        self.rng, self.layout, self.missing, self.X = rng, layout, np.isnan(X), np.nan_to_num(X)
+        self.C = np.zeros((len(X), 0)) if C is None else np.asarray(C, float)
+        self.values, self.fixed = self.X, np.isin(layout.kind, ("binary", "nominal"))
+        self.exact = np.isin(layout.kind, ("real", "constant")).all()
+
+    def redraw(self, predictor: Matrix, scale: Matrix) -> Matrix:
+        if not self.exact:
+            law = Law(self.layout, scale, None, np.zeros(len(self.layout.owners)), np)
+            uniform = self.rng.uniform(1e-9, 1, self.X.shape)
+            self.values = hidden.step(law, self.X, predictor, self.values, uniform)
+        return np.where(self.missing, np.nan, self.values)
+
+    def under(self, start: Start) -> Matrix:
+        known = 0 if start.effects is None else self.C @ start.effects
+        return self.redraw(
+            start.held @ start.A + start.offset + known, np.asarray(start.noise_scale)
+        )
+
+    def refitted(self, start: Start) -> Start:
+        """With its holders kept, and all else fitted to the hidden values and they to it."""
+        design, count = np.column_stack([start.held, self.C, np.ones(len(self.X))]), len(start.A)
+        ridge = np.append(np.full(count, 1.0), np.full(design.shape[1] - count, 0.1))
+        inverse = np.linalg.solve(design.T @ design + np.diag(ridge), design.T)
+        effects = (
+            np.zeros((self.C.shape[1], self.X.shape[1])) if start.effects is None else start.effects
+        )
+        found, scale = np.vstack([start.A, effects, start.offset]), np.asarray(start.noise_scale)
+        cells, levels = np.maximum((~self.missing).sum(0), 1), self.layout.where("nominal")
+        for _ in range(_GUESSES):
+            predictor = design @ found
+            R = np.nan_to_num(self.redraw(predictor, scale) - predictor).clip(-5 * scale, 5 * scale)
+            found = inverse @ (predictor + R)
+            R += ~self.missing * (predictor - design @ found)
+            scale = np.sqrt(((R**2).sum(0) + count * scale**2 + 0.1) / (cells + 1))
+            scale = np.where(self.fixed, 1, scale.clip(0.02, 1.5))
+            if len(levels):  # only the differences between levels show
+                groups = self.layout.groups
+                sums = nominal.total(found[:, levels].T, groups, np) / np.bincount(groups)[:, None]
+                found[:, levels] -= sums[groups].T
+        start = start._replace(A=found[:count], effects=found[count:-1], offset=found[-1])
+        return start._replace(noise_scale=scale)
+
+
+def _rank(X: Matrix) -> int:
+    R = np.nan_to_num(X - linear.column_means(X))
+    R = R / (R.std(0) + 1e-12)
+    return candidates.signal_rank(candidates.leading_directions(R)[0], R.shape) if R.any() else 0
+
+
+def _features(rng: np.random.Generator, X: Matrix, slots: int) -> Start:
+    """All-or-nothing features if a few of those leave only noise, and else graded ones."""
+    Y, noise = robust.cleaned(X)
+    Y, unit = Y / (unit := np.maximum(noise, np.median(noise) / 3)), unit
+    most = min(2 * (rank := _rank(Y)) + 4, slots)
+    start = linear.find(rng, Y, True, most)
+    start = start._replace(V=1.0 * start.Z)
+    if (
+        len(start.A) >= most
+        or len(start.A) > 1.3 * rank + 2
+        or _rank(robust.residual(Y, start)) > 1
+    ):
+        start = dictionary.find(rng, Y, Outline(slots, True, noise=Y.shape[1:], weight_mean=0.0))
+    keep = robust.worthwhile(Y, start, False) & start.A.any(1)
+    return Start(
+        start.Z[:, keep],
+        start.A[keep] * unit,
+        start.offset * unit,
+        start.held[:, keep],
+        noise_scale=noise,
+    )
+
+
+def _with(start: Start, held: Matrix, A: Matrix) -> Start:
+    held = np.hstack([start.held, held])
+    return start._replace(Z=held != 0, V=held, A=np.vstack([start.A, A]))
+
+
+def _in_views(rng: np.random.Generator, X: Matrix, view: np.ndarray, slots: int) -> Start:
+    """What is private to a small view is too faint in all the columns, so each view is searched."""
+    start = _features(rng, X, slots)
+    for own in (view == v for v in range(view.max() + 1) if view.max()):
+        R = robust.residual(X, start)[:, own]
+        rows = ~np.isnan(R).all(1)
+        if rows.sum() < 2 or not _rank(R[rows]) or len(start.A) >= slots:
+            continue
+        more = _features(rng, R[rows], slots - len(start.A))
+        held, A = np.zeros((len(X), len(more.A))), np.zeros((len(more.A), len(own)))
+        held[rows], A[:, own] = more.held, more.A
+        start.offset[own] += more.offset
+        start = _with(start, held, A)
+    return start
+
+
+def _on_prior_scale(start: Start) -> Start:
+    """With weights about 1, as the model has them."""
+    counts = np.maximum(start.Z.sum(0), 1)
+    mean, size = start.held.sum(0) / counts, np.sqrt((start.held**2).sum(0) / counts) + 1e-12
+    graded = np.average(abs(mean) / size, weights=counts) < 0.9 if len(counts) else True
+    scale = _WEIGHT_SCALES[bool(graded)]
+    factor = np.where(mean < 0, -1, 1) * np.sqrt(1 + graded * scale**2) / size
+    return start._replace(V=start.held * factor, A=start.A / factor[:, None], weight_scale=scale)
+
+
+def residuals(
+    rng: np.random.Generator, layout: Layout, X: Matrix, C: Matrix | None, start: Start
+) -> Matrix:
+    start = start._replace(noise_scale=noise_scales(layout, np.asarray(start.noise_scale), np))
+    values = _Guess(rng, layout, X, C).under(start)
+    return whitened(covariates.removed(values, C, start), start)
+
+
+def extend(layout: Layout, X: Matrix, C: Matrix | None, start: Start) -> Start:
+    """Z and V for these rows, with all else held."""
+    rng, noise, parts = np.random.default_rng(0), np.asarray(start.noise_scale), []
+    graded, size = start.weight_scale > 1, np.sqrt(1 + start.weight_scale**2)
+    even = Start(
+        start.Z, start.A / noise * (size if graded else 1), 0 * noise, None, None, 1.0, 1.0
+    )
+    for rows in chunks(*X.shape, 2**18):
+        own = None if C is None else C[rows]
+        guess = _Guess(rng, layout, X[rows], own)
+        held = np.tile(start.held.mean(0), (len(guess.X), 1))
+        for _ in range(1 if guess.exact else 3):
+            values = guess.under(start._replace(Z=held != 0, V=held))
+            Y = ((covariates.removed(values, own, start) - start.offset) / noise).clip(-50, 50)
+            held = (
+                size * dictionary.extend(Y, even).held
+                if graded
+                else 1.0 * linear.extend(Y, even)[0]
+            )
+        parts.append(held)
+    return start._replace(Z=np.vstack(parts) != 0, V=np.vstack(parts))
+
+
+def find(
+    rng: np.random.Generator, layout: Layout, X: Matrix, C: Matrix | None, slots: int
+) -> Start:
+    if len(X) > (most := max(_MAX_CELLS // X.shape[1], _LEAST_ROWS)):
+        rows = rng.permutation(len(X))[:most]
+        start = find(rng, layout, X[rows], None if C is None else C[rows], slots)
+        return extend(layout, X, C, start)
+    guess, (rows, columns) = _Guess(rng, layout, np.asarray(X, float), C), X.shape
+    start = Start(np.zeros((rows, 0), bool), np.zeros((0, columns)), np.zeros(columns))
+    start = guess.refitted(start._replace(noise_scale=np.ones(columns)))
+    for _ in range(1 if guess.exact else 2):
+        values = guess.under(start)
+        start = covariates.around(lambda x: _in_views(rng, x, layout.view, slots), values, C)
+        start = guess.refitted(_on_prior_scale(start))
+    if start.weight_scale > 1:
+        R = residuals(rng, layout, X, C, start)
+        start = _on_prior_scale(with_offers(rng, R, start, room(len(start.A), rows, slots)))
+    shares = np.tile(SHARES, (layout.num_views, 1))
+    return start._replace(noise_shares=shares, links=np.zeros(len(layout.owners)))
