@@ -22,7 +22,7 @@ class Link(NamedTuple):
     levels: int = 1  # of a nominal column
     cuts: Sequence[float] = ()  # between the levels of a binary or ordinal one, before they move
     # Of a positive column or a count: a typical value, the logit of its bend before that moves,
-    # and the distance between two counts.
+    # the distance between two counts, and the largest value.
     curve: Sequence[float] = ()
 
 
@@ -63,8 +63,8 @@ class Layout:
 
     @cached_property
     def curves(self) -> np.ndarray:
-        """(3, positive columns and counts)."""
-        return np.reshape([link.curve for link in self.links if link.curve], (-1, 3)).T
+        """(4, positive columns and counts)."""
+        return np.reshape([link.curve for link in self.links if link.curve], (-1, 4)).T
 
     @cached_property
     def cuts(self) -> np.ndarray:

@@ -31,16 +31,23 @@ _SUMMED = 6  # counts whose probabilities are summed one by one; an integral sta
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(12)
 
 
-def _curved_mean(curve: Curve, predictor: np.ndarray, scale: np.ndarray) -> np.ndarray:
-    """A lognormal's mean above a bound, as in the price of an option."""
+def _curved_mean(curve: Curve, top: np.ndarray, mean: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    """Of the cell, cut off at `top`. A lognormal's own mean rests on a tail that no data shows."""
     rate, step = curve.bend / curve.typical, curve.step
-    z = (predictor - curve.hidden(_SUMMED * step, np)) / scale
-    whole = np.exp(np.minimum(rate * predictor + (rate * scale) ** 2 / 2, 40))
-    above = whole * special.ndtr(z + rate * scale)
-    mean = (above - (curve.rest + rate * _SUMMED * step) * special.ndtr(z)) / rate
-    for k in range(_SUMMED * bool(step.any())):
-        mean += step * special.ndtr((predictor - curve.hidden((k + 0.5) * step, np)) / scale)
-    return np.maximum(mean, 0)
+    whole = np.exp(np.minimum(rate * mean + (rate * scale) ** 2 / 2, 25))
+
+    def short_of(x: np.ndarray) -> np.ndarray:
+        """The mean of how far the cell, before any rounding, falls short of x."""
+        z = (curve.hidden(x, np) - mean) / scale
+        return (
+            (curve.rest + rate * x) * special.ndtr(z) - whole * special.ndtr(z - rate * scale)
+        ) / rate
+
+    first = np.minimum(_SUMMED * step, top)
+    found = top - first - short_of(top) + short_of(first)
+    for k in np.arange(_SUMMED * bool(step.any())) + 0.5:
+        found += step * (k * step < top) * special.ndtr((mean - curve.hidden(k * step, np)) / scale)
+    return found.clip(0, top)
 
 
 @dataclass(frozen=True)
@@ -75,7 +82,9 @@ class Mixed(Family[Data, Array]):
         law, mean = self.law(given), np.array(predictor, float)
         _, curved, graded, levels = mixed.blocks(self.layout)
         if curved is not None:
-            mean[:, curved] = _curved_mean(law.curve, mean[:, curved], law.scales(curved))
+            mean[:, curved] = _curved_mean(
+                law.curve, self.layout.curves[3], mean[:, curved], law.scales(curved)
+            )
         if graded is not None:
             mean[:, graded] = self.above(predictor, given).sum(-1)
         if levels is not None:
@@ -168,7 +177,9 @@ class Mixed(Family[Data, Array]):
     def prepare(self, observed: Observed, complete: bool | None = None) -> Data:
         X = dense(observed)
         blocks = mixed.blocks(self.layout)
-        return Blocks(*(x if x is None else from_dense(take(X, x), complete) for x in blocks))
+        return Blocks(
+            *(x if x is None else from_dense(take(X, x).T.copy(), complete) for x in blocks)
+        )
 
     def search(self, rng: np.random.Generator, observed: Observed, outline: Outline) -> Start:
         return search.mixed.find(

@@ -28,9 +28,7 @@ def step(
     for columns in (curved, graded):
         if columns is not None:
             cells, mean, scale = take(x, columns), take(predictor, columns), law.scales(columns)
-            ends = (
-                law.curve.bounds(cells, np)[:2] if columns is curved else law.graded_bounds(cells)
-            )
+            ends = law.bounds(law.curve if columns is curved else law.cuts, cells)
             low, high = ((end - mean) / scale for end in ends)
             new[:, columns] = mean + scale * intervals.draw(take(uniform, columns), low, high, np)
     if levels is not None:

@@ -5,9 +5,11 @@ through a curve between a line and a logarithm, and a count through the same cur
 shows only a bound. A binary or ordinal cell shows the cuts between which it lies.
 """
 
+from collections.abc import Callable
 from types import ModuleType
-from typing import Generic, NamedTuple
+from typing import Any, Generic, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -76,7 +78,7 @@ class Curve(NamedTuple):
 
     @classmethod
     def of(cls, curves: np.ndarray, moved: AnyArray | float, xp: ModuleType = jnp) -> "Curve":
-        typical, logit, step = curves
+        typical, logit, step = curves[:3]
         logit = xp.minimum(logit + _BEND_SCALE * moved, _MOST_LOGIT)
         rest = (1 - _STRAIGHTEST) * special(xp).expit(-logit)
         return cls(typical, 1 - rest, rest, step)
@@ -149,29 +151,58 @@ class Law(NamedTuple):
     def cuts(self) -> AnyArray:
         return cuts(self.layout, np.zeros(0) if self.moved is None else self.moved, self.xp)
 
-    def graded_bounds(self, x: AnyArray) -> tuple[AnyArray, AnyArray]:
-        table = self.xp.asarray(self.cuts)
-        places = x.astype(int) + table.shape[1] * np.arange(len(table))
-        return table.ravel()[places], table.ravel()[places + 1]
+    def by_column(self, block: str, function: Callable[..., T], *cells: AnyArray) -> T:
+        """`function(scale, own, *cells)`, where `own` is what the block's kind has for each column.
+
+        Under JAX the cells are columns by rows: along a short last axis, XLA does not vectorise.
+        """
+        columns = getattr(blocks(self.layout), block)
+        own = (
+            self.real_shares(columns)
+            if block == "real"
+            else self.curve
+            if block == "curved"
+            else self.cuts
+        )
+        run = function if self.xp is np else jax.vmap(function)
+        return run(self.scales(columns), own, *cells)
+
+    def bounds(self, own: "Curve | AnyArray", x: AnyArray) -> tuple[AnyArray, AnyArray]:
+        """Of the hidden values, within `by_column`."""
+        if isinstance(own, Curve):
+            return own.bounds(x, self.xp)[:2]
+        places = x.astype(int) + (own.shape[1] * np.arange(len(own)) if own.ndim > 1 else 0)
+        return own.ravel()[places], own.ravel()[places + 1]
 
     def block_log_prob(self, block: str, x: AnyArray, predictor: AnyArray) -> AnyArray:
-        """Of one block, with zeros in its missing cells. A nominal cell's is under its winner."""
-        xp, columns = self.xp, getattr(blocks(self.layout), block)
-        scale = self.scales(columns)
-        if block == "real":
-            shares = self.real_shares(columns)
-            return real_log_prob((x - predictor) / scale, shares, xp) - xp.log(scale)
-        if block == "curved":
-            return self.curve.log_prob(x, predictor, scale, xp)
-        if block == "graded":
-            low, high = self.graded_bounds(x)
+        """Of cells as `by_column` takes them, with zeros where missing.
+
+        A nominal cell's is under its winner.
+        """
+        xp, groups = self.xp, self.layout.groups
+
+        def cells(scale: AnyArray, own: Any, x: AnyArray, predictor: AnyArray) -> AnyArray:
+            if block == "real":
+                return real_log_prob((x - predictor) / scale, own, xp) - xp.log(scale)
+            if block == "curved":
+                return own.log_prob(x, predictor, scale, xp)
+            low, high = self.bounds(own, x)
             return intervals.log_mass((low - predictor) / scale, (high - predictor) / scale, xp)
-        groups = self.layout.groups
-        return x * nominal.log_prob(x.T, predictor.T, groups, xp)[groups].T
+
+        if block != "nominal":
+            return self.by_column(block, cells, x, predictor)
+        if xp is np:
+            return x * nominal.log_prob(x.T, predictor.T, groups, np)[groups].T
+        return x * nominal.log_prob(x, predictor, groups)[groups]
 
     def log_prob(self, x: AnyArray, predictor: AnyArray) -> AnyArray:
+        def turned(cells: AnyArray) -> AnyArray:
+            return cells if self.xp is np else cells.T
+
         parts = {
-            block: self.block_log_prob(block, take(x, columns), take(predictor, columns))
+            block: turned(
+                self.block_log_prob(block, *(turned(take(y, columns)) for y in (x, predictor)))
+            )
             for block, columns in blocks(self.layout)._asdict().items()
             if columns is not None
         }

@@ -96,7 +96,7 @@ def _curve(x: np.ndarray, count: bool) -> tuple[list[float], float]:
     best = np.argmax(curve.log_prob(x, mean, scale, np).sum(1) - _LOGITS[:, 0] ** 2 / 32)
     unit = float(typical * scale[best, 0])
     unit = 1 / _short(1 / unit)[0] if count else unit
-    return _short(typical / unit, _LOGITS[best, 0], count / unit), unit
+    return _short(typical / unit, _LOGITS[best, 0], count / unit, x.max() * typical / unit), unit
 
 
 def _link(variable: Variable, view: int, x: np.ndarray) -> tuple[Link, float]:

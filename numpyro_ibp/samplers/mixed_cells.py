@@ -12,10 +12,10 @@ from numpyro_ibp.core.parts import Parts
 from numpyro_ibp.core.shard import Shard
 from numpyro_ibp.likelihoods import gaussian, intervals, mixed, nominal
 from numpyro_ibp.likelihoods.cells import DenseCells, dot
-from numpyro_ibp.likelihoods.mixed import SIZES, Blocks, Law, take
+from numpyro_ibp.likelihoods.mixed import SIZES, Blocks, Curve, Law, take
 from numpyro_ibp.samplers.slots import Conditions
 
-Data = Blocks[DenseCells]
+Data = Blocks[DenseCells]  # each is columns by rows
 
 
 def _law(layout: Layout, parts: Parts[Array]) -> Law:
@@ -24,22 +24,25 @@ def _law(layout: Layout, parts: Parts[Array]) -> Law:
 
 
 def _predictor(parts: Parts[Array], columns: np.ndarray) -> Array:
+    """Columns by rows."""
     assert parts.V is not None and parts.offset is not None
-    predictor = dot(parts.Z * parts.V, take(parts.A, columns)) + take(parts.offset, columns)
+    predictor = dot(take(parts.A, columns).T, (parts.Z * parts.V).T)
+    predictor += take(parts.offset, columns)[:, None]
     if parts.effects is None or parts.covariates is None:
         return predictor
-    return predictor + dot(parts.covariates, take(parts.effects, columns))
+    return predictor + dot(take(parts.effects, columns).T, parts.covariates.T)
 
 
 def _seen(cells: DenseCells, shard: Shard) -> Array:
-    return shard.real(jnp.ones_like(cells.values) if cells.stored is None else cells.stored)
+    real = shard.real(jnp.ones(cells.values.shape[1]))
+    return real * (jnp.ones_like(cells.values) if cells.stored is None else cells.stored)
 
 
-def _sizes(seed: Seed, noise: Array, shares: Array) -> Array:
-    """Which size each real cell's noise has."""
-    terms = mixed.size_terms(noise, shares)
+def _sizes(scale: Array, shares: Array, noise: Array, uniform: Array) -> Array:
+    """Which size the noise has in each cell of a real column."""
+    terms = mixed.size_terms(noise / scale, shares)
     odds = [jnp.exp(jnp.minimum(x - terms[-1], 85)) for x in terms[:-1]]
-    level = rng.uniform(seed, noise.shape) * (1 + sum(odds))
+    level = uniform * (1 + sum(odds))
     return sum((1 * (level > sum(odds[: i + 1])) for i in range(len(odds))), jnp.array(0))
 
 
@@ -52,26 +55,30 @@ def hidden(
     # A search knows nothing of the least noise that the model allows.
     old = jnp.clip(old, 1.001 * priors.dispersion.low, 0.999 * priors.dispersion.high)
     law, found = _law(layout, parts._replace(dispersion=old)), {}
+
+    def within(scale: Array, own: Curve | Array, x: Array, mean: Array, uniform: Array) -> Array:
+        low, high = ((end - mean) / scale for end in law.bounds(own, x))
+        return mean + scale * intervals.draw(uniform, low, high)
+
     for block, columns in mixed.blocks(layout)._asdict().items():
         if (cells := getattr(data, block)) is None:
             continue
         x, seen, own = cells.values, _seen(cells, shard), shard.own(next(seeds))
-        predictor, scale, weights = _predictor(parts, columns), law.scales(columns), seen
+        predictor, uniform, weights = _predictor(parts, columns), rng.uniform(own, x.shape), seen
         if block == "real":
-            values, sizes = x, _sizes(own, (x - predictor) / scale, law.real_shares(columns))
+            values, sizes = x, law.by_column(block, _sizes, x - predictor, uniform)
             weights = seen * jnp.asarray(SIZES**-2)[sizes]
-            counts = jnp.stack([(seen * (sizes == i)).sum(0) for i in range(len(SIZES))], axis=1)
+            counts = jnp.stack([(seen * (sizes == i)).sum(1) for i in range(len(SIZES))], axis=1)
             counts = dot(np.eye(layout.num_views)[:, layout.view[columns]], shard.sum(counts))
             assert priors.tails
             gammas = jnp.exp(rng.log_gamma(next(seeds), priors.tails.concentration + counts))
             parts = parts._replace(tails=(gammas + 1e-20) / gammas.sum(1, keepdims=True))
         elif block == "nominal":
-            values = nominal.draw(own, x.T, predictor.T, layout.groups).T
+            values = nominal.draw(own, x, predictor, layout.groups)
         else:
-            low, high = law.curve.bounds(x)[:2] if block == "curved" else law.graded_bounds(x)
-            bounds = (low - predictor) / scale, (high - predictor) / scale
-            values = predictor + scale * intervals.draw(rng.uniform(own, x.shape), *bounds)
-        found[block] = values, weights, (weights * (values - predictor) ** 2).sum(0), seen.sum(0)
+            values = law.by_column(block, within, x, predictor, uniform)
+        errors = (weights * (values - predictor) ** 2).sum(1)
+        found[block] = values.T, weights.T, errors, seen.sum(1)
 
     values, weights, squares, counts = (
         jnp.asarray(mixed.joined(layout, Blocks(**{k: x[i] for k, x in found.items()})))
@@ -91,7 +98,7 @@ def hidden(
 
 def _by_column(law: Law, block: str, cells: DenseCells, predictor: Array, shard: Shard) -> Array:
     terms = law.block_log_prob(block, cells.values, predictor)
-    return shard.sum(jnp.where(_seen(cells, shard) > 0, terms, 0).sum(0))
+    return shard.sum(jnp.where(_seen(cells, shard) > 0, terms, 0).sum(1))
 
 
 def log_likelihood(layout: Layout, data: Data, parts: Parts[Array], shard: Shard) -> Array:

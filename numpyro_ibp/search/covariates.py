@@ -14,6 +14,7 @@ from numpyro_ibp.search.start import Start
 _ROUNDS = 4
 _SETTLED = 0.2  # of the noise: a change in the effects that no search would notice
 _KNOWN = 0.8  # a feature with so much of its variance explained by the covariates is their effect
+_PARALLEL = 0.9  # the cosine of two features that are amounts of one
 _CLIP = 6.0  # times the median residual, beyond which a cell is drawn in
 
 
@@ -30,12 +31,22 @@ def regress(X: Matrix, design: Matrix) -> Matrix:
     return found
 
 
-def effects(X: Matrix, C: Matrix, held: Matrix | None = None) -> Matrix:
-    """Fitted jointly with features that these rows hold."""
+def sizes(held: Matrix, A: Matrix, C: Matrix) -> tuple[Matrix, np.ndarray]:
+    """Each feature's variance beyond the covariates, and whether it is parallel to a larger one."""
     design = np.column_stack([C, np.ones(len(C))])
-    if held is not None:
-        rest = held - design @ np.linalg.lstsq(design, held)[0]
-        design = np.column_stack([design, held[:, rest.var(0) > (1 - _KNOWN) * held.var(0)]])
+    found = (held - design @ np.linalg.lstsq(design, held)[0]).var(0) * (A**2).sum(1)
+    unit = A / (np.linalg.norm(A, axis=1, keepdims=True) + 1e-30)
+    parallel = (abs(unit @ unit.T) > _PARALLEL) & (found > found[:, None])
+    return found, parallel.any(1) & (A.shape[1] >= 8)
+
+
+def effects(X: Matrix, C: Matrix, held: Matrix | None = None, A: Matrix | None = None) -> Matrix:
+    """Fitted jointly with these features, but for those that only make up for wrong effects."""
+    design = np.column_stack([C, np.ones(len(C))])
+    if held is not None and A is not None:
+        own, echoes = sizes(held, A, C)
+        keep = ~echoes & (own > (1 - _KNOWN) * held.var(0) * (A**2).sum(1))
+        design = np.column_stack([design, held[:, keep]])
     return regress(X, design)[: C.shape[1]]
 
 
@@ -52,7 +63,7 @@ def around(
     for _ in range(_ROUNDS):
         rest = X - C @ (old := new)
         start = find(rest.T if transposed else rest)
-        new = effects(X, C, start.A.T if transposed else start.held)
+        new = effects(X, C, *((start.A.T, start.held.T) if transposed else (start.held, start.A)))
         if np.linalg.norm((new - old) / np.ravel(start.noise_scale), 2) < _SETTLED:
             break
     return start._replace(effects=old)

@@ -1,6 +1,6 @@
 """The search for a mixed table: guess the hidden values, search them, and guess again.
 
-Hidden values are drawn, and not set to their means, under which each label would pass for a feature.
+Hidden values are drawn. If they were set to their means, each label would pass for a feature.
 """
 
 import numpy as np
@@ -12,18 +12,24 @@ from numpyro_ibp.likelihoods.mixed import Law, noise_scales
 from numpyro_ibp.search import candidates, covariates, dictionary, linear, robust
 from numpyro_ibp.search.offers import room, whitened, with_offers
 from numpyro_ibp.search.score import Matrix
+from numpyro_ibp.search.spectral import sparse_rotation
 from numpyro_ibp.search.start import Outline, Start
 
 _MAX_CELLS, _LEAST_ROWS = 2**18, 4000  # the search sees a sample of larger data
 _GUESSES = 8  # of the hidden values, each under a regression on the last
 _WEIGHT_SCALES = 0.15, 2.8  # for weights that are all alike, and for those of either sign
+_FEW, _GAP = 10, 1.2  # features; and a ratio of singular values that parts signal from noise
+_EXPLAINED = 0.85  # of the signal. A Gaussian factor cut in two keeps 0.64 of its variance
+_ECHOES = 0.1  # of the variance, in features that are parallel to others
 SHARES = np.array([0.97, 0.02, 0.008, 0.002])  # of the sizes of noise, at the start
 
 
 class _Guess:
     """The hidden values of some rows."""
 
-    def __init__(self, rng: np.random.Generator, layout: Layout, X: Matrix, C: Matrix | None):
+    def __init__(
+        self, rng: np.random.Generator, layout: Layout, X: Matrix, C: Matrix | None
+    ) -> None:
         self.rng, self.layout, self.missing, self.X = rng, layout, np.isnan(X), np.nan_to_num(X)
         self.C = np.zeros((len(X), 0)) if C is None else np.asarray(C, float)
         self.values, self.fixed = self.X, np.isin(layout.kind, ("binary", "nominal"))
@@ -67,33 +73,54 @@ class _Guess:
         return start._replace(noise_scale=scale)
 
 
-def _rank(X: Matrix) -> int:
+def _spectrum(X: Matrix) -> tuple[Matrix, Matrix, int]:
+    """Singular values, left vectors, and how many stand above the noise."""
     R = np.nan_to_num(X - linear.column_means(X))
-    R = R / (R.std(0) + 1e-12)
-    return candidates.signal_rank(candidates.leading_directions(R)[0], R.shape) if R.any() else 0
+    if not R.any():
+        return np.zeros(1), np.zeros((len(X), 1)), 0
+    values, vectors = candidates.leading_directions(R)
+    return values, vectors, candidates.signal_rank(values, R.shape)
 
 
-def _features(rng: np.random.Generator, X: Matrix, slots: int) -> Start:
-    """All-or-nothing features if a few of those leave only noise, and else graded ones."""
-    Y, noise = robust.cleaned(X)
-    Y, unit = Y / (unit := np.maximum(noise, np.median(noise) / 3)), unit
-    most = min(2 * (rank := _rank(Y)) + 4, slots)
-    start = linear.find(rng, Y, True, most)
-    start = start._replace(V=1.0 * start.Z)
-    if (
-        len(start.A) >= most
-        or len(start.A) > 1.3 * rank + 2
-        or _rank(robust.residual(Y, start)) > 1
-    ):
-        start = dictionary.find(rng, Y, Outline(slots, True, noise=Y.shape[1:], weight_mean=0.0))
-    keep = robust.worthwhile(Y, start, False) & start.A.any(1)
-    return Start(
-        start.Z[:, keep],
-        start.A[keep] * unit,
-        start.offset * unit,
-        start.held[:, keep],
-        noise_scale=noise,
+def _all_or_nothing(
+    rng: np.random.Generator, Y: Matrix, C: Matrix, rank: int, slots: int
+) -> Start | None:
+    """Such features, if they explain what the rank can, and are not amounts of fewer."""
+    start = linear.find(rng, Y, True, min(rank + 2 + rank // 4, slots))
+    left = np.nansum(robust.residual(Y, start) ** 2)
+    squares = _spectrum(Y)[0] ** 2
+    signal = squares[:rank].sum() - rank * np.median(squares[rank:])
+    enough = squares.sum() - left >= _EXPLAINED * signal
+    sizes, echoes = covariates.sizes(start.held, start.A, C)
+    return (
+        start._replace(V=1.0 * start.Z)
+        if enough and sizes @ echoes <= _ECHOES * sizes.sum()
+        else None
     )
+
+
+def _dense(rng: np.random.Generator, Y: Matrix, vectors: Matrix) -> Start:
+    """Factors that every row holds, rotated to where each acts on few columns."""
+    offset = linear.column_means(Y)
+    A = vectors.T @ np.nan_to_num(Y - offset)
+    rotation = sparse_rotation(rng, np.linalg.qr(A.T)[0], 4)
+    held, A = vectors @ rotation * np.sqrt(len(Y)), rotation.T @ A / np.sqrt(len(Y))
+    return Start(np.ones(held.shape, bool), A, offset, held)
+
+
+def _features(rng: np.random.Generator, X: Matrix, C: Matrix, slots: int) -> Start:
+    Y, noise = robust.cleaned(X)
+    Y = Y / (unit := np.maximum(noise, np.median(noise) / 3))
+    values, vectors, rank = _spectrum(Y)
+    if rank > _FEW and values[rank - 1] < _GAP * values[rank]:
+        # Where the signal fades into the noise, a careful search gains nothing over the sampler.
+        start = _dense(rng, Y, vectors[:, : min(rank, slots)])
+    else:
+        outline = Outline(min(2 * rank + 4, slots), True, noise=Y.shape[1:], weight_mean=0.0)
+        start = _all_or_nothing(rng, Y, C, rank, slots) or dictionary.find(rng, Y, outline)
+        keep = robust.worthwhile(Y, start, False) & start.A.any(1)
+        start = Start(start.Z[:, keep], start.A[keep], start.offset, start.held[:, keep])
+    return start._replace(A=start.A * unit, offset=start.offset * unit, noise_scale=noise)
 
 
 def _with(start: Start, held: Matrix, A: Matrix) -> Start:
@@ -101,18 +128,21 @@ def _with(start: Start, held: Matrix, A: Matrix) -> Start:
     return start._replace(Z=held != 0, V=held, A=np.vstack([start.A, A]))
 
 
-def _in_views(rng: np.random.Generator, X: Matrix, view: np.ndarray, slots: int) -> Start:
+def _in_views(
+    rng: np.random.Generator, X: Matrix, C: Matrix, view: np.ndarray, slots: int
+) -> Start:
     """What is private to a small view is too faint in all the columns, so each view is searched."""
-    start = _features(rng, X, slots)
+    start = _features(rng, X, C, slots)
     for own in (view == v for v in range(view.max() + 1) if view.max()):
         R = robust.residual(X, start)[:, own]
         rows = ~np.isnan(R).all(1)
-        if rows.sum() < 2 or not _rank(R[rows]) or len(start.A) >= slots:
+        R /= (noise := np.asarray(start.noise_scale)[own])
+        if rows.sum() < 2 or not _spectrum(R[rows])[2] or len(start.A) >= slots:
             continue
-        more = _features(rng, R[rows], slots - len(start.A))
+        more = _features(rng, R[rows], C[rows], slots - len(start.A))
         held, A = np.zeros((len(X), len(more.A))), np.zeros((len(more.A), len(own)))
-        held[rows], A[:, own] = more.held, more.A
-        start.offset[own] += more.offset
+        held[rows], A[:, own] = more.held, more.A * noise
+        start.offset[own] += more.offset * noise
         start = _with(start, held, A)
     return start
 
@@ -170,7 +200,9 @@ def find(
     start = guess.refitted(start._replace(noise_scale=np.ones(columns)))
     for _ in range(1 if guess.exact else 2):
         values = guess.under(start)
-        start = covariates.around(lambda x: _in_views(rng, x, layout.view, slots), values, C)
+        start = covariates.around(
+            lambda x: _in_views(rng, x, guess.C, layout.view, slots), values, C
+        )
         start = guess.refitted(_on_prior_scale(start))
     if start.weight_scale > 1:
         R = residuals(rng, layout, X, C, start)
