@@ -61,7 +61,9 @@ class IBPTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         self.layer = layer
 
     def _validated(self, X: Table, reset: bool = False) -> Matrix:
-        absent = template_of(self.model).family.absent
+        if not (template := template_of(self.model)).reads_matrix:
+            raise ValueError(f"IBPTransformer does not take model={template.name!r}. Use fit.")
+        absent = template.family.absent
         values, labels = read_table("X", X, absent, self.layer if reset or is_anndata(X) else None)
         check_storage("X", values, absent)
         formats = ("csr", "csc", "coo")

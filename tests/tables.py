@@ -74,7 +74,9 @@ def planted_batches(seed, model="gaussian", rows=300, columns=40):
     """Four features under a batch effect three times their size. The first follows the batches."""
     rng = np.random.default_rng(seed)
     batch = rng.integers(3, size=rows)
-    Z = rng.random((rows, 4)) < np.column_stack([np.array([0.1, 0.3, 0.7])[batch], np.full((rows, 3), 0.3)])
+    Z = rng.random((rows, 4)) < np.column_stack(
+        [np.array([0.1, 0.3, 0.7])[batch], np.full((rows, 3), 0.3)]
+    )
     A, effects = rng.normal(size=(4, columns)), 3 * rng.normal(size=(3, columns))
     if model in ("sparse_coding", "factor_analysis"):
         Z = Z * rng.normal(size=Z.shape)

@@ -10,7 +10,7 @@ from scipy import special
 
 from numpyro_ibp import search
 from numpyro_ibp.core import rng
-from numpyro_ibp.core.axes import Matrix, Seed
+from numpyro_ibp.core.axes import Seed
 from numpyro_ibp.core.layout import Layout
 from numpyro_ibp.core.parts import Parts
 from numpyro_ibp.data.observed import Observed
@@ -188,9 +188,6 @@ class Mixed(Family[Data, Array]):
 
     def extend(self, observed: Observed, start: Start) -> Start:
         return search.mixed.extend(self.layout, dense(observed), observed.covariates, start)
-
-    def residuals(self, rng: np.random.Generator, observed: Observed, start: Start) -> Matrix:
-        return search.mixed.residuals(rng, self.layout, dense(observed), observed.covariates, start)
 
     def sweep(self, seed: Seed, data: Data, parts: Parts[Array], given: Conditions) -> Sweep:
         seeds = rng.stream(seed)

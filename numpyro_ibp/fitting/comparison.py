@@ -10,6 +10,7 @@ from scipy import sparse, special
 from numpyro_ibp.core.axes import Matrix
 from numpyro_ibp.core.checks import check_count
 from numpyro_ibp.data.containers import as_matrix
+from numpyro_ibp.data.covariates import read_design
 from numpyro_ibp.data.tables import Labelled, Table, in_rows
 from numpyro_ibp.families.probit import Bernoulli
 from numpyro_ibp.fitting.fit import fit
@@ -82,7 +83,12 @@ def compare(
             )
         models = named
     calls = {str(name): {**options, **own} for name, own in models.items()}
-    families = [template_of(call.get("model", "gaussian")).family for call in calls.values()]
+    templates = [template_of(call.get("model", "gaussian")) for call in calls.values()]
+    if own := [x.name for x in templates if not x.reads_matrix]:
+        raise ValueError(
+            f"compare does not take {own}, whose cells are not a matrix's. Leave it out."
+        )
+    families = [x.family for x in templates]
     X, labels = as_matrix("X", X, absent=families[0].absent, layer=layer)
     if sparse.issparse(X) and len({np.isnan(family.absent) for family in families}) > 1:
         raise ValueError(
@@ -101,6 +107,8 @@ def compare(
     for (name, call), whole in zip(calls.items(), discrete, strict=True):
         if "exposure" in call:
             call["exposure"] = in_rows("exposure", call["exposure"], labels)
+        if (known := call.get("covariates")) is not None:
+            call["covariates"] = read_design(known, labels, X.shape[0])[0]
         with warnings.catch_warnings(record=True) as caught:
             result = fit(X, **{"seed": seed, **call})
         for warning in caught:

@@ -9,20 +9,20 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.nn import log_softmax, logsumexp
 
 from numpyro_ibp.core import rng
-from numpyro_ibp.core.axes import AnyArray, Arrays, Seed, Shape
+from numpyro_ibp.core.axes import AnyArray, Arrays, Pair, Seed, Shape
 from numpyro_ibp.likelihoods.cells import dot
 from numpyro_ibp.likelihoods.conjugate import Normal
 from numpyro_ibp.likelihoods.intervals import log_pdf
 
 _ABSENT = 1e-4  # a size that no data can tell from zero
-_SIZES = np.append(_ABSENT, 0.02 * 1.8 ** np.arange(10))
+_SIZES = np.append(_ABSENT, np.geomspace(float(os.environ.get("LEAST", 0.02)), 4, 10))
 _SLIGHT = float(os.environ.get("SLIGHT", 0.1))
 _SHARE_ABSENT = float(os.environ.get("ABSENT", 0.3))  # where there are several views
-_SPREAD = float(os.environ.get("SPREAD", 0.7))  # of the log of a size, about its view's typical one
+_SPREAD = float(os.environ.get("SPREAD", 1.2))  # of the log of a size, about its view's typical one
 _BOTH = np.stack([_SIZES, _SLIGHT * _SIZES])[..., None]
 
 
@@ -56,18 +56,27 @@ class ByView(NamedTuple):
         """One slot's Normal, drawn given its quadratic log likelihood with its values summed out."""
         seeds = rng.stream(seed)
 
-        def gains(scale: AnyArray) -> Array:
-            narrowing = 1 + curvature * scale**2
-            return ((slope * scale) ** 2 / narrowing - jnp.log(narrowing)) / 2
+        def terms(scale: AnyArray) -> Pair:
+            """The likelihood's gain is the first times the exponential of the second."""
+            root = lax.rsqrt(1 + curvature * scale**2)
+            return root, (slope * scale * root) ** 2 / 2
 
-        totals = dot(jnp.logaddexp(gains(_BOTH[0]), gains(_BOTH[1])), self.member)
+        def odds(size: AnyArray) -> Arrays:
+            (root, power), (slight_root, slight_power) = terms(size), terms(_SLIGHT * size)
+            return root, slight_root * jnp.exp(slight_power - power), power
+
+        whole, slight, power = odds(_SIZES[:, None])
+        totals = dot(power + jnp.log(whole + slight), self.member)
         size = self._spread(next(seeds), (self.logs + totals).T)
-        whole = gains(size) - gains(_SLIGHT * size) + rng.logistic(next(seeds), size.shape) > 0
-        return Normal(jnp.zeros(()), jnp.where(whole, size, _SLIGHT * size))
+        whole, slight, _ = odds(size)
+        is_whole = rng.uniform(next(seeds), size.shape) * (whole + slight) < whole
+        return Normal(jnp.zeros(()), jnp.where(is_whole, size, _SLIGHT * size))
 
     def sums(self, x: AnyArray, active: AnyArray | bool) -> Arrays:
         """Which slots count, and each one's log density at each size, in each view."""
-        terms = jnp.logaddexp(*(log_pdf(x[:, None] / y) - np.log(2 * y) for y in _BOTH))
+        z = x[:, None] / _SIZES[:, None]
+        slight = jnp.exp(-(_SLIGHT**-2 - 1) * z**2 / 2) / _SLIGHT
+        terms = log_pdf(z) + jnp.log((1 + slight) / (2 * _SIZES[:, None]))
         return jnp.broadcast_to(active, x.shape)[:, :1], dot(terms, self.member)
 
     def log_density(self, active: Array, terms: Array) -> Array:

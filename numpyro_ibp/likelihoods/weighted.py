@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jaxtyping import Float
+from jaxtyping import Float, Shaped
 
-from numpyro_ibp.core.axes import Arrays, Pair, T, U
+from numpyro_ibp.core.axes import Pair, T, U
 from numpyro_ibp.likelihoods.cells import Side, dot, masked
 from numpyro_ibp.likelihoods.conjugate import Normal
 
@@ -41,19 +41,27 @@ def scan(
     draw: Draw[T, U],
     carry: T | None = None,
     total: Callable[[Pair], Pair] = lambda parts: parts,
+    wanted: Shaped[Array, " slots"] | None = None,
+    others: U | None = None,
 ) -> tuple[Array, T, tuple[Array, U]]:
     """Redraw each slot of `own` in turn. Returns the residual, the carry and the draws.
 
     A cell's precision is the product of `precisions`, which run along the own and the other axis.
     `total` adds sums over the other axis across shards. The residual is read and written once for
     a block of slots; within a block, the slots' overlaps keep the slopes up to date.
+
+    Only the `wanted` slots are visited, and a few more to fill the last block. `others` has the
+    second part of the draws for every slot, as it is before its visit.
     """
     size = math.gcd(len(own), side.block)
+    wanted = jnp.ones(len(own), bool) if wanted is None else wanted
+    order = jnp.argsort(~wanted, stable=True).reshape(-1, size)
 
-    def visit_block(state: tuple[Array, T], block: Arrays) -> tuple[tuple[Array, T], object]:
-        (R, carry), (slots, old, other) = state, block
-        weighted = other * precisions[1]
-        slopes, overlaps = total((side.project(R, weighted), _overlaps(side, weighted, other)))
+    def visit_block(b: Array, state: tuple[Array, T, object]) -> tuple[Array, T, object]:
+        (R, carry, drawn), slots = state, order[b]
+        old, lines = own[slots], other[slots]
+        weighted = lines * precisions[1]
+        slopes, overlaps = total((side.project(R, weighted), _overlaps(side, weighted, lines)))
 
         def visit(state: tuple[Array, T], j: Array) -> tuple[tuple[Array, T], U]:
             (new, carry), curvature = state, overlaps[j, j]
@@ -64,11 +72,11 @@ def scan(
             return (new.at[j].set(values), carry), rest
 
         (new, carry), rest = lax.scan(visit, (old, carry), jnp.arange(size))
-        return (R - masked(side, side.product(new - old, other)), carry), (new, rest)
+        drawn = jax.tree.map(lambda x, y: x.at[slots].set(y), drawn, (new, rest))
+        return R - masked(side, side.product(new - old, lines)), carry, drawn
 
-    blocks = tuple(x.reshape(-1, size, *x.shape[1:]) for x in (jnp.arange(len(own)), own, other))
-    (R, carry), drawn = lax.scan(visit_block, (R, cast(T, carry)), blocks)
-    return R, carry, jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), drawn)
+    start = R, cast(T, carry), (own, others)
+    return lax.fori_loop(0, (wanted.sum() + size - 1) // size, visit_block, start)
 
 
 def slab(slope: Array, curvature: Array, prior: Normal, noise: Array) -> Pair:

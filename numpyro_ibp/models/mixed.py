@@ -53,7 +53,7 @@ def mixed(
     """
     if layout is None:
         schema = read_schema(X, kinds)
-        X, _, found = _standardised(schema.matrix(), schema)
+        X, _, found = standardised(schema.matrix(), schema)
         layout, noise_floor = found["layout"], found["noise_floor"]
     known, (rows, columns) = layout_of(layout), np.shape(X)
 
@@ -78,7 +78,7 @@ def mixed(
     numpyro.sample("X", with_effects(likelihood, covariates, 1.0), obs=X)
 
 
-_UNIT = float(__import__("os").environ.get("UNIT", 0.5))
+_UNIT = float(__import__("os").environ.get("UNIT", 0.25))
 
 
 def _short(*values: float) -> list[float]:
@@ -111,7 +111,7 @@ def _link(variable: Variable, view: int, x: np.ndarray) -> tuple[Link, float]:
     return link, 1.0
 
 
-def _standardised(X: np.ndarray, schema: Schema) -> tuple[Matrix, Units, Kwargs]:
+def standardised(X: np.ndarray, schema: Schema) -> tuple[Matrix, Units, Kwargs]:
     views = (v for v, view in enumerate(schema.views) for _ in view.variables)
     links, scales = zip(*map(_link, schema.variables, views, schema.cells.T), strict=True)
     layout = Layout.of(links)
@@ -128,6 +128,8 @@ def _standardised(X: np.ndarray, schema: Schema) -> tuple[Matrix, Units, Kwargs]
 
 
 class _Mixed(Template):
+    reads_matrix = False
+
     def table(self, X: Table, layer: str | None, options: Kwargs) -> tuple[Table, Labels]:
         schema = read_schema(X, options.get("kinds"), layer)
         return schema.matrix(), schema.labels()
@@ -136,7 +138,7 @@ class _Mixed(Template):
         self, observed: Observed, labels: Labels, gather: Gather
     ) -> tuple[Matrix, Units, Kwargs]:
         assert labels.schema
-        return _standardised(np.asarray(observed.X), labels.schema)
+        return standardised(np.asarray(observed.X), labels.schema)
 
 
 MIXED_TABLE = _Mixed(mixed, MIXED, options=["kinds", "covariates"])

@@ -29,6 +29,7 @@ class Template:
     """
 
     robust: "Template | None" = None  # the same under noise="robust", in our own templates
+    reads_matrix = True  # whether the model's X is the user's, cell for cell
 
     def __init__(
         self,

@@ -1,5 +1,6 @@
 """What the sweeps share: their conditions, and the redrawing of one slot of Z."""
 
+import math
 from typing import Generic, NamedTuple
 
 import jax.numpy as jnp
@@ -10,6 +11,8 @@ from numpyro_ibp.core.axes import ByRow, BySlot, Seed, T
 from numpyro_ibp.core.parts import Priors
 from numpyro_ibp.core.shard import Shard
 from numpyro_ibp.process.odds import SlotOdds
+
+_OPEN = 0.25  # the chance that a sweep tries an empty slot
 
 
 class Conditions(NamedTuple, Generic[T]):
@@ -22,13 +25,27 @@ class Conditions(NamedTuple, Generic[T]):
     shard: Shard
 
 
+def open_slots(seed: Seed, counts: BySlot) -> BySlot:
+    """Those in use, and a few of the empty ones at random. A sweep need visit no other."""
+    return (counts > 0) | (rng.uniform(seed, counts.shape) < _OPEN)
+
+
 def redraw(
-    seed: Seed, odds: SlotOdds, counts: BySlot, k: Array, old: ByRow, gains: ByRow, shard: Shard
+    seed: Seed,
+    odds: SlotOdds,
+    counts: BySlot,
+    k: Array,
+    old: ByRow,
+    gains: ByRow,
+    shard: Shard,
+    opened: BySlot | None = None,
 ) -> tuple[ByRow, BySlot]:
     """Redraw which rows hold slot k, given what each would gain in log likelihood.
 
     Independent draws have the right law but for the odds of the empty slot, which a Metropolis
     test mends. So this step gives births and deaths too. Returns the slot and the new counts.
+
+    Given `open_slots`, a closed slot stays empty, and an open one is likelier to be in use.
     """
     seeds = rng.stream(seed)
     logit, birth = odds.logits[k], odds.log_birth(k, (counts == 0).sum() - (counts[k] == 0))
@@ -36,5 +53,7 @@ def redraw(
     count = shard.sum(new.sum(dtype=counts.dtype))
     born = jnp.sign(count) - jnp.sign(counts[k])
     log_ratio = jnp.where((born == 0) | (birth == logit), 0, born * (birth - logit))
+    if opened is not None:
+        log_ratio = jnp.where(opened[k], log_ratio - born * math.log(_OPEN), -jnp.inf)
     accept = jnp.log(rng.uniform(next(seeds))) < log_ratio
     return jnp.where(accept, new, old), counts.at[k].set(jnp.where(accept, count, counts[k]))

@@ -82,9 +82,10 @@ def known_slots(
 def step(
     seed: Seed, cells: Cells, parts: Parts[Array], given: slots.Conditions[Normal]
 ) -> tuple[Parts[Array], Array, tuple[Array, Array]]:
-    """Returns the parts, the slots' counts and `errors`. V is stale where Z is 0."""
+    """Returns the parts, the slots' counts and `errors`. What the data cannot see is stale."""
     counts, priors, noise_scale, odds, shard = given
     (held, features), seeds, weights_prior = _factors(parts), rng.stream(seed), priors.V
+    opened = slots.open_slots(next(seeds), counts)
     precision, one = jnp.ravel(noise_scale**-2), jnp.ones(())
     by_row, by_column = (precision, one) if noise_scale.shape[1:] == (1,) else (one, precision)
 
@@ -94,14 +95,16 @@ def step(
         noise = rng.normal(rng.fold(next(seeds), k), slope.shape)
         prior = priors.A.given(rng.fold(next(seeds), k), slope, curvature)
         gain, value = weighted.slab(slope, curvature, prior, noise)
+        size = jnp.broadcast_to(prior.scale, value.shape)
         if priors.Y is None:
-            return None, (value, (prior.scale, None))
+            return None, (value, (size, None))
         on = gain + priors.Y[k] + rng.logistic(rng.fold(next(seeds), k), slope.shape) > 0
-        return None, (on * value, (prior.scale, on))
+        return None, (on * value, (size, on))
 
     side, precisions, R = cells.columns, (by_column, by_row), residual(cells, parts, shard)
+    before = jnp.ones(features.shape), None if parts.Y is None else parts.Y.T > 0
     R, _, (features, (sizes, Y)) = weighted.scan(
-        side, R, features, held, precisions, draw_feature, total=shard.sum
+        side, R, features, held, precisions, draw_feature, None, shard.sum, opened, before
     )
     offset, row_offset, old = parts.offset, parts.row_offset, parts.Z.T > 0
     if offset is not None and (prior := priors.offset):
@@ -125,12 +128,22 @@ def step(
         gain, value = slope - curvature / 2, jnp.ones(())
         if weights_prior:
             gain, value = weighted.slab(slope, curvature, weights_prior, noise)
-        on, counts = slots.redraw(rng.fold(next(seeds), k), odds, counts, k, old[k], gain, shard)
+        on, counts = slots.redraw(
+            rng.fold(next(seeds), k), odds, counts, k, old[k], gain, shard, opened
+        )
         return counts, (on * value, on)
 
     side, precisions = cells.rows, (by_row, by_column)
     R, counts, (held, Z) = weighted.scan(
-        side, side.adopt(R), held, features, precisions, draw_weights, counts
+        side,
+        side.adopt(R),
+        held,
+        features,
+        precisions,
+        draw_weights,
+        counts,
+        wanted=opened,
+        others=old,
     )
     if row_offset is not None and (prior := priors.row_offset):
         ones = jnp.ones(features.shape[1])
@@ -152,8 +165,9 @@ def step(
             {
                 2: squares / (2 * scale**2),
                 1: -loc * sums / scale**2,
-                -2: ((features / sizes.reshape(len(sizes), -1)) ** 2).sum(1) / 2,
+                -2: ((features / sizes) ** 2).sum(1) / 2,
             },
-        )[:, None]
+        )
+        factor = jnp.where(counts > 0, factor, 1)[:, None]
         parts = parts._replace(V=(held * factor).T, A=features / factor)
     return parts, counts, errors(cells, R, noise_scale.shape, shard)

@@ -8,11 +8,9 @@ import numpy as np
 from numpyro_ibp.core.layout import Layout
 from numpyro_ibp.core.memory import chunks
 from numpyro_ibp.likelihoods import hidden, nominal
-from numpyro_ibp.likelihoods.mixed import Law, noise_scales
+from numpyro_ibp.likelihoods.mixed import Law
 from numpyro_ibp.search import candidates, covariates, dictionary, linear, robust
-from numpyro_ibp.search.offers import room, whitened, with_offers
 from numpyro_ibp.search.score import Matrix
-from numpyro_ibp.search.spectral import sparse_rotation
 from numpyro_ibp.search.start import Outline, Start
 
 _MAX_CELLS, _LEAST_ROWS = 2**18, 4000  # the search sees a sample of larger data
@@ -21,6 +19,8 @@ _WEIGHT_SCALES = 0.15, 2.8  # for weights that are all alike, and for those of e
 _FEW, _GAP = 10, 1.2  # features; and a ratio of singular values that parts signal from noise
 _EXPLAINED = 0.85  # of the signal. A Gaussian factor cut in two keeps 0.64 of its variance
 _ECHOES = 0.1  # of the variance, in features that are parallel to others
+_SPARSE = 0.6  # of the rows, on average, at most hold such features
+_WILD = 6.0  # deviations
 SHARES = np.array([0.97, 0.02, 0.008, 0.002])  # of the sizes of noise, at the start
 
 
@@ -99,28 +99,44 @@ def _all_or_nothing(
     )
 
 
-def _dense(rng: np.random.Generator, Y: Matrix, vectors: Matrix) -> Start:
-    """Factors that every row holds, rotated to where each acts on few columns."""
-    offset = linear.column_means(Y)
-    A = vectors.T @ np.nan_to_num(Y - offset)
-    rotation = sparse_rotation(rng, np.linalg.qr(A.T)[0], 4)
-    held, A = vectors @ rotation * np.sqrt(len(Y)), rotation.T @ A / np.sqrt(len(Y))
-    return Start(np.ones(held.shape, bool), A, offset, held)
+def _sparse(rng: np.random.Generator, Y: Matrix, rank: int, slots: int) -> Start | None:
+    """Graded features, if many rows lack them. Dense ones would point anywhere in their span."""
+    outline = Outline(min(2 * rank + 4, slots), True, noise=Y.shape[1:], weight_mean=0.0)
+    start = dictionary.find(rng, Y, outline)
+    sizes = start.held.var(0) * (start.A**2).sum(1)
+    return start if sizes @ start.Z.mean(0) <= _SPARSE * sizes.sum() else None
+
+
+def _dense(Y: Matrix, vectors: Matrix) -> Start:
+    """Principal components, which every row holds."""
+    offset, held = linear.column_means(Y), vectors * np.sqrt(len(Y))
+    return Start(held != 0, held.T @ np.nan_to_num(Y - offset) / len(Y), offset, held)
+
+
+def _tamed(X: Matrix) -> tuple[Matrix, Matrix]:
+    """With its wildest cells drawn in, and its columns' deviations."""
+    centre = np.ma.median(np.ma.masked_invalid(X), axis=0).filled(0)
+    X = centre + (X - centre).clip(-_WILD, _WILD)
+    return X, np.sqrt(linear.column_means((X - linear.column_means(X)) ** 2)).clip(0.05)
 
 
 def _features(rng: np.random.Generator, X: Matrix, C: Matrix, slots: int) -> Start:
-    Y, noise = robust.cleaned(X)
-    Y = Y / (unit := np.maximum(noise, np.median(noise) / 3))
-    values, vectors, rank = _spectrum(Y)
-    if rank > _FEW and values[rank - 1] < _GAP * values[rank]:
-        # Where the signal fades into the noise, a careful search gains nothing over the sampler.
-        start = _dense(rng, Y, vectors[:, : min(rank, slots)])
-    else:
-        outline = Outline(min(2 * rank + 4, slots), True, noise=Y.shape[1:], weight_mean=0.0)
-        start = _all_or_nothing(rng, Y, C, rank, slots) or dictionary.find(rng, Y, outline)
-        keep = robust.worthwhile(Y, start, False) & start.A.any(1)
-        start = Start(start.Z[:, keep], start.A[keep], start.offset, start.held[:, keep])
-    return start._replace(A=start.A * unit, offset=start.offset * unit, noise_scale=noise)
+    """Of columns that have a deviation of about 1."""
+    tame, deviations = _tamed(X)
+    values, vectors, rank = _spectrum(tame / deviations)
+    # Where the signal fades into the noise, a careful search gains nothing over the sampler.
+    clear = np.flatnonzero(values[:rank] > _GAP * values[1 : rank + 1]).max(initial=-1) + 1
+    signal = values[:rank] ** 2 - values[rank] ** 2
+    if rank <= _FEW or signal[:clear].sum() >= _EXPLAINED * signal.sum():
+        Y, noise = robust.cleaned(X)
+        Y = Y / (unit := np.maximum(noise, np.median(noise) / 3))
+        most = min(_spectrum(Y)[2], rank + _FEW // 2)
+        if start := _all_or_nothing(rng, Y, C, most, slots) or _sparse(rng, Y, most, slots):
+            keep = robust.worthwhile(Y, start, False) & start.A.any(1)
+            Z, A, V = start.Z[:, keep], start.A[keep] * unit, start.held[:, keep]
+            return Start(Z, A, start.offset * unit, V, noise_scale=noise)
+    start = _dense(tame, vectors[:, : min(rank, slots * 3 // 4 or 1)])
+    return start._replace(noise_scale=_tamed(robust.residual(tame, start))[1])
 
 
 def _with(start: Start, held: Matrix, A: Matrix) -> Start:
@@ -133,13 +149,19 @@ def _in_views(
 ) -> Start:
     """What is private to a small view is too faint in all the columns, so each view is searched."""
     start = _features(rng, X, C, slots)
+    dense = start.Z.size and start.Z.all()
     for own in (view == v for v in range(view.max() + 1) if view.max()):
-        R = robust.residual(X, start)[:, own]
-        rows = ~np.isnan(R).all(1)
-        R /= (noise := np.asarray(start.noise_scale)[own])
-        if rows.sum() < 2 or not _spectrum(R[rows])[2] or len(start.A) >= slots:
+        rows, noise = ~np.isnan(X[:, own]).all(1), np.asarray(start.noise_scale)[own]
+        if rows.sum() < 2 or len(start.A) >= slots:
             continue
-        more = _features(rng, R[rows], C[rows], slots - len(start.A))
+        R = robust.residual(X, start)[rows][:, own] / noise
+        # The fit took the noise along its features too, and that gap would pass for signal.
+        span = np.linalg.qr(start.held[rows])[0]
+        R += span @ rng.normal(0, np.sqrt(np.nanmean(R**2)), (span.shape[1], len(noise)))
+        # A large view has had its say in the search of all columns.
+        if not _spectrum(R.clip(-_WILD, _WILD))[2] or (dense and own.mean() > 0.25):
+            continue
+        more = _features(rng, R, C[rows], slots - len(start.A))
         held, A = np.zeros((len(X), len(more.A))), np.zeros((len(more.A), len(own)))
         held[rows], A[:, own] = more.held, more.A * noise
         start.offset[own] += more.offset * noise
@@ -155,14 +177,6 @@ def _on_prior_scale(start: Start) -> Start:
     scale = _WEIGHT_SCALES[bool(graded)]
     factor = np.where(mean < 0, -1, 1) * np.sqrt(1 + graded * scale**2) / size
     return start._replace(V=start.held * factor, A=start.A / factor[:, None], weight_scale=scale)
-
-
-def residuals(
-    rng: np.random.Generator, layout: Layout, X: Matrix, C: Matrix | None, start: Start
-) -> Matrix:
-    start = start._replace(noise_scale=noise_scales(layout, np.asarray(start.noise_scale), np))
-    values = _Guess(rng, layout, X, C).under(start)
-    return whitened(covariates.removed(values, C, start), start)
 
 
 def extend(layout: Layout, X: Matrix, C: Matrix | None, start: Start) -> Start:
@@ -204,8 +218,5 @@ def find(
             lambda x: _in_views(rng, x, guess.C, layout.view, slots), values, C
         )
         start = guess.refitted(_on_prior_scale(start))
-    if start.weight_scale > 1:
-        R = residuals(rng, layout, X, C, start)
-        start = _on_prior_scale(with_offers(rng, R, start, room(len(start.A), rows, slots)))
     shares = np.tile(SHARES, (layout.num_views, 1))
     return start._replace(noise_shares=shares, links=np.zeros(len(layout.owners)))

@@ -13,8 +13,9 @@ from numpyro.infer.util import log_density
 from scipy import sparse
 
 from numpyro_ibp import IBP, IBPGibbs, PoissonFactors, models
-from numpyro_ibp.likelihoods import cells, poisson, robust, weighted
-from numpyro_ibp.samplers import rescale
+from numpyro_ibp.core.layout import Layout, Link
+from numpyro_ibp.likelihoods import cells, nominal, poisson, robust, weighted
+from numpyro_ibp.samplers import rescale, slots
 from tests.monte_carlo import MAX_Z, each_key, z_scores
 from tests.test_own_likelihood import censored
 
@@ -29,6 +30,19 @@ def unweighted_counts(X, truncation):
     A = numpyro.sample("A", dist.Exponential(0.5).expand([truncation, COLUMNS]).to_event(2))
     numpyro.sample("X", PoissonFactors(Z, A, 0.3), obs=X)
 
+
+LINKS = {
+    "real": [Link("real")] * 3,
+    "positive": [Link("positive", curve=[1.0, bend, 0, 9]) for bend in (-2.0, 1.0, 3.0)],
+    "count": [Link("count", curve=[2.0, 0.0, step, 9]) for step in (1.0, 0.25, 2.0**-7)],
+    "two labels": [Link("binary", cuts=[cut]) for cut in (-1.0, 0.0, 0.5)],
+    "ordinal": [Link("ordinal", cuts=x) for x in ([-1, 1], [-2, -1, 0.5, 2], [-1.0, 0, 1])],
+    "nominal": [Link("nominal", levels=3), Link("nominal", levels=4)],
+}
+# Every kind at once, in two views.
+LINKS["views"] = [x[1]._replace(view=int(j > 2)) for j, x in enumerate(LINKS.values())]
+LAYOUTS = {name: Layout.of(links) for name, links in LINKS.items()}
+KNOWN = np.random.default_rng(0).normal(size=(ROWS, 2))
 
 TEMPLATES = {
     "sparse_coding": partial(models.sparse_coding, noise_floor=0.2, **UNIT),
@@ -49,13 +63,21 @@ TEMPLATES = {
     "robust counts": partial(models.poisson, noise="robust", **COUNTS),
     "censored": partial(censored, prior=lambda n, k: IBP(1.0, num_rows=n, truncation=k)),
 }
+TEMPLATES |= {k: partial(models.mixed, layout=x.text, noise_floor=0.3) for k, x in LAYOUTS.items()}
+TEMPLATES["views"] = partial(TEMPLATES["views"], covariates=KNOWN)
+TEMPLATES["gaussian with covariates"] = partial(models.gaussian, covariates=KNOWN, **UNIT)
+TEMPLATES |= {
+    f"{name} with covariates": partial(TEMPLATES[name], covariates=KNOWN / 2)
+    for name in ("robust counts", "robust", "factor_analysis", "binary", "ratings")
+}
 
 
 def joint_z(name, chains=1500, steps=25):
     """Alternating the kernel with fresh data must leave the joint law of both unchanged."""
     template = partial(TEMPLATES[name], truncation=SLOTS)
-    hidden = np.random.default_rng(0).random((ROWS, COLUMNS)) < 0.25
-    blank, kernel = np.zeros((ROWS, COLUMNS)), IBPGibbs(template, search=False)
+    column = LAYOUTS[name].column if name in LAYOUTS else np.arange(COLUMNS)
+    hidden = (np.random.default_rng(0).random((ROWS, column[-1] + 1)) < 0.25)[:, column]
+    blank, kernel = np.zeros(hidden.shape), IBPGibbs(template, search=False)
     state = kernel.init(jax.random.key(0), 0, None, (blank,), {})
     assert kernel.plan.name == "tuned"
 
@@ -101,6 +123,8 @@ MARKS = (
         ["shared noise", "large counts", "ratings with sticks", "unweighted counts"], slow
     )
     | dict.fromkeys(["robust weights", "robust factor_analysis"], slow)
+    | dict.fromkeys(set(LAYOUTS) - {"views"}, slow)
+    | {f"{k} with covariates": slow for k in ("robust", "factor_analysis", "binary", "ratings")}
 )
 
 
@@ -137,6 +161,19 @@ def test_it_catches_cell_precisions_that_ignore_gross_errors(monkeypatch):
     right = robust.draw_precisions
     monkeypatch.setattr(robust, "draw_precisions", lambda *a: right(*a[:3], jnp.array(1e-9)))
     assert joint_z("robust weights") > MAX_Z
+
+
+@slow
+def test_it_catches_nominal_values_that_are_drawn_for_the_wrong_gaps(monkeypatch):
+    right = nominal.draw
+    monkeypatch.setattr(nominal, "draw", lambda s, x, y, g: right(s, x, y / 2, g) + y / 2)
+    assert joint_z("nominal") > MAX_Z
+
+
+@slow
+def test_it_catches_slots_that_are_open_more_often_than_births_allow_for(monkeypatch):
+    monkeypatch.setattr(slots, "open_slots", lambda seed, counts: counts >= 0)
+    assert joint_z("sparse_coding") > MAX_Z
 
 
 @pytest.mark.exact
