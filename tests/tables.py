@@ -59,7 +59,7 @@ def planted_table(seed, rows=400, columns=30, features=4, noise=0.5):
 
 
 def planted_views(seed, rows=200, widths=(300, 40, 12), graded=False):
-    """One feature in all views, one in two, and one in each. A tenth of the rows lack the second."""
+    """One feature in all views, one in two, and one in each. Some rows lack the second."""
     rng, pattern = np.random.default_rng(seed), np.vstack([[1, 1, 1], [1, 1, 0], np.eye(3)]) > 0
     Z = (rng.random((rows, 5)) < 0.3) * (rng.normal(size=(rows, 5)) if graded else 1)
     views = {}

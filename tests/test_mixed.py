@@ -40,7 +40,7 @@ def test_it_finds_the_features_their_views_and_the_batch():
     assert result.kinds["clinic"]["ordinal_4"] == "ordinal" and "4 nominal" in repr(result)
     low, high = (x.loc["batch=two", "assay"] for x in result.effect_interval(0.99))
     assert ((low < case.effects) & (case.effects < high)).sum() >= 14 and (high - low).max() < 0.6
-    assert result.outliers.loc["p299", ("assay", "g0")] > 0.9 > result.outliers.sum(axis=None) / 4
+    assert result.outliers.loc["p299", ("assay", "g0")] > 0.9 > result.outliers.sum().sum() / 4
     words = " ".join(result.summary(top=24).leading_columns)
     assert all(x in words for x in ("clinic: real_0 (", "ordinal_4 towards ", "nominal_5 = "))
     assert result.plot_variance_explained().images[0].get_array().shape == (result.num_features, 2)
@@ -57,9 +57,9 @@ def test_imputation_keeps_the_table_and_beats_means_and_modes():
         ((x - clinic[numbers.columns]) / numbers.std()) ** 2
         for x in (done["clinic"][numbers.columns], numbers.fillna(numbers.mean()))
     ]
-    assert errors[0].sum(axis=None) < 0.7 * errors[1].sum(axis=None)
+    assert errors[0].sum().sum() < 0.7 * errors[1].sum().sum()
     wrong = [
-        (x != clinic[labels.columns]).sum(axis=None)
+        (x != clinic[labels.columns]).sum().sum()
         for x in (done["clinic"][labels.columns], labels.fillna(labels.mode().iloc[0]))
     ]
     assert wrong[0] < 0.8 * wrong[1]

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from decimal import Decimal
 from numbers import Real
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import narwhals.stable.v2 as nw
 import numpy as np
@@ -108,7 +108,7 @@ def _from_pandas(name: str, x: "Series") -> Column:
     return _from_objects(name, x.astype(object).where(x.notna(), None).tolist(), Type(plain))
 
 
-def _from_narwhals(name: str, x: nw.Series) -> Column:
+def _from_narwhals(name: str, x: Any) -> Column:
     dtype = type(x.dtype).__name__
     if x.null_count() == len(x) and x.dtype not in (nw.String, nw.Categorical, nw.Enum):
         return Column(np.full(len(x), np.nan), None, Type("Float64"))

@@ -87,7 +87,7 @@ def _levels(name: object, column: Column) -> list[object] | None:
     if not 1 < len(levels) <= min(MOST_LEVELS, max(len(column.values) // 2, 2)):
         raise ValueError(
             f"Column {name!r} of covariates has {len(levels)} labels in {len(column.values)} rows. "
-            f"It needs at least 2, and at most {MOST_LEVELS} or half the rows. Drop it, or merge some."
+            f"It needs at least 2, and at most {MOST_LEVELS} or half the rows. Drop or merge some."
         )
     return levels if column.type.categories is not None else sorted(levels, key=str)
 
@@ -96,8 +96,7 @@ def _null(matrix: np.ndarray, terms: list[str]) -> list[str]:
     """The terms that take part in a linear dependence."""
     unit = matrix / (np.linalg.norm(matrix, axis=0) + 1e-300)
     values, vectors = np.linalg.eigh(unit.T @ unit)
-    involved = (abs(vectors[:, values < _COLLINEAR]) > 1e-3).any(1)
-    return [term for term, found in zip(terms, involved, strict=True) if found]
+    return [terms[j] for j in np.flatnonzero((abs(vectors[:, values < _COLLINEAR]) > 1e-3).any(1))]
 
 
 def read_design(covariates: Table, X: Labels, rows: int) -> tuple[np.ndarray, Design]:
@@ -114,8 +113,8 @@ def read_design(covariates: Table, X: Labels, rows: int) -> tuple[np.ndarray, De
     if tied := _null(C - mean, design.terms):
         if _null(C, design.terms):
             raise ValueError(
-                f"The covariates {tied} are collinear: one is fixed by the others, so their effects "
-                "cannot be told apart. Drop one."
+                f"The covariates {tied} are collinear: one is fixed by the others, so their "
+                "effects cannot be told apart. Drop one."
             )
         warnings.warn(
             f"The covariates {tied} are collinear with the offset, which every model has: they are "

@@ -11,7 +11,7 @@ from numpyro_ibp.data.columns import Column, Type
 KINDS = ("real", "positive", "count", "binary", "ordinal", "nominal")
 MOST_LEVELS = 100  # each level of a nominal column costs as much as a column
 _MOST_COUNTS = 1e9
-_SKEWED = 2.0  # times as far from the median to the 95% quantile as to the 5% one
+_SKEWED = 1.5  # times as far from the median to the 95% quantile as to the 5% one
 _FEWEST_DISTINCT = 8  # cells of text; fewer may all differ by chance
 
 
@@ -39,14 +39,16 @@ def _guess(column: Column) -> str:
     if not (x % 1).any() and x.max() <= _MOST_COUNTS:
         return "count"
     low, middle, high = np.quantile(x, [0.05, 0.5, 0.95])
-    return "positive" if low == 0 or high - middle > _SKEWED * (middle - low) else "real"
+    # Over less than a doubling, a logarithm is nearly straight.
+    skewed = high - middle > _SKEWED * (middle - low) and high > 2 * low
+    return "positive" if low == 0 or skewed else "real"
 
 
 def checked_numbers(name: str, column: Column, kind: str) -> np.ndarray:
     if (x := column.numbers()) is None:
         raise ValueError(
-            f"{name} is {kind}, but holds labels such as {(column.labels or [])[:3]}. Convert it to "
-            'numbers, or make its kind "nominal".'
+            f"{name} is {kind}, but holds labels such as {(column.labels or [])[:3]}. Convert it "
+            'to numbers, or make its kind "nominal".'
         )
     wrong = np.zeros(len(x), bool) if kind in ("real", "constant") else x < 0
     if kind == "count":

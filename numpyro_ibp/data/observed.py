@@ -1,7 +1,7 @@
 """X with whatever else has an entry for each of its rows, and X's units."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
@@ -21,9 +21,9 @@ class Observed(NamedTuple):
     X: Matrix
     exposure: AnyArray | None = None  # (rows,), or after `Law.known` one for each cell
     offset: AnyArray | None = None  # known, (rows, columns); an axis of length 1 broadcasts
-    covariates: AnyArray | None = None  # (rows, covariates)
+    covariates: np.ndarray | None = None  # (rows, covariates)
 
-    def companions(self) -> dict[str, AnyArray]:
+    def companions(self) -> dict[str, Any]:
         """The fields besides X that have an entry for each row."""
         found = {k: x for k, x in self._asdict().items() if k != "X" and x is not None}
         return {name: x for name, x in found.items() if name != "offset" or len(x) != 1}

@@ -89,7 +89,7 @@ class Schema:
         )
 
     def labels(self) -> Labels:
-        """Of the matrix. With views, its columns are pairs in pandas, and else joined by a colon."""
+        """Of the matrix. With views its columns are pairs in pandas, and else joined by a colon."""
         first, kinds = self.views[0].labels, {view.labels.kind for view in self.views}
         rows = next((x.labels.rows for x in self.views if x.labels.rows is not None), None)
         if kinds == {None} or not (self.several or self.starts[-1] > len(self.variables)):
@@ -114,7 +114,7 @@ def _read(name: str, X: Table, layer: str | None) -> Mapping[str | None, Read]:
     return (
         {None: read_columns(name, X, layer)}
         if views is None
-        else {**read_views(name, views, layer)}
+        else dict(read_views(name, views, layer).items())
     )
 
 
@@ -124,7 +124,7 @@ def _wanted(kinds: object, names: dict[str | None, list[object]]) -> list[list[o
         return [[kinds] * len(columns) for columns in names.values()]
     if not isinstance(kinds, Mapping):
         raise TypeError(f'kinds must be a dict such as {{"age": "real"}}, but got {kinds!r}.')
-    flat = {}
+    flat: dict[object, object] = {}
     for key, kind in kinds.items():
         nested = key in names and isinstance(kind, Mapping)
         flat |= {(key, column): x for column, x in kind.items()} if nested else {key: kind}
@@ -154,7 +154,7 @@ def _warn(schema: Schema) -> None:
             more = f" and {len(listed) - 10} more" * (len(listed) > 10)
             warnings.warn(f"The columns {listed[:10]}{more} of X {words}. Drop them.", stacklevel=2)
     counts = [j for j, x in enumerate(schema.variables) if x.kind in ("count", "real")]
-    for doubt in doubts(schema.cells[:, counts], [names[j] for j in counts]):  # type: ignore[misc]
+    for doubt in doubts(schema.cells[:, counts], [names[j] for j in counts]):
         warnings.warn(doubt, stacklevel=2)
 
 
@@ -201,7 +201,8 @@ def read_like(name: str, X: Table, fitted: Schema, layer: str | None) -> Schema:
         raise ValueError(f"{name} has the views {unknown}, but the fit's are {known}. Rename them.")
     length = len(next(iter(found.values()))[0][0].values)
     rows = next((labels.rows for _, labels in found.values() if labels.rows is not None), None)
-    views, cells = [], []
+    views: list[View] = []
+    cells: list[np.ndarray] = []
     for view in fitted.views:
         lacking = [np.full(length, np.nan)] * len(view.variables)
         cells += _in_view(name, view, *found[view.name]) if view.name in found else lacking

@@ -14,6 +14,7 @@ from numpyro_ibp.core.checks import optional
 
 if TYPE_CHECKING:
     from anndata import AnnData
+    from mudata import MuData
     from pandas import DataFrame, Index, Series
     from xarray import DataArray
 
@@ -86,7 +87,7 @@ def is_anndata(X: object) -> TypeGuard["AnnData"]:
     return "anndata" in sys.modules and isinstance(X, sys.modules["anndata"].AnnData)
 
 
-def is_mudata(X: object) -> bool:
+def is_mudata(X: object) -> TypeGuard["MuData"]:
     return "mudata" in sys.modules and isinstance(X, sys.modules["mudata"].MuData)
 
 

@@ -2,11 +2,12 @@
 
 import warnings
 from collections.abc import Mapping
+from typing import Any, cast
 
 import numpy as np
 
 from numpyro_ibp.data.columns import Column, read_columns
-from numpyro_ibp.data.tables import Labels, Names, Table, is_anndata, is_mudata
+from numpyro_ibp.data.tables import Labels, Table, is_anndata, is_mudata
 
 Read = tuple[list[Column], Labels]
 
@@ -18,19 +19,19 @@ def views_of(X: Table) -> Mapping[str, Table] | None:
     return X if isinstance(X, Mapping) else None
 
 
-def _joined_rows(name: str, rows: dict[str, Names]) -> Names:
+def _joined_rows(name: str, rows: dict[str, Any]) -> Any:
     """The first view's rows, and then those that each later one adds."""
-    first, *others = labelled = [x for x in rows.values() if x is not None] or [None]
-    if all(list(x) == list(first) for x in others):  # type: ignore[arg-type]
+    if not (labelled := [x for x in rows.values() if x is not None]):
+        return None
+    first, *others = labelled
+    if all(list(x) == list(first) for x in others):
         return first
-    assert first is not None and not isinstance(first, list)
     if len(labelled) < len(rows):
         raise ValueError(
             f"The views {[k for k, x in rows.items() if x is None]} of {name} have no row labels, "
             "and the others' rows differ, so they cannot be joined. Give every view an index."
         )
     for view, own in rows.items():
-        assert own is not None and not isinstance(own, list)
         if not own.is_unique:
             raise ValueError(
                 f"View {view!r} of {name} repeats the row labels "
@@ -42,9 +43,9 @@ def _joined_rows(name: str, rows: dict[str, Names]) -> Names:
                 f"{own[:3].tolist()}. Give all views the same labels, of the same type."
             )
         first = first.append(own[~own.isin(first)]).set_names(first.names)
-    if all(list(x) == list(range(len(x))) for x in labelled):  # type: ignore[arg-type]
+    if all(list(x) == list(range(len(x))) for x in labelled):
         warnings.warn(
-            f"The views of {name} differ in length and are all numbered from 0, so the shorter ones "
+            f"The views of {name} differ in length and are all numbered from 0, so the shorter "
             "are taken to lack the last rows. If they lack others, index them by sample.",
             stacklevel=2,
         )
@@ -70,9 +71,9 @@ def read_views(name: str, views: Mapping[str, Table], layer: str | None) -> dict
     rows = _joined_rows(name, {view: labels.rows for view, (_, labels) in found.items()})
 
     def aligned(columns: list[Column], labels: Labels) -> Read:
-        if labels.rows is None or list(labels.rows) == list(rows):  # type: ignore[arg-type]
+        if labels.rows is None or list(labels.rows) == list(rows):
             return columns, labels
-        places = labels.rows.get_indexer(rows)  # type: ignore[union-attr]
+        places = cast(Any, labels.rows).get_indexer(rows)
         columns = [x._replace(values=np.append(x.values, np.nan)[places]) for x in columns]
         return columns, labels._replace(rows=rows)
 

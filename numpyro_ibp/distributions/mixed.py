@@ -15,7 +15,7 @@ from numpyro_ibp.likelihoods.mixed import Law
 
 
 class MixedFactors(Factors):
-    """Hidden values are (Z ⊗ V) A + offset + noise, and `likelihoods.mixed` says what cells show."""
+    """Cells that show part of (Z ⊗ V) A + offset + noise, as `likelihoods.mixed` describes."""
 
     pytree_data_fields = ("noise_scale", "shares", "links")
     pytree_aux_fields = ("layout",)
@@ -47,7 +47,7 @@ class MixedFactors(Factors):
 
 
 class ViewFeatures(Distribution):
-    """(slots, hidden columns), under `ByView` with a typical scale for each view."""
+    """(slots, hidden columns), under `ByView` with this typical size."""
 
     support = constraints.independent(constraints.real, 2)
     pytree_data_fields, pytree_aux_fields = ("typical",), ("layout",)

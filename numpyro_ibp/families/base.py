@@ -50,6 +50,7 @@ class Family(Law, Generic[Data, Summary]):
         8,
     )  # a rough peak for each cell that it visits: once, and for each running chain
     run_length = 1.0  # its share of a sampler's default number of iterations
+    few_cells = 0  # so many get them all, since compiling takes longer
 
     def covers(self, fn: Distribution) -> bool:
         raise NotImplementedError

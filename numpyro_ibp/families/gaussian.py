@@ -1,7 +1,7 @@
 """`GaussianFactors` with no weights and one noise scale."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -117,11 +117,11 @@ class Gaussian(NormalNoise[Prepared]):
 
 
 class _Adjusted(Gaussian):
-    """Under covariates. The sweep sees X less their effects, which are then drawn given the rest."""
+    """Under covariates: the sweep sees X less their effects, which are drawn after it."""
 
     def prepare(self, observed: Observed, complete: bool | None = None) -> Prepared:
         X, stored = from_dense(dense(observed), complete)
-        columns, rows = (np.zeros(size, X.dtype) for size in X.shape[::-1])
+        columns, rows = (cast(Array, np.zeros(size, X.dtype)) for size in X.shape[::-1])
         return Prepared(Data(X, stored, columns, rows, rows, columns))
 
     def _rest(self, data: Prepared, parts: Parts[Array], shard: Shard) -> Prepared:

@@ -1,4 +1,4 @@
-"""`MixedFactors`: every kind of column is a hidden Gaussian one, so all share the weighted sweep."""
+"""`MixedFactors`: every column is a hidden Gaussian one, so all share the weighted sweep."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from scipy import special
 
 from numpyro_ibp import search
 from numpyro_ibp.core import rng
-from numpyro_ibp.core.axes import Seed
+from numpyro_ibp.core.axes import AnyArray, Seed
 from numpyro_ibp.core.layout import Layout
 from numpyro_ibp.core.parts import Parts
 from numpyro_ibp.data.observed import Observed
@@ -23,15 +23,16 @@ from numpyro_ibp.likelihoods import hidden, mixed, nominal
 from numpyro_ibp.likelihoods.cells import from_dense
 from numpyro_ibp.likelihoods.mixed import SIZES, Blocks, Curve, Law, take
 from numpyro_ibp.samplers import mixed_cells, weighted_gibbs
-from numpyro_ibp.samplers.mixed_cells import Data
+from numpyro_ibp.samplers.mixed_cells import Block, Data
 from numpyro_ibp.search.start import Outline, Start
 from numpyro_ibp.tracing.program import Trace
 
 _SUMMED = 6  # counts whose probabilities are summed one by one; an integral stands for the rest
-_NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(12)
+_NODES = np.linspace(-4.5, 4.5, 46)  # evenly spaced, since a count is a step function
+_WEIGHTS = np.exp(-(_NODES**2) / 2)
 
 
-def _curved_mean(curve: Curve, top: np.ndarray, mean: np.ndarray, scale: np.ndarray) -> np.ndarray:
+def _curved_mean(curve: Curve, top: np.ndarray, mean: np.ndarray, scale: AnyArray) -> np.ndarray:
     """Of the cell, cut off at `top`. A lognormal's own mean rests on a tail that no data shows."""
     rate, step = curve.bend / curve.typical, curve.step
     whole = np.exp(np.minimum(rate * mean + (rate * scale) ** 2 / 2, 25))
@@ -60,7 +61,7 @@ class Mixed(Family[Data, Array]):
     layout: Layout = Layout("[]")  # noqa: RUF009
 
     linear = light = False
-    cell_bytes, run_length = (24, 64), 0.5
+    cell_bytes, run_length, few_cells = (24, 64), 0.5, 2**14
 
     def law(self, given: Parameters) -> Law:
         scale, links = np.asarray(given.dispersion, float), given.links
@@ -68,7 +69,7 @@ class Mixed(Family[Data, Array]):
             self.layout,
             scale,
             given.noise_shares,
-            links if links is None else 1.0 * links.astype(float),
+            links if links is None else links.astype(float),
             np,
         )
 
@@ -149,7 +150,7 @@ class Mixed(Family[Data, Array]):
         """Only the template builds this likelihood, so its priors need no checks."""
         fn = trace[X]["fn"]
         own = {"dispersion": fn.noise_scale, "tails": fn.shares, "links": fn.links}
-        names = {part: site_of(trace, x) for part, x in own.items() if x is not None}
+        names = {part: site_of(trace, x) or "" for part, x in own.items() if x is not None}
         base.require(all(names.values()), "a site of the noise or the links is fixed")
         return base.factor_roles(trace, X)._replace(**names)
 
@@ -178,7 +179,7 @@ class Mixed(Family[Data, Array]):
         X = dense(observed)
         blocks = mixed.blocks(self.layout)
         return Blocks(
-            *(x if x is None else from_dense(take(X, x).T.copy(), complete) for x in blocks)
+            *(x if x is None else Block(*from_dense(take(X, x).T.copy(), complete)) for x in blocks)
         )
 
     def search(self, rng: np.random.Generator, observed: Observed, outline: Outline) -> Start:
@@ -213,11 +214,11 @@ class MixedRows(WeightedRows):
 
     def __init__(self, observed: Observed, given: Parameters, family: Mixed) -> None:
         super().__init__(observed, given)
-        self.law, self.X = family.law(given), np.nan_to_num(np.asarray(observed.X, float))
+        self.cells, self.X = family.law(given), np.nan_to_num(np.asarray(observed.X, float))
         self.values = self.X  # `R` is these less the predictor
 
     def begin(self, u: float, heat: float) -> Numbers:
-        predictor, law, width = self.values - self.R, self.law, self.X.shape[1]
+        predictor, law, width = self.values - self.R, self.cells, self.X.shape[1]
         numbers = np.random.default_rng(int(u * 2**53)).uniform(1e-12, 1, width)
         numbers = numbers if u != 0.5 else np.full(width, 0.5)
         self.values = hidden.step(law, self.X, predictor, self.values, numbers)
@@ -231,5 +232,5 @@ class MixedRows(WeightedRows):
         return 0.0
 
     def evaluate(self) -> tuple[np.ndarray, np.ndarray]:
-        terms = self.law.log_prob(self.X, self.values - self.R)
+        terms = self.cells.log_prob(self.X, self.values - self.R)
         return np.where(self.seen, terms, 0).sum(1), self.held

@@ -79,8 +79,7 @@ class Probit(Bernoulli, LatentGaussian):
         return search.binary.find(rng, dense(observed), outline.slots, observed.covariates)
 
     def residuals(self, rng: np.random.Generator, observed: Observed, start: Start) -> Matrix:
-        if observed.covariates is not None:
-            start = start._replace(offset=start.offset + observed.covariates @ start.effects)
+        start = start._replace(offset=start.offset + start.known(observed.covariates))
         return super().residuals(rng, observed, start)
 
     def extend(self, observed: Observed, start: Start) -> Start:

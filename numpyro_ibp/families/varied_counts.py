@@ -33,7 +33,7 @@ def _variation(given: Parameters) -> float:
 
 
 class Varied(Poisson):
-    every_cell = True
+    every_cell, few_cells = True, 2**14
 
     def in_rows(
         self, predictor: np.ndarray, given: Parameters, factor: np.ndarray

@@ -136,8 +136,10 @@ def fit(
     family = template.family
     cells = _cells(family, X)
     check_size(cells, X.shape, truncation or min(32, limit))
-    shorter = np.clip((_FULL_LENGTH_CELLS / max(sum(placement.gather(cells)), 1)) ** 0.5, 0.2, 1)
-    shorter = 1 if how.chains else min(shorter, family.run_length)
+    everyone = max(sum(placement.gather(cells)), 1)
+    shorter = np.clip((_FULL_LENGTH_CELLS / everyone) ** 0.5, 0.2, 1)
+    own = max(family.run_length, (family.few_cells / everyone) ** 0.5)
+    shorter = 1 if how.chains else min(shorter, own)
     quick = num_samples is not None and num_samples < _QUICK
     num_warmup = int(round(how.num_warmup * shorter) if num_warmup is None else num_warmup)
     num_samples = int(round(how.num_samples * shorter) if num_samples is None else num_samples)

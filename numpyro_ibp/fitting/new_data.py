@@ -3,7 +3,6 @@
 import warnings
 
 import numpy as np
-from jax.typing import ArrayLike
 
 from numpyro_ibp.core.axes import Matrix
 from numpyro_ibp.data import covariates
@@ -13,11 +12,10 @@ from numpyro_ibp.data.observed import Observed, checked_exposure, checked_offset
 from numpyro_ibp.data.schema import read_like
 from numpyro_ibp.data.tables import Labels, Table, in_columns, in_rows, is_anndata
 from numpyro_ibp.results.posterior import Posterior
+from numpyro_ibp.tracing.program import Kwargs
 
 
-def companions(
-    posterior: Posterior, X: Matrix, labels: Labels, **given: ArrayLike | None
-) -> Observed:
+def companions(posterior: Posterior, X: Matrix, labels: Labels, given: Kwargs) -> Observed:
     """New rows, with whatever the fit's own rows had beside X."""
     for name, value in given.items():
         if getattr(posterior.observed, name) is not None and value is None:
@@ -48,7 +46,7 @@ def _mixed(posterior: Posterior, X_new: Table, layer: str | None) -> tuple[Matri
 
 
 def read(
-    posterior: Posterior, X_new: Table, layer: str | None, **given: ArrayLike | None
+    posterior: Posterior, X_new: Table, layer: str | None, given: Kwargs
 ) -> tuple[Observed, Labels]:
     law, fitted = posterior.form.law, posterior.labels
     if layer is None and is_anndata(X_new):
@@ -62,4 +60,4 @@ def read(
     if X.shape[0] and nothing_observed(X, law.absent):
         warnings.warn("X_new has no observed cell, so every row gets the prior.", stacklevel=3)
     X = posterior.units.remove(law.read("X_new", X))
-    return companions(posterior, X, labels, **given), labels._replace(design=fitted.design)
+    return companions(posterior, X, labels, given), labels._replace(design=fitted.design)

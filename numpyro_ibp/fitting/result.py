@@ -383,7 +383,7 @@ class Fit:
         layer: str | None = None,
     ) -> Posterior:
         known = {"exposure": exposure, "offset": offset, "covariates": covariates}
-        new, labels = new_data.read(self._posterior, X_new, layer, **known)
+        new, labels = new_data.read(self._posterior, X_new, layer, known)
         return new_rows.given(self._whole[0], new)._replace(labels=labels)
 
     def transform(
@@ -402,7 +402,7 @@ class Fit:
         An AnnData is read from the fit's own layer, unless `layer` names another.
         """
         known = {"exposure": exposure, "offset": offset, "covariates": covariates}
-        new, labels = new_data.read(self._posterior, X_new, layer, **known)
+        new, labels = new_data.read(self._posterior, X_new, layer, known)
         posterior = self._posterior
         assignments, weights = new_rows.transform(*self._whole, new)
         weighted = posterior.form.transposed or (weighted and posterior.draws[0].V is not None)
@@ -421,7 +421,7 @@ class Fit:
     ) -> Labelled:
         """The log predictive density of each new row's observed cells, if it brings no feature."""
         known = {"exposure": exposure, "offset": offset, "covariates": covariates}
-        new, labels = new_data.read(self._posterior, X_new, layer, **known)
+        new, labels = new_data.read(self._posterior, X_new, layer, known)
         return labels.on(new_rows.score(self._posterior, new), "row")
 
     def sample_predictive(
@@ -451,7 +451,7 @@ class Fit:
         if num_rows is not None:
             shape = check_count("num_rows", num_rows), self._posterior.observed.X.shape[1]
             blank = np.broadcast_to(np.nan, shape)
-            new = new_data.companions(self._posterior, blank, Labels(), **known)
+            new = new_data.companions(self._posterior, blank, Labels(), known)
         elif wrong := [name for name, x in known.items() if x is not None]:
             raise ValueError(f"{wrong[0]} is for new rows. Pass num_rows too, or neither.")
         draws = prediction.samples(self._posterior, check_count("num_draws", num_draws), new, rng)

@@ -14,10 +14,9 @@ import numpy as np
 from jax import Array, lax
 
 from numpyro_ibp.core import rng
-from numpyro_ibp.core.axes import AnyArray, Arrays, Seed, T
+from numpyro_ibp.core.axes import AnyArray, Arrays, Seed, Size, T
 from numpyro_ibp.likelihoods.intervals import draw_below, log_cdf, log_pdf
 
-_NEWTON_STEPS = 3  # towards the integrand's mode; they affect only the speed of a draw
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(6)
 _ASIDE = 50.0  # a shortfall at which a level counts for nothing, as the winner itself must
 
@@ -58,7 +57,8 @@ def _mode(gaps: AnyArray, groups: np.ndarray, xp: ModuleType) -> tuple[AnyArray,
         return carry[0] + (total(hazard, groups, xp) - carry[0]) / curvature, curvature
 
     zero = xp.zeros((groups[-1] + 1, *gaps.shape[1:]), gaps.dtype)
-    return _repeat(_NEWTON_STEPS, step, (zero, zero), xp)
+    # Newton's steps. More levels move the mode further out.
+    return _repeat(max(int(np.bincount(groups).max()).bit_length(), 2), step, (zero, zero), xp)
 
 
 def log_prob(
@@ -69,7 +69,7 @@ def log_prob(
     mode, curvature = _mode(gaps if xp is np else lax.stop_gradient(gaps), groups, xp)
     nodes, logs = xp.asarray(_NODES), xp.asarray(np.log(_WEIGHTS) + _NODES**2 / 2)
 
-    def add(i: int, found: AnyArray) -> AnyArray:
+    def add(i: Size, found: AnyArray) -> AnyArray:
         noise = mode + nodes[i] / xp.sqrt(curvature)
         losers = total(log_cdf(noise[groups] + gaps, xp), groups, xp)
         return xp.logaddexp(found, logs[i] + log_pdf(noise) + losers)

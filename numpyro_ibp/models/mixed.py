@@ -41,8 +41,10 @@ def mixed(
     """Each cell shows part of a hidden value (Z ⊗ V) A + offset + noise, according to its kind.
 
     X is a table or a dict of them. V is Normal about 1, with a learned scale, and a feature has a
-    size of its own in each view. All sites are on the hidden scale of the standardised columns,
-    where a nominal column takes one place for each level. They are the prior's own, `Z`,
+    size of its own, and may be absent from a view.
+
+    All sites are on the hidden scale of the standardised columns, where a nominal column takes one
+    place for each level. They are the prior's own, `Z`,
     `weight_scale`, `V`, `feature_scale`, `A`, `offset`, `noise_scale` (unused by binary and nominal
     columns), `noise_shares` if any column is real, `links` if any has a bend or cuts to learn,
     `effects` under covariates, and `X`.
@@ -60,11 +62,7 @@ def mixed(
     Z = sample_matrix(prior, rows, truncation)
     weight_scale = numpyro.sample("weight_scale", dist.Uniform(0.1, 3.0))
     V = entries("V", dist.Normal(1.0, weight_scale), rows, truncation)
-    if known.num_views == 1:
-        typical = feature_scale(_UNIT)
-    else:
-        typical = entries("feature_scale", dist.InverseGamma(3.0, _UNIT), known.num_views)
-    A = numpyro.sample("A", ViewFeatures(known, jnp.atleast_1d(typical), truncation))
+    A = numpyro.sample("A", ViewFeatures(known, feature_scale(0.25), truncation))
     offset = entries("offset", dist.Normal(0.0, 3.0), columns)
     floor = _LEAST_NOISE if noise_floor is None else noise_floor
     noise_scale = entries("noise_scale", dist.Uniform(floor, 2.0), columns)
@@ -78,9 +76,6 @@ def mixed(
     numpyro.sample("X", with_effects(likelihood, covariates, 1.0), obs=X)
 
 
-_UNIT = float(__import__("os").environ.get("UNIT", 0.25))
-
-
 def _short(*values: float) -> list[float]:
     """So that data in other units gives the same text, and shares compiled code."""
     return [float(f"{x:.4g}") for x in values]
@@ -90,7 +85,7 @@ def _curve(x: np.ndarray, count: bool) -> tuple[list[float], float]:
     """The bend under which the cells look most Gaussian (Box and Cox 1964), and their scale."""
     typical = np.exp(np.log(x[x > 0]).mean())
     x = np.concatenate([x[:: 1 + len(x) // 5000], [x.min(), x.max()] * (len(x) >= 5000)]) / typical
-    curve = Curve.of(np.array([1, 0, count / typical]), _LOGITS / 1.5, np)
+    curve = Curve.of(np.array([[1], [0], [count / typical]]), _LOGITS / 1.5, np)
     values = curve.hidden(np.maximum(x, curve.step / 4), np)
     mean, scale = values.mean(1, keepdims=True), values.std(1, keepdims=True)
     best = np.argmax(curve.log_prob(x, mean, scale, np).sum(1) - _LOGITS[:, 0] ** 2 / 32)

@@ -66,7 +66,7 @@ def _kept(
     X: Matrix,
     exposure: AnyArray | None = None,
     offset: AnyArray | None = None,
-    covariates: AnyArray | None = None,
+    covariates: np.ndarray | None = None,
 ) -> Observed:
     """The data as a fit keeps it: its own copy, with no exposures that are all 1."""
     X = sparse.csr_array(X, dtype=float, copy=True) if sparse.issparse(X) else np.array(X, float)

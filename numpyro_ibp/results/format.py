@@ -167,7 +167,10 @@ def write_fit(path: str | os.PathLike, posterior: Posterior, origin: Origin | No
             "states": list(map(_write_state, origin.states)),
         },
     }
-    added = {"offset": offset, "sites": posterior.sites and _write_sites(posterior.sites)}
+    added: dict[str, object] = {
+        "offset": offset,
+        "sites": posterior.sites and _write_sites(posterior.sites),
+    }
     added |= {"covariates": covariates, **write_tables(posterior.labels)}
     if isinstance(form.law, Mixed):
         added["layout"] = form.law.layout.text

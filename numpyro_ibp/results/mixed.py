@@ -77,6 +77,10 @@ def predict(posterior: Posterior, rows: np.ndarray, columns: np.ndarray) -> np.n
     return np.fromiter((own[int(x)] if own else x for x, own in pairs), object, len(values))
 
 
+def _order(label: object) -> tuple[float, str]:
+    return (float(label), "") if isinstance(label, int | float) else (0, str(label))
+
+
 def probabilities(posterior: Posterior, column: object, view: str | None) -> Labelled:
     (schema, law), found = _parts(posterior), []
     for j, (own, name, variable) in enumerate(schema.columns()):
@@ -100,14 +104,14 @@ def probabilities(posterior: Posterior, column: object, view: str | None) -> Lab
             else 1 + 0 * means[:, :1]
         )
     declared = variable.type.categories or (
-        levels if variable.kind == "ordinal" else sorted(levels)
-    )  # type: ignore[type-var]
+        levels if variable.kind == "ordinal" else sorted(levels, key=_order)
+    )
     shown = list(declared) if set(levels) <= set(declared) else levels
     values = np.column_stack([values, 0 * everyone])[
         :, [levels.index(x) if x in levels else -1 for x in shown]
     ]
     if labels.kind in (None, "pandas", "xarray"):
-        return Labels(labels.rows, shown, "pandas").on(values, "row", "column")  # type: ignore[arg-type]
+        return Labels(labels.rows, shown, "pandas").on(values, "row", "column")
     return Labels(None, list(map(str, shown)), labels.kind).on(values, "row", "column")
 
 

@@ -34,7 +34,7 @@ def read_tables(content: Record) -> Labels:
         return Variable(x[0], read_values(x[1]), Type(x[2], x[3], read_values(x[4]), x[5]))
 
     def view(x: Record) -> View:
-        (name,) = read_values(x["name"]) or ()
+        name = (read_values(x["name"]) or [None])[0]
         return View(name, read_labels(x), list(map(variable, x["variables"])))  # type: ignore[arg-type]
 
     labels = read_labels(content)

@@ -1,21 +1,36 @@
 """The steps on the cells of a mixed table: hidden values and noise before the weighted sweep, and
 the links after it. Hidden values are auxiliary: they are drawn afresh, and last for one sweep."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from numpyro_ibp.core import rng, shrinkage
-from numpyro_ibp.core.axes import Pair, Seed
+from numpyro_ibp.core.axes import AnyArray, Pair, Seed
 from numpyro_ibp.core.layout import Layout
 from numpyro_ibp.core.parts import Parts
 from numpyro_ibp.core.shard import Shard
 from numpyro_ibp.likelihoods import gaussian, intervals, mixed, nominal
 from numpyro_ibp.likelihoods.cells import DenseCells, dot
+from numpyro_ibp.likelihoods.conjugate import Normal
 from numpyro_ibp.likelihoods.mixed import SIZES, Blocks, Curve, Law, take
 from numpyro_ibp.samplers.slots import Conditions
 
-Data = Blocks[DenseCells]  # each is columns by rows
+_CACHED = 2**14  # cells
+
+
+class Block(NamedTuple):
+    """Columns by rows."""
+
+    values: AnyArray  # zero where missing
+    stored: AnyArray | None  # None if every cell is
+
+
+Data = Blocks[Block]
 
 
 def _law(layout: Layout, parts: Parts[Array]) -> Law:
@@ -33,9 +48,24 @@ def _predictor(parts: Parts[Array], columns: np.ndarray) -> Array:
     return predictor + dot(take(parts.effects, columns).T, parts.covariates.T)
 
 
-def _seen(cells: DenseCells, shard: Shard) -> Array:
+def _seen(cells: Block, shard: Shard) -> Array:
     real = shard.real(jnp.ones(cells.values.shape[1]))
     return real * (jnp.ones_like(cells.values) if cells.stored is None else cells.stored)
+
+
+def _in_cache(
+    function: Callable[[Seed, Array, Array], Array], seed: Seed, x: AnyArray, predictor: Array
+) -> Array:
+    """A function of cells that makes many passes, on a block of rows at a time."""
+    if (length := x.shape[1]) <= 2 * (size := max(_CACHED // len(x), 256)):
+        return function(seed, jnp.asarray(x), predictor)
+
+    def visit(i: Array, found: Array) -> Array:
+        first = jnp.minimum(i * size, length - size)
+        cells = (lax.dynamic_slice_in_dim(each, first, size, 1) for each in (x, predictor))
+        return lax.dynamic_update_slice_in_dim(found, function(rng.fold(seed, i), *cells), first, 1)
+
+    return lax.fori_loop(0, -(-length // size), visit, predictor)
 
 
 def _sizes(scale: Array, shares: Array, noise: Array, uniform: Array) -> Array:
@@ -47,7 +77,7 @@ def _sizes(scale: Array, shares: Array, noise: Array, uniform: Array) -> Array:
 
 
 def hidden(
-    seed: Seed, layout: Layout, data: Data, parts: Parts[Array], given: Conditions
+    seed: Seed, layout: Layout, data: Data, parts: Parts[Array], given: Conditions[Normal]
 ) -> tuple[Parts[Array], DenseCells]:
     """The parts with new noise, and the hidden values with their precisions."""
     seeds, shard, priors, old = rng.stream(seed), given.shard, given.priors, parts.dispersion
@@ -56,7 +86,7 @@ def hidden(
     old = jnp.clip(old, 1.001 * priors.dispersion.low, 0.999 * priors.dispersion.high)
     law, found = _law(layout, parts._replace(dispersion=old)), {}
 
-    def within(scale: Array, own: Curve | Array, x: Array, mean: Array, uniform: Array) -> Array:
+    def within(scale: Array, own: Curve | Array, x: AnyArray, mean: Array, uniform: Array) -> Array:
         low, high = ((end - mean) / scale for end in law.bounds(own, x))
         return mean + scale * intervals.draw(uniform, low, high)
 
@@ -74,7 +104,7 @@ def hidden(
             gammas = jnp.exp(rng.log_gamma(next(seeds), priors.tails.concentration + counts))
             parts = parts._replace(tails=(gammas + 1e-20) / gammas.sum(1, keepdims=True))
         elif block == "nominal":
-            values = nominal.draw(own, x, predictor, layout.groups)
+            values = _in_cache(partial(nominal.draw, groups=layout.groups), own, x, predictor)
         else:
             values = law.by_column(block, within, x, predictor, uniform)
         errors = (weights * (values - predictor) ** 2).sum(1)
@@ -96,8 +126,13 @@ def hidden(
     return parts._replace(dispersion=scale), DenseCells(values, precisions)
 
 
-def _by_column(law: Law, block: str, cells: DenseCells, predictor: Array, shard: Shard) -> Array:
-    terms = law.block_log_prob(block, cells.values, predictor)
+def _by_column(
+    moved: Array | None, law: Law, block: str, cells: Block, predictor: Array, shard: Shard
+) -> Array:
+    law, unused = law._replace(moved=moved), jnp.zeros(2, jnp.uint32)
+    terms = _in_cache(
+        lambda _, *x: jnp.asarray(law.block_log_prob(block, *x)), unused, cells.values, predictor
+    )
     return shard.sum(jnp.where(_seen(cells, shard) > 0, terms, 0).sum(1))
 
 
@@ -105,7 +140,9 @@ def log_likelihood(layout: Layout, data: Data, parts: Parts[Array], shard: Shard
     law, total = _law(layout, parts), jnp.zeros(())
     for block, columns in mixed.blocks(layout)._asdict().items():
         if (cells := getattr(data, block)) is not None:
-            total += _by_column(law, block, cells, _predictor(parts, columns), shard).sum()
+            total += _by_column(
+                parts.links, law, block, cells, _predictor(parts, columns), shard
+            ).sum()
     return total
 
 
@@ -124,12 +161,11 @@ def links(seed: Seed, layout: Layout, data: Data, parts: Parts[Array], shard: Sh
     sums = jnp.zeros((2, size))
     for block in (block for block in moving if getattr(data, block) is not None):
         columns = getattr(mixed.blocks(layout), block)
-        rest = block, getattr(data, block), _predictor(parts, columns), shard
-        both = lax.map(
-            lambda x, rest=rest: _by_column(law._replace(moved=x), *rest),  # type: ignore[misc]
-            jnp.stack([old, new]),
+        cells, predictor = getattr(data, block), _predictor(parts, columns)
+        at = partial(
+            _by_column, law=law, block=block, cells=cells, predictor=predictor, shard=shard
         )
-        sums = sums.at[:, columns].set(both)
+        sums = sums.at[:, columns].set(lax.map(at, jnp.stack([old, new])))
     accept = jnp.log(bar) < (sums[1] - sums[0]).at[owners].add((old**2 - new**2) / 2)
     others = log_likelihood(layout, data._replace(**dict.fromkeys(moving)), parts, shard)
-    return jnp.where(accept[owners], new, old), others + jnp.where(accept, *sums[::-1]).sum()
+    return jnp.where(accept[owners], new, old), others + jnp.where(accept, sums[1], sums[0]).sum()

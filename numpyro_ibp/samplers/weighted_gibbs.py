@@ -20,8 +20,6 @@ from numpyro_ibp.likelihoods.cells import Cells, Side, masked
 from numpyro_ibp.likelihoods.conjugate import Normal
 from numpyro_ibp.samplers import rescale, slots
 
-_Drawn = tuple[Array, Array | None]  # a slot's values, and where they are on
-
 
 def _factors(parts: Parts[Array]) -> tuple[Array, Array]:
     features = parts.A if parts.Y is None else parts.A * parts.Y.T
@@ -91,7 +89,7 @@ def step(
 
     def draw_feature(
         _: None, k: Array, slope: Array, curvature: Array
-    ) -> tuple[None, tuple[Array, _Drawn]]:
+    ) -> tuple[None, tuple[Array, tuple[Array, Array | None]]]:
         noise = rng.normal(rng.fold(next(seeds), k), slope.shape)
         prior = priors.A.given(rng.fold(next(seeds), k), slope, curvature)
         gain, value = weighted.slab(slope, curvature, prior, noise)
@@ -121,9 +119,7 @@ def step(
     if not _transposed(parts):
         R, effects = draw_effects(side, R, precisions)
 
-    def draw_weights(
-        counts: Array, k: Array, slope: Array, curvature: Array
-    ) -> tuple[Array, _Drawn]:
+    def draw_weights(counts: Array, k: Array, slope: Array, curvature: Array) -> tuple[Array, Pair]:
         noise = rng.normal(shard.own(rng.fold(next(seeds), k)), slope.shape)
         gain, value = slope - curvature / 2, jnp.ones(())
         if weights_prior:
@@ -153,7 +149,6 @@ def step(
     if _transposed(parts):
         R, effects = draw_effects(side, R, precisions)
 
-    assert Z is not None
     parts = parts._replace(Z=Z.T, A=features, offset=offset, row_offset=row_offset)
     parts = parts._replace(Y=None if Y is None else Y.T, effects=effects)
     if weights_prior:

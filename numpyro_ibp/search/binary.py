@@ -76,7 +76,7 @@ def _settled(rng: np.random.Generator, R: Matrix) -> bool:
 def extend(X: Matrix, start: Start, C: Matrix | None = None) -> Start:
     found = []
     for rows in np.array_split(np.arange(len(X)), -(-len(X) // _MAX_ROWS)):
-        own = start if C is None else start._replace(offset=start.offset + C[rows] @ start.effects)
+        own = start if C is None else start._replace(offset=start.offset + start.known(C[rows]))
         found.append(_assign(_signs(X[rows]), np.zeros((len(rows), len(start.A))), own))
     return start._replace(Z=np.vstack(found) > 0, V=np.vstack(found))
 

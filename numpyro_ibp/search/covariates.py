@@ -72,7 +72,7 @@ def around(
 def removed(X: Matrix, C: Matrix | None, start: Start) -> Matrix:
     if C is None or sparse.issparse(X):
         return X
-    known = C @ start.effects
+    known = start.known(C)
     return X - (known.T if np.ndim(start.noise_scale) == 2 else known)
 
 
@@ -120,4 +120,4 @@ def around_counts(
 
 
 def removed_from_counts(X: sparse.csr_array, C: Matrix | None, start: Start) -> sparse.csr_array:
-    return X if C is None else _rescaled(np.random.default_rng(0), X, C @ start.effects)
+    return X if C is None else _rescaled(np.random.default_rng(0), X, start.known(C))

@@ -43,7 +43,7 @@ class _Guess:
         return np.where(self.missing, np.nan, self.values)
 
     def under(self, start: Start) -> Matrix:
-        known = 0 if start.effects is None else self.C @ start.effects
+        known = start.known(self.C)
         return self.redraw(
             start.held @ start.A + start.offset + known, np.asarray(start.noise_scale)
         )
@@ -186,7 +186,7 @@ def extend(layout: Layout, X: Matrix, C: Matrix | None, start: Start) -> Start:
     even = Start(
         start.Z, start.A / noise * (size if graded else 1), 0 * noise, None, None, 1.0, 1.0
     )
-    for rows in chunks(*X.shape, 2**18):
+    for rows in chunks(len(X), X.shape[1], _MAX_CELLS):
         own = None if C is None else C[rows]
         guess = _Guess(rng, layout, X[rows], own)
         held = np.tile(start.held.mean(0), (len(guess.X), 1))

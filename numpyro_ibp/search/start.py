@@ -44,6 +44,12 @@ class Start(NamedTuple):
     def held(self) -> Matrix:
         return self.Z * (1.0 if self.V is None else self.V)
 
+    def known(self, covariates: Matrix | None) -> Matrix:
+        """What they add to the predictor."""
+        if covariates is None or self.effects is None:
+            return np.zeros(())
+        return covariates @ self.effects
+
     def parts(self) -> Parts[np.ndarray]:
         everywhere = np.ones(self.A.T.shape, bool)
         parts = Parts(self.Z, self.A, self.V, everywhere, self.offset, self.row_offset)

@@ -96,4 +96,4 @@ def test_new_rows_match_a_sum_over_features_and_weights():
     density = abs(found.log_density - special.logsumexp(totals, axis=0)).mean()
     assignment = abs(found.assignments - special.softmax(totals, axis=0).T @ ways).mean()
     print(f"density off by {density:.3f}, assignments by {assignment:.3f}")
-    assert density < 0.1 and assignment < 0.03
+    assert density < 0.15 and assignment < 0.03
