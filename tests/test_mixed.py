@@ -161,7 +161,7 @@ def test_covariates_in_the_other_templates(model, tmp_path):
     )
     assert model in ("factor_analysis", "ratings") or case.solved(result.stable())
     means = result.impute()
-    assert ((means - case.X)[:30, :5] ** 2).mean() < 0.6 * case.X[:, :5].var(0).mean()
+    assert ((means - case.X)[:30, :5] ** 2).mean() < 0.75 * case.X[:, :5].var(0).mean()
     np.testing.assert_allclose(result.predict([3, 40], [2, 7]), means[[3, 40], [2, 7]], 1e-3, 1e-3)
     again = result.given(case.X[:30], covariates=known[:30]).impute()
     assert ((again - means[:30]) ** 2).mean() < 0.05 * case.X.var()

@@ -39,8 +39,8 @@ def _guess(column: Column) -> str:
     if not (x % 1).any() and x.max() <= _MOST_COUNTS:
         return "count"
     low, middle, high = np.quantile(x, [0.05, 0.5, 0.95])
-    # Over less than a doubling, a logarithm is nearly straight.
-    skewed = high - middle > _SKEWED * (middle - low) and high > 2 * low
+    # Over a narrower range, a logarithm would mend little of the skew.
+    skewed = high - middle > _SKEWED * (middle - low) and high > 4 * low
     return "positive" if low == 0 or skewed else "real"
 
 

@@ -15,7 +15,8 @@ _ROUNDS = 4
 _SETTLED = 0.2  # of the noise: a change in the effects that no search would notice
 _KNOWN = 0.8  # a feature with so much of its variance explained by the covariates is their effect
 _PARALLEL = 0.9  # the cosine of two features that are amounts of one
-_CLIP = 6.0  # times the median residual, beyond which a cell is drawn in
+_CLIP = 6.0  # times the 90% quantile of the residuals, beyond which a cell is drawn in
+_RIDGE = 10.0  # cells' worth
 
 
 def regress(X: Matrix, design: Matrix) -> Matrix:
@@ -50,14 +51,30 @@ def effects(X: Matrix, C: Matrix, held: Matrix | None = None, A: Matrix | None =
     return regress(X, design)[: C.shape[1]]
 
 
+def _sparse_effects(X: sparse.csr_array, C: Matrix) -> Matrix:
+    """On ratings, where a column has few cells and needs a ridge."""
+    design, seen = np.column_stack([C, np.ones(len(C))]), X.copy()
+    seen.data[:] = 1
+    grams = np.stack([seen.T @ (design * x[:, None]) for x in design.T], axis=1)
+    grams += np.diag(np.append(np.full(C.shape[1], _RIDGE), 1))
+    return np.linalg.solve(grams, (X.T @ design)[..., None])[:, :-1, 0].T
+
+
+def _less(X: sparse.csr_array, C: Matrix, found: Matrix) -> sparse.csr_array:
+    rows, columns = X.tocoo().coords
+    values = X.data - np.einsum("ip,pi->i", C[rows], found[:, columns])
+    return sparse.csr_array((values, X.indices, X.indptr), X.shape)
+
+
 def around(
     find: Callable[[Matrix], Start], X: Matrix, C: Matrix | None, transposed: bool = False
 ) -> Start:
     """A search of real cells. If X is transposed, the covariates follow its columns."""
     if C is None:
         return find(X)
-    if sparse.issparse(X):  # ratings, whose effects are slight: the sampler fits them
-        return find(X)._replace(effects=np.zeros((C.shape[1], X.shape[1])))
+    if sparse.issparse(X):
+        found = _sparse_effects(X, C)
+        return find(_less(X, C, found))._replace(effects=found)
     X, C = np.asarray(X.T if transposed else X, float), np.asarray(C, float)
     new = effects(X, C)
     for _ in range(_ROUNDS):
@@ -70,8 +87,10 @@ def around(
 
 
 def removed(X: Matrix, C: Matrix | None, start: Start) -> Matrix:
-    if C is None or sparse.issparse(X):
+    if C is None or start.effects is None:
         return X
+    if sparse.issparse(X):
+        return _less(X, C, start.effects)
     known = start.known(C)
     return X - (known.T if np.ndim(start.noise_scale) == 2 else known)
 

@@ -21,6 +21,7 @@ _EXPLAINED = 0.85  # of the signal. A Gaussian factor cut in two keeps 0.64 of i
 _ECHOES = 0.1  # of the variance, in features that are parallel to others
 _SPARSE = 0.6  # of the rows, on average, at most hold such features
 _WILD = 6.0  # deviations
+_LEFT = 2.0  # times what noise has in its largest direction: the most that they may leave
 SHARES = np.array([0.97, 0.02, 0.008, 0.002])  # of the sizes of noise, at the start
 
 
@@ -87,10 +88,10 @@ def _all_or_nothing(
 ) -> Start | None:
     """Such features, if they explain what the rank can, and are not amounts of fewer."""
     start = linear.find(rng, Y, True, min(rank + 2 + rank // 4, slots))
-    left = np.nansum(robust.residual(Y, start) ** 2)
-    squares = _spectrum(Y)[0] ** 2
+    R, squares = robust.residual(Y, start), _spectrum(Y)[0] ** 2
     signal = squares[:rank].sum() - rank * np.median(squares[rank:])
-    enough = squares.sum() - left >= _EXPLAINED * signal
+    enough = squares.sum() - np.nansum(R**2) >= _EXPLAINED * signal
+    enough &= _spectrum(R)[0][0] ** 2 <= _LEFT * squares[rank] + 1e-3 * signal
     sizes, echoes = covariates.sizes(start.held, start.A, C)
     return (
         start._replace(V=1.0 * start.Z)
@@ -122,15 +123,15 @@ def _tamed(X: Matrix) -> tuple[Matrix, Matrix]:
 
 def _features(rng: np.random.Generator, X: Matrix, C: Matrix, slots: int) -> Start:
     """Of columns that have a deviation of about 1."""
-    tame, deviations = _tamed(X)
-    values, vectors, rank = _spectrum(tame / deviations)
+    (tame, deviations), (Y, noise) = _tamed(X), robust.cleaned(X)
+    Y = Y / (unit := np.maximum(noise, np.median(noise) / 3))
+    # With few rows that noise is ill known. With many, uneven noise would show as signal.
+    values, vectors, rank = _spectrum(Y if len(X) >= 2 * X.shape[1] else tame / deviations)
     # Where the signal fades into the noise, a careful search gains nothing over the sampler.
     clear = np.flatnonzero(values[:rank] > _GAP * values[1 : rank + 1]).max(initial=-1) + 1
     signal = values[:rank] ** 2 - values[rank] ** 2
     if rank <= _FEW or signal[:clear].sum() >= _EXPLAINED * signal.sum():
-        Y, noise = robust.cleaned(X)
-        Y = Y / (unit := np.maximum(noise, np.median(noise) / 3))
-        most = min(_spectrum(Y)[2], rank + _FEW // 2)
+        most = min(_spectrum(Y)[2], max(clear, min(rank, _FEW)) + _FEW // 2)
         if start := _all_or_nothing(rng, Y, C, most, slots) or _sparse(rng, Y, most, slots):
             keep = robust.worthwhile(Y, start, False) & start.A.any(1)
             Z, A, V = start.Z[:, keep], start.A[keep] * unit, start.held[:, keep]

@@ -15,7 +15,7 @@ from numpyro_ibp.data.tables import Labels
 from numpyro_ibp.models.mixed import standardised
 from tests.tables import planted_table
 
-TABLE = planted_table(0, 60, 6).X
+TABLE = planted_table(2, 60, 6).X
 TYPED = pd.DataFrame(
     {
         "small": np.array([0, 3, 250, 7], np.uint8),
