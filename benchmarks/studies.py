@@ -77,7 +77,7 @@ def views(task: ModuleType, mofa: bool) -> None:
             low, high, means = (
                 np.hstack([*x.values()]) for x in (*result.impute_interval(), result.impute())
             )
-            inside = ((low <= X) & (X <= high))[np.isnan(seen)].mean()
+            inside = ((low <= X) & (high >= X))[np.isnan(seen)].mean()
             row(
                 name,
                 hidden,

@@ -175,7 +175,7 @@ def test_what_mixed_tables_and_covariates_do_not_cover_is_refused():
     case = tables.planted_batches(0, "poisson")
     with pytest.raises(ValueError, match='only under noise="robust"'):
         fit(case.X, "poisson", covariates=case.batch, noise="plain")
-    with pytest.raises(ValueError, match='covers neither "mixed" nor covariates'):
+    with pytest.raises(ValueError, match='covers neither "mixed", "network" nor'):
         fit(case.X, "mixed", "svi")
     with pytest.raises(ValueError, match="compare does not take"):
         compare(case.X, ["poisson", "mixed"])

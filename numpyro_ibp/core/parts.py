@@ -9,7 +9,7 @@ from numpyro.distributions import Distribution
 
 from numpyro_ibp.core.axes import T, U
 
-SLOT_AXES = {"Z": 1, "V": 1, "Y": 1, "A": 0}
+SLOT_AXES = {"Z": (1,), "V": (1,), "Y": (1,), "A": (0,), "between": (0, 1)}
 BY_ROW = ("Z", "V", "row_factor")  # the parts that shards split
 
 
@@ -31,6 +31,7 @@ class Parts(NamedTuple, Generic[T]):
     outlier_rate: T | None = None
     effects: T | None = None  # (covariates, columns of X)
     links: T | None = None  # the bends and cuts of a mixed table
+    between: T | None = None  # a network's affinities between features; A has those within them
     covariates: T | None = None  # (rows of X, covariates). They are data, lent to each sweep
 
     def items(self) -> list[tuple[str, T]]:
@@ -54,13 +55,14 @@ class Priors(NamedTuple, Generic[T]):
     outlier_rate: Distribution | None = None
     effects: T | None = None
     links: T | None = None
+    between: T | None = None
 
 
 def in_slots(parts: Parts[np.ndarray], slots: int) -> Parts[np.ndarray]:
     """With empty slots added to make up the number."""
 
     def pad(part: str, x: np.ndarray) -> np.ndarray:
-        widths = [(0, slots - n if a == SLOT_AXES[part] else 0) for a, n in enumerate(x.shape)]
+        widths = [(0, slots - n if a in SLOT_AXES[part] else 0) for a, n in enumerate(x.shape)]
         return np.pad(x, widths, constant_values=part != "Z")
 
     return parts.map(lambda part, x: pad(part, x) if part in SLOT_AXES else x)

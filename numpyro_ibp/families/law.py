@@ -36,6 +36,7 @@ class Description(NamedTuple, Generic[T]):
     effects: T | None = None  # (covariates, columns of X)
     links: T | None = None  # of a mixed table
     noise_shares: T | None = None  # of the sizes of its real cells' noise, in each view
+    affinities: T | None = None  # (slots, slots), of a network
 
 
 Parameters = Description[np.ndarray]
@@ -47,6 +48,7 @@ class Law:
     linear = True  # whether the mean is the predictor
     counts = False  # whether A and V are gamma, and rows may have exposures
     keeps_sparse = False
+    coupled = False  # whether the columns are the rows again, as in a network
     absent = 0.0  # the value of a cell that a sparse matrix lacks
     least_dispersion = 0.0  # that the templates allow
     refusal = (

@@ -12,6 +12,7 @@ from numpyro_ibp.families import FAMILIES, GAUSSIAN, POISSON
 from numpyro_ibp.families.base import Family
 from numpyro_ibp.families.law import Law, Parameters
 from numpyro_ibp.families.mixed import MIXED
+from numpyro_ibp.families.network import NETWORK
 from numpyro_ibp.families.probit import Bernoulli
 from numpyro_ibp.families.robust import ROBUST
 from numpyro_ibp.families.varied_counts import VARIED
@@ -35,7 +36,7 @@ class StudentT(Law):
         return predictor + rng.standard_t(df, predictor.shape) * scale
 
 
-_ALL = *FAMILIES.values(), ROBUST, VARIED, MIXED
+_ALL = *FAMILIES.values(), ROBUST, VARIED, MIXED, NETWORK
 STUDENT_T, LOGISTIC, UNKNOWN = StudentT(), Bernoulli(), Law()
 # Exact types, since a subclass may have another law. Each has its attributes, by their meaning.
 _STOCK = {

@@ -29,6 +29,7 @@ def more_slots(slots: int, limit: int) -> int:
 def thinning(job: Job, states: list[State], truncation: int, num_samples: int) -> int:
     """Keep as many draws as the budget allows, but at least ten of each chain."""
     V, width = states[0].parts.V, states[0].parts.A.shape[1]
+    width = job.X.shape[1] if job.template.family.coupled else width
     weights = sum(job.placement.gather(0 if V is None else V.size))
     rows, columns = job.placement.num_rows, job.X.shape[1]
     factors = 0 if states[0].parts.row_factor is None else rows

@@ -66,7 +66,8 @@ def fit(
 
     :param X: rows by columns: an array, nested lists, a sparse matrix, or a table of pandas,
         Polars, Arrow or xarray, or an AnnData. NaN marks a missing cell. "mixed" also takes text
-        and categories, and views: a dict of such tables, or a MuData.
+        and categories, and views: a dict of such tables, or a MuData. "network" takes a square
+        adjacency matrix, or a NetworkX graph.
     :param model: the name of a template in `numpyro_ibp.models`, or a `Template`.
     :param method: "gibbs" is exact. docs/methods.md compares the others, and lists the defaults of
         `num_warmup`, `num_samples` and `num_chains` for each.
@@ -89,7 +90,8 @@ def fit(
         In a container, pass its limit.
     :param options: `noise`, which is "auto", "plain" or "robust", for all templates but "binary",
         "ratings" and "mixed"; `covariates`, numbers or labels with a row for each of X's;
-        `kinds` for "mixed"; `exposure` and `overdispersed` for "poisson";
+        `kinds` for "mixed"; `directed` for "network";
+        `exposure` and `overdispersed` for "poisson";
         `batch_size` for "variational"; `beam_width` for "map"; `power` and `nonnegative` for "ep".
 
     >>> rng = np.random.default_rng(0)
@@ -219,8 +221,10 @@ def _choose(template: Template, method: str, options: Kwargs, checkpoint: object
         raise ValueError(
             f'method={method!r} covers only model="gaussian", not {model!r}. Use method="gibbs".'
         )
-    if method != "gibbs" and (model == "mixed" or options.get("covariates") is not None):
-        raise ValueError(f'method={method!r} covers neither "mixed" nor covariates. Use "gibbs".')
+    if method != "gibbs" and (not template.reads_matrix or options.get("covariates") is not None):
+        raise ValueError(
+            f'method={method!r} covers neither "mixed", "network" nor covariates. Use "gibbs".'
+        )
     if checkpoint is not None and how.chains:
         raise ValueError(f'method={method!r} has no checkpoint. Use method="gibbs", or drop it.')
     own = {

@@ -51,11 +51,10 @@ class Job:
 
     @property
     def cells(self) -> int:
-        """Over all processes, with the missing ones unless they are absent from a sparse X."""
-        X = self.X
-        return (
-            X.nnz if np.isnan(self.template.family.absent) else self.placement.num_rows * X.shape[1]
-        )
+        """Over all processes, with the missing ones unless X's meaning lies in its stored ones."""
+        X, family = self.X, self.template.family
+        stored = np.isnan(family.absent) or family.coupled
+        return X.nnz if stored else self.placement.num_rows * X.shape[1]
 
     def on(self, X: Matrix, by_row: Kwargs) -> "Job":
         """The same model of other rows, on one device."""

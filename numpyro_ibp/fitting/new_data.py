@@ -24,7 +24,7 @@ def companions(posterior: Posterior, X: Matrix, labels: Labels, given: Kwargs) -
             )
     exposure = checked_exposure(in_rows("exposure", given["exposure"], labels), X.shape[0])
     offset, known = in_rows("offset", given["offset"], labels), given["covariates"]
-    if exposure is not None and not posterior.form.law.counts:
+    if exposure is not None and (not posterior.form.law.counts or posterior.form.law.coupled):
         raise ValueError("exposure is for counts alone. Leave it out.")
     if offset is not None and posterior.observed.offset is None:
         raise ValueError("offset is for a model with a known offset in each row. Leave it out.")

@@ -8,7 +8,7 @@ from tqdm.auto import tqdm
 from numpyro_ibp.core.shard import Gather
 from numpyro_ibp.data.observed import Observed, Units
 from numpyro_ibp.data.tables import Labels
-from numpyro_ibp.fitting import exact
+from numpyro_ibp.fitting import exact, halved_links
 from numpyro_ibp.fitting.ensemble import Ensemble
 from numpyro_ibp.fitting.job import Job, each
 from numpyro_ibp.results import support
@@ -139,7 +139,10 @@ def with_support(
     """:param pool: whether the features become a consensus, if the chains disagree."""
     summary = summarise(posterior)
     pool = pool and not (posterior.form.transposed or posterior.form.columns_hold)
-    found, consensus = _tested(job, posterior, summary, seed, bar, pool)
+    if posterior.form.law.coupled:
+        found, consensus = halved_links.tested(job, posterior, summary, seed), None
+    else:
+        found, consensus = _tested(job, posterior, summary, seed, bar, pool)
     alignment = posterior.alignment._replace(support=found, consensus=consensus)
     posterior = posterior._replace(alignment=alignment)
     return posterior, summary if consensus is None else summarise(posterior)

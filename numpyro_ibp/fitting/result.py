@@ -15,6 +15,7 @@ from numpyro.infer.autoguide import AutoGuide
 
 from numpyro_ibp.core.axes import Shape
 from numpyro_ibp.core.checks import check_between, check_count
+from numpyro_ibp.data.graphs import split
 from numpyro_ibp.data.tables import Axis, Labelled, Labels, Table
 from numpyro_ibp.fitting import new_data, resuming
 from numpyro_ibp.fitting.placement import Devices
@@ -30,6 +31,7 @@ from numpyro_ibp.results import (
     external,
     given,
     mixed,
+    network,
     new_rows,
     noise,
     plots,
@@ -69,6 +71,8 @@ class Fit:
     :ivar offset: (columns,). The predictor of a row that holds no feature.
     :ivar effects: (covariates, columns), with a row for each level of a category but its first;
         None without covariates. For counts they are on the log of the rate.
+    :ivar affinities: (features, features), for a network: the rate of links from a holder of one
+        to a holder of the other. Else None.
     :ivar kinds: the kind that each column of a mixed table was taken for, by view; else None.
     :ivar noise_scale: the noise's standard deviation, perhaps for each column; None without noise.
     :ivar overdispersion: of counts, under `overdispersed=True`; else None.
@@ -107,6 +111,7 @@ class Fit:
         location = location + effects.at_zero(posterior, mean.effects)
         self.offset = self._on(location + scale * offset, "column")
         self.effects = effects.mean(posterior)
+        self.affinities = network.affinities(posterior)
         self._schema = posterior.labels.schema
         self.kinds = self._schema and self._schema.kinds
         if (known := posterior.observed.offset) is not None:
@@ -321,7 +326,8 @@ class Fit:
             return through_model.means(self._posterior, names, np.copy)
         if self._schema:
             return mixed.impute(self._posterior)
-        return self._on(prediction.means(self._posterior), "row", "column")
+        means = network.as_adjacency(self._posterior, prediction.means(self._posterior))
+        return self._on(means, "row", "column")
 
     def impute_interval(
         self, probability: float = 0.9, site: str | None = None
@@ -331,7 +337,8 @@ class Fit:
             return through_model.intervals(self._posterior, names, prediction.tails(probability))
         if self._schema:
             return mixed.intervals(self._posterior, probability)
-        return self._bounds(prediction.intervals(self._posterior, probability), "row")
+        both = prediction.intervals(self._posterior, probability)
+        return self._bounds(network.as_adjacency(self._posterior, both), "row")
 
     def predict(self, rows: ArrayLike, columns: ArrayLike, site: str | None = None) -> Labelled:
         """`impute()[rows, columns]`, by position, without making the whole matrix."""
@@ -345,7 +352,8 @@ class Fit:
         X = self._schema.cells if self._schema else self._posterior.observed.X
         i, j = _positions(rows, columns, X.shape)
         at = mixed.predict if self._schema else prediction.means_at
-        return at(self._posterior, i.ravel(), j.ravel()).reshape(i.shape)
+        found = at(self._posterior, i.ravel(), j.ravel()).reshape(i.shape)
+        return found * (i != j) if self.affinities is not None and not self._parent else found
 
     @in_turn()
     def given(self, *args: Any, **kwargs: Any) -> Fit:
@@ -448,6 +456,8 @@ class Fit:
                 )
             count = check_count("num_draws", num_draws)
             return through_model.samples(self._posterior, names, count, seed)
+        if num_rows is not None and self.affinities is not None:
+            raise ValueError("A network's new nodes cannot be drawn. Leave num_rows out.")
         if num_rows is not None:
             shape = check_count("num_rows", num_rows), self._posterior.observed.X.shape[1]
             blank = np.broadcast_to(np.nan, shape)
@@ -457,7 +467,7 @@ class Fit:
         draws = prediction.samples(self._posterior, check_count("num_draws", num_draws), new, rng)
         if self._schema:
             return mixed.tables(self._posterior, draws, new is not None, completing=False)
-        return draws
+        return network.as_adjacency(self._posterior, draws) if new is None else draws
 
     def completions(self, num_draws: int = 5, *, seed: int = 0) -> list[Labelled]:
         """Copies of X with draws in its missing cells, for multiple imputation."""
@@ -468,7 +478,10 @@ class Fit:
         draws = prediction.samples(posterior, check_count("num_draws", num_draws), None, rng)
         if self._schema:
             return mixed.tables(posterior, draws, new=False, completing=True)
-        X = posterior.in_units(posterior.cells(slice(None)))
+        X, draws = (
+            posterior.in_units(posterior.cells(slice(None))),
+            network.as_adjacency(posterior, draws),
+        )
         return [self._on(np.where(np.isnan(X), x, X), "row", "column") for x in draws]
 
     def probabilities(self, column: object, view: str | None = None) -> Labelled:
@@ -476,6 +489,10 @@ class Fit:
         if not self._schema:
             raise ValueError('probabilities is for the template "mixed". Use impute() here.')
         return mixed.probabilities(self._posterior, column, view)
+
+    def missing_links(self, top: int = 20, *, unknown_only: bool = False) -> Labelled:
+        """A table of a network's likeliest links, among pairs that are unknown or have none."""
+        return network.missing_links(self._posterior, check_count("top", top), unknown_only)
 
     def covariance(self) -> Labelled:
         """The posterior mean of the covariance between the columns of a new row."""
@@ -513,6 +530,12 @@ class Fit:
     def plot_variance_explained(self, ax: Axes | None = None) -> Axes:
         """A heat map of features by views."""
         return plots.explained(ax, self._explained, self._views or ["X"])
+
+    def plot_adjacency(self, ax: Axes | None = None) -> Axes:
+        """A network's links, with the nodes ordered by their features."""
+        network.law_of(self._posterior, "plot_adjacency")
+        order = network.node_order(self._summary.held, self._summary.assignments)
+        return plots.adjacency(ax, split(self._posterior.observed.X)[0], order, self.columns)
 
     def plot_num_features(self, axes: np.ndarray | None = None) -> np.ndarray:
         """The number of slots in use: its trace on one axes, and its histogram on another."""

@@ -10,16 +10,35 @@ from numpyro_ibp.models.binary import BINARY, binary
 from numpyro_ibp.models.factor_analysis import FACTOR_ANALYSIS, factor_analysis
 from numpyro_ibp.models.gaussian import GAUSSIAN, gaussian
 from numpyro_ibp.models.mixed import MIXED_TABLE, mixed
+from numpyro_ibp.models.network import NETWORK_LINKS, network
 from numpyro_ibp.models.poisson import POISSON, poisson
 from numpyro_ibp.models.ratings import RATINGS, ratings
 from numpyro_ibp.models.sparse_coding import SPARSE_CODING, sparse_coding
 from numpyro_ibp.models.template import Template
 
-__all__ = ["binary", "factor_analysis", "gaussian", "mixed", "poisson", "ratings", "sparse_coding"]
+__all__ = [
+    "binary",
+    "factor_analysis",
+    "gaussian",
+    "mixed",
+    "network",
+    "poisson",
+    "ratings",
+    "sparse_coding",
+]
 
 TEMPLATES = {
     x.name: x
-    for x in (BINARY, FACTOR_ANALYSIS, GAUSSIAN, MIXED_TABLE, POISSON, RATINGS, SPARSE_CODING)
+    for x in (
+        BINARY,
+        FACTOR_ANALYSIS,
+        GAUSSIAN,
+        MIXED_TABLE,
+        NETWORK_LINKS,
+        POISSON,
+        RATINGS,
+        SPARSE_CODING,
+    )
 }
 
 

@@ -7,7 +7,7 @@ are reduced to a few sums, with the entries that the data cannot see integrated 
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import ClassVar, NamedTuple
 
 import jax
@@ -57,9 +57,12 @@ def in_one_piece(step: ShardStep, data: object, parts: Parts[Array], shared: tup
 
 
 def _active(parts: Parts[Array], counts: BySlot) -> dict[str, Array]:
-    """The entries of A and V that reach the data."""
+    """The entries of A, V and a network's affinities that reach the data."""
     features = (counts > 0)[:, None] & (True if parts.Y is None else parts.Y.T > 0)
-    return {"A": features} | ({} if parts.V is None else {"V": parts.Z > 0})
+    active = {"A": features} | ({} if parts.V is None else {"V": parts.Z > 0})
+    if parts.between is not None:
+        active["between"] = features & features.T & ~np.eye(len(counts), dtype=bool)
+    return active
 
 
 def _sums(parts: Parts[Array], counts: BySlot, summary: object, given: Conditions) -> _Sums:
@@ -246,7 +249,9 @@ class TunedPlan:
         prior = prior._replace(counts=sums.counts.astype(int))
         if prior.sticks is not None:
             prior, order = prior.redraw_last_stick(next(seeds)).redraw_sticks(next(seeds))
-            parts = parts.map(lambda k, x: x.take(order, SLOT_AXES[k]) if k in SLOT_AXES else x)
+            parts = parts.map(
+                lambda k, x: reduce(lambda y, a: y.take(order, a), SLOT_AXES.get(k, ()), x)
+            )
 
         values = state.z | {k: x.astype(state.z[k].dtype) for k, x in self.named(parts).items()}
         trace, prior = self._slice(next(seeds), program, values, prior, sums, self.sliced)
@@ -278,7 +283,8 @@ class TunedPlan:
         return values, sums
 
     def _other_terms(self, trace: Trace) -> list[Array]:
-        summed = (self.X, self.roles.Z, self.roles.A, self.roles.V, self.roles.row_factor)
+        roles = self.roles
+        summed = self.X, roles.Z, roles.A, roles.V, roles.row_factor, roles.between
         return [site_terms(s) for k, s in sites.sample_sites(trace).items() if k not in summed]
 
     def _slice(

@@ -112,7 +112,9 @@ def _follow(draws: dict[int, Draw], count: int, sketch: Callable[[Draw], np.ndar
     for number, draw in draws.items():
         members = np.zeros((len(draw.A), count), np.int32)
         members[:, number] = 1 + np.arange(len(draw.A))
-        tracks = _Tracks(sketch(draw), draw.A.astype(float), members)
+        # In a network the holders are the feature: one that only receives links has no values.
+        values = draw.A if draw.parameters.affinities is None else np.ones((len(draw.A), 1))
+        tracks = _Tracks(sketch(draw), values.astype(float), members)
         tracks = tracks.take(tracks.rows.any(1))  # what every row holds is part of the offset
         total = (
             tracks if total is None else _merge(total, tracks, _SAME_IN_A_DRAW[draw.V is not None])
@@ -141,6 +143,8 @@ def _sketcher(rows: int, form: Form, gather: Gather) -> tuple[Callable[[Draw], n
         else:
             parts = (slice(first, first + 2**16) for first in range(0, rows, 2**16))
             held = np.concatenate(gather(sum(fold[:, part] @ draw.held(part) for part in parts)))
+        if form.law.coupled:  # holders that are drawn afresh each time must not seem alike
+            return held.T - np.outer(draw.held().mean(0), ones)
         return held.T - form.complement * np.outer(draw.parameters.counts / total, ones)
 
     return sketch, total

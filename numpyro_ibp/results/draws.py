@@ -37,6 +37,8 @@ class Draw(NamedTuple):
         found = found._replace(
             A=found.A[used], counts=found.counts[used], next_row=found.next_row[used]
         )
+        if found.affinities is not None:
+            found = found._replace(affinities=found.affinities[np.ix_(used, used)])
         bits = np.packbits(held.compress(used, axis=1), axis=1)
         return cls(bits, None if V is None else np.asarray(V)[held], found, iteration)
 

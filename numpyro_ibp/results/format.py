@@ -15,6 +15,7 @@ from numpyro_ibp.data.observed import Observed, Units
 from numpyro_ibp.families import GAUSSIAN, POISSON, RATINGS
 from numpyro_ibp.families.law import Description, Law, Parameters
 from numpyro_ibp.families.mixed import MIXED, Mixed
+from numpyro_ibp.families.network import NETWORK, Network
 from numpyro_ibp.families.normal import NormalNoise
 from numpyro_ibp.families.probit import PROBIT
 from numpyro_ibp.families.robust import ROBUST
@@ -49,7 +50,7 @@ class _Absent(Law):
 
 _LAWS = Record(normal=GAUSSIAN, poisson=POISSON, probit=PROBIT, logistic=LOGISTIC)
 _LAWS |= {"student_t": STUDENT_T, "unknown": _Unrecorded(), "external": UNKNOWN, "own": _Absent()}
-_LAWS |= {"robust": ROBUST, "varied_counts": VARIED, "mixed": MIXED}
+_LAWS |= {"robust": ROBUST, "varied_counts": VARIED, "mixed": MIXED, "network": NETWORK}
 _FIRST_TEMPLATES = "binary", "factor_analysis", "gaussian", "poisson", "ratings", "sparse_coding"
 # A file's key, and the field that it holds.
 _DRAW = {"A": "A", "offset": "offset", "counts": "counts", "next_row": "next_row"}
@@ -58,10 +59,11 @@ _OPTIONAL = {"V_prior": "V_prior", "row_offset": "row_offset", "spread": "disper
 _OPTIONAL |= {"row_offset_prior": "row_offset_prior", "outlier_rate": "outlier_rate"}
 _OPTIONAL |= {"row_factor": "row_factor", "row_factor_prior": "row_factor_prior"}
 _OPTIONAL |= {"effects": "effects", "links": "links", "noise_shares": "noise_shares"}
+_OPTIONAL |= {"affinities": "affinities"}
 _PARTS = {"A": "A", "V": "V", "Y": "Y", "offset": "offset", "row_offset": "row_offset"}
 _PARTS |= {"spread": "dispersion"}
 _NOISE = {"row_factor": "row_factor", "tails": "tails", "outlier_rate": "outlier_rate"}
-_MORE = {"effects": "effects", "links": "links"}
+_MORE = {"effects": "effects", "links": "links", "between": "between"}
 _SITE = "site "  # before the name of a site that would pass for a part
 
 
@@ -134,7 +136,7 @@ def write_fit(path: str | os.PathLike, posterior: Posterior, origin: Origin | No
     (X, exposure, offset, covariates), form = posterior.observed, posterior.form
     labels, new_labels = write_labels(posterior.labels)
     same = GAUSSIAN if isinstance(form.law, NormalNoise) else form.law
-    same = MIXED if isinstance(same, Mixed) else same
+    same = {Mixed: MIXED, Network: NETWORK}.get(type(same), same)  # type: ignore[call-overload]
     observation = next((name for name, law in _LAWS.items() if law is same), "own")
     weights = "gamma" if form.law.counts else "normal"
     content: dict[str, object] = {
@@ -174,6 +176,8 @@ def write_fit(path: str | os.PathLike, posterior: Posterior, origin: Origin | No
     added |= {"covariates": covariates, **write_tables(posterior.labels)}
     if isinstance(form.law, Mixed):
         added["layout"] = form.law.layout.text
+    if isinstance(form.law, Network):
+        added["network"] = {"directed": form.law.directed, "counted": form.law.counted}
     added |= {"consensus": posterior.alignment.consensus}
     added |= {"support": posterior.alignment.support, "set_aside": posterior.alignment.rest}
     added = {key: x for key, x in added.items() if x is not None}
@@ -220,6 +224,8 @@ def read_fit(path: str | os.PathLike, template: Template | None) -> tuple[Poster
         law = RATINGS if flags["ratings"] else _LAWS[flags["observation"]]
         law = origin.template.family if template and origin and origin.template else law
         law = Mixed(layout_of(content["layout"])) if law is MIXED else law
+        if law is NETWORK:
+            law = Network(content["network"]["directed"], content["network"]["counted"])
         form = Form(law, flags["complement"], flags["transposed"], flags["ratings"])
         chains, offset = _known_offset(_read_chains(content["chains"]), form.transposed)
         return Posterior(

@@ -13,6 +13,8 @@ Noise = dict[str, "str | float | Labelled"]
 def describe(posterior: Posterior, mean: Parameters) -> Noise:
     if isinstance(posterior.form.law, Mixed):
         return {"model": "mixed"}
+    if posterior.form.law.coupled and mean.row_factor is not None:
+        return {"model": "network", "activity": posterior.labels.on(mean.row_factor.ravel(), "row")}
     if mean.row_factor is None:
         return {"model": "plain"}
     on, factors, dispersion = (

@@ -6,6 +6,7 @@ import math
 from typing import TYPE_CHECKING
 
 import numpy as np
+from scipy import sparse
 
 from numpyro_ibp.core.axes import Shape
 from numpyro_ibp.core.checks import check_count, optional
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from matplotlib.axis import Axis
 
 _BLUE, _RED = "#2166ac", "#b2182b"
+_MAX_PIXELS = 500
 _MAX_TICKS = 30  # more labels would overlap
 
 
@@ -107,6 +109,23 @@ def support(ax: Axes | None, explained: np.ndarray, support: np.ndarray, least: 
     for k in np.flatnonzero(stable)[:_MAX_TICKS]:
         ax.annotate(str(k), (shown[k], support[k]), (3, 3), textcoords="offset points", size=8)
     ax.set(xlabel="variance explained", ylabel="support", xscale="log", ylim=(-0.05, 1.1))
+    return ax
+
+
+def adjacency(ax: Axes | None, links: sparse.csr_array, order: np.ndarray, names: Names) -> Axes:
+    """A large network is shown by the density of links in blocks of nodes."""
+    ax, nodes = ax or _subplots(figsize=(5, 5)).item(), len(order)
+    i, j = links[order][:, order].nonzero()
+    ends = -0.5, nodes - 0.5
+    image = np.histogram2d(i, j, min(nodes, _MAX_PIXELS), (ends, ends))[0]
+    most = np.quantile(image[image > 0], 0.95)
+    ax.imshow(image, cmap="Greys", vmin=0, vmax=most, extent=(*ends, *ends[::-1]))
+    ax.set(xlabel="node", ylabel="node", title="Links, with nodes ordered by feature")
+    shown = list(order) if names is None else [names[k] for k in order]
+    for axis, rotation in ((ax.xaxis, 90), (ax.yaxis, 0)):
+        _ticks(axis, shown, rotation, "x-small")
+        if nodes > _MAX_TICKS:
+            axis.set_ticks([])
     return ax
 
 

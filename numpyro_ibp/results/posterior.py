@@ -41,13 +41,24 @@ class Posterior(NamedTuple):
         return self.observed.X.shape[::-1] if self.form.transposed else self.observed.X.shape
 
     @property
+    def of_new_rows(self) -> bool:
+        """Whether `Fit.given` made it: a template's own run also traces its scalar sites."""
+        return set(self.chains[0].traces) == {
+            "log_density",
+            "log_likelihood",
+            "num_features",
+            "tail_mass",
+        }
+
+    @property
     def draws(self) -> list[Draw]:
         return [draw for chain in self.chains for draw in chain.draws]
 
     @property
     def left_out(self) -> list[int]:
         X, others = self.observed.X, set(range(len(self.chains))) - set(self.alignment.agreeing)
-        cells = X.nnz if sparse.issparse(X) and np.isnan(self.form.law.absent) else None
+        stored = np.isnan(self.form.law.absent) or self.form.law.coupled
+        cells = X.nnz if sparse.issparse(X) and stored else None
         return sorted(others & set(lagging(self.chains, cells or self.num_rows * self.shape[1])))
 
     @property
@@ -201,7 +212,9 @@ def summarise(posterior: Posterior) -> Summary:
     if (consensus := posterior.alignment.consensus) is not None:
         A = consensus[: len(A)]
     # The slots of different draws do not line up, so their means come from the alignment.
-    rest = (d.parameters._replace(A=share, counts=share, next_row=share) for d in draws)
+    rest = (
+        d.parameters._replace(A=share, counts=share, next_row=share, affinities=None) for d in draws
+    )
     mean = jax.tree.map(lambda *x: sum(each.astype(float) for each in x) / len(x), *rest)
     if form.transposed:
         before = 0 if mean.row_offset is None else mean.row_offset

@@ -204,6 +204,8 @@ def covariance(posterior: Posterior, probability: float | None = None) -> np.nda
         x.levels for x in (posterior.labels.schema.variables if posterior.labels.schema else ())
     ):
         raise ValueError("Labels have no covariance. Work with the tables of sample_predictive.")
+    if posterior.form.law.coupled:
+        raise ValueError("A network has no covariance between columns. Read affinities.")
     check_memory("The covariance", 24 * size**2, "Work with features, which are its factors.")
     parts = [_covariance_parts(posterior, draw) for draw in posterior.predictive]
     result = np.empty((2 if levels else 1, size, size))

@@ -17,6 +17,7 @@ from numpyro_ibp.search import (
     linear,
     misfit,
     mixed,
+    network,
     robust,
     varied_counts,
 )
@@ -29,6 +30,7 @@ __all__ = [
     "linear",
     "misfit",
     "mixed",
+    "network",
     "one_blas_thread",
     "robust",
     "varied_counts",

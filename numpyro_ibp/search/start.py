@@ -39,6 +39,7 @@ class Start(NamedTuple):
     # Of a mixed table.
     noise_shares: Matrix | None = None
     links: Matrix | None = None
+    between: Matrix | None = None  # of a network
 
     @property
     def held(self) -> Matrix:
@@ -54,6 +55,8 @@ class Start(NamedTuple):
         everywhere = np.ones(self.A.T.shape, bool)
         parts = Parts(self.Z, self.A, self.V, everywhere, self.offset, self.row_offset)
         parts = parts._replace(effects=self.effects)
+        if self.between is not None:
+            return parts._replace(Y=None, row_factor=self.row_factor, between=self.between)
         if self.links is not None:
             noise = np.asarray(self.noise_scale)
             return parts._replace(dispersion=noise, tails=self.noise_shares, links=self.links)

@@ -1,0 +1,51 @@
+"""Support in a network. Its rows are not a sample, so the links are split, and not the nodes."""
+
+import numpy as np
+import scipy
+from scipy import sparse
+
+from numpyro_ibp.data import graphs
+from numpyro_ibp.data.observed import Observed
+from numpyro_ibp.families.network import Network
+from numpyro_ibp.fitting.job import Job, each
+from numpyro_ibp.results import support
+from numpyro_ibp.results.alignment import cosines
+from numpyro_ibp.results.posterior import Posterior, Summary
+
+_SPLITS, _FEWER = 4, 2**18  # half as many splits where there are more links than that
+
+
+def _halves(rng: np.random.Generator, X: sparse.csr_array, directed: bool) -> list[Observed]:
+    """Two halves of a Poisson count are independent, as two samples would be."""
+    links, unknown = graphs.split(X)
+    first = sparse.csr_array(links if directed else sparse.triu(links), copy=True)
+    first.data = 1.0 * rng.binomial(first.data.astype(int), 0.5)
+    first = first if directed else first + first.T
+    return [Observed(graphs.joined(x, unknown)) for x in (first, links - first)]
+
+
+def tested(job: Job, posterior: Posterior, summary: Summary, seed: int) -> np.ndarray:
+    """A feature's version in a half is its holders, weighed by degree and less their mean."""
+    law, rng = posterior.form.law, np.random.default_rng([seed, 1])
+    assert isinstance(law, Network)
+    if not len(summary.existence):
+        return np.zeros(0)
+    links, outline = graphs.split(job.X)[0], job.searched(posterior.truncation)[1]
+    degrees = links.sum(0) + links.sum(1)
+
+    def profiles(held: np.ndarray) -> np.ndarray:
+        return (held - np.average(held, 0, degrees)).T * np.sqrt(degrees)
+
+    def versions(held: np.ndarray) -> np.ndarray:
+        found, other = np.zeros(whole.shape), profiles(held)
+        i, j = scipy.optimize.linear_sum_assignment(cosines(whole, other), maximize=True)
+        found[i] = other[j] / (np.linalg.norm(other[j], axis=1, keepdims=True) + 1e-30)
+        return found
+
+    whole, splits = profiles(summary.assignments), _SPLITS // (1 + (links.nnz > _FEWER))
+    halves = [x for _ in range(splits) for x in _halves(rng, job.X, law.directed)]
+    tasks = zip(rng.spawn(len(halves)), halves, strict=True)
+    starts = each(lambda task: law.search(*task, outline), tasks)
+    scores = support.scores(whole, np.array([versions(1.0 * start.Z) for start in starts]))
+    one_mode = len(posterior.alignment.agreeing) == len(posterior.chains) > 1
+    return support.from_scores(scores, summary.assignments.sum(0).round(), one_mode)

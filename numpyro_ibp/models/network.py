@@ -1,0 +1,91 @@
+"""The template for overlapping communities in a network."""
+
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+
+from numpyro_ibp.core.axes import Matrix
+from numpyro_ibp.core.shard import Gather
+from numpyro_ibp.data import graphs
+from numpyro_ibp.data.observed import Observed, Units
+from numpyro_ibp.data.tables import Labels, Table
+from numpyro_ibp.distributions.network import NetworkLinks
+from numpyro_ibp.families.network import NETWORK
+from numpyro_ibp.models.noise import row_factors
+from numpyro_ibp.models.priors import Prior, entries, feature_scale, sample_matrix
+from numpyro_ibp.models.template import Template
+from numpyro_ibp.tracing.program import Kwargs
+
+
+def network(
+    X: Table,
+    *,
+    prior: Prior = "ibp",
+    truncation: int = 32,
+    directed: bool | None = None,
+    counted: bool | None = None,
+    density: float | None = None,
+) -> None:
+    """Node i links to node j at the rate aᵢ aⱼ (background + (Z ⊗ V)ᵢ W (Z ⊗ V)ⱼ).
+
+    The a are the nodes' activities, and W the affinities between features. Links are Poisson, or
+    if all are 0 or 1, whether a Poisson count is positive. An undirected pair adds up both
+    directions. The sites are the prior's own, `Z`, `weight_shape`, `V`, `activity_shape`,
+    `activity`, `within_scale`, `within` (W's diagonal), `between_scale`, `between` (the rest of W),
+    `background` and `X`.
+
+    :param X: an adjacency matrix, with NaN in unknown pairs, or a NetworkX graph.
+    :param directed: by default, whether X is not symmetric.
+    :param counted: `fit`'s own, as is `density`, the unit of the priors, once it has read X.
+    """
+    if counted is None or density is None:
+        found = _arguments(X := graphs.read_graph(X, directed, None)[0])
+        directed, counted, density = (
+            directed or found["directed"],
+            found["counted"],
+            found["density"],
+        )
+    nodes = np.shape(X)[0]
+
+    Z = sample_matrix(prior, nodes, truncation)
+    shape = numpyro.sample("weight_shape", dist.LogUniform(0.5, 20.0))
+    V = entries("V", dist.Gamma(shape, shape), nodes, truncation)
+    activity = row_factors("activity", 0.5, nodes, 1)
+    scale = feature_scale(10 * density, "within_scale")
+    within = entries("within", dist.Gamma(_WITHIN, _WITHIN / scale), truncation, 1)
+    scale = numpyro.sample("between_scale", dist.LogUniform(1e-3 * density, 1e3 * density))
+    between = entries("between", dist.Gamma(_BETWEEN, _BETWEEN / scale), truncation, truncation)
+    background = numpyro.sample("background", dist.Gamma(1.0, 1 / density))
+    links = NetworkLinks(Z, V, activity, within, between, background, bool(directed), counted)
+    numpyro.sample("X", links, obs=X)
+
+
+_WITHIN, _BETWEEN = float(__import__("os").environ.get("WI", 0.5)), 0.15
+
+
+def _arguments(X: Matrix) -> Kwargs:
+    (links, unknown), nodes = graphs.split(X), X.shape[0]
+    directed = bool((links != links.T).nnz or (unknown != unknown.T).nnz)
+    density = links.sum() / (nodes * (nodes - 1) - unknown.nnz) / (2 - directed)
+    return {
+        "directed": directed,
+        "counted": bool(links.max() > 1),
+        "density": float(f"{density:.1g}"),
+    }
+
+
+class _Network(Template):
+    reads_matrix = False
+
+    def table(self, X: Table, layer: str | None, options: Kwargs) -> tuple[Table, Labels]:
+        return graphs.read_graph(X, options.get("directed"), layer)
+
+    def scaled(
+        self, observed: Observed, labels: Labels, gather: Gather
+    ) -> tuple[Matrix, Units, Kwargs]:
+        found = dict(_arguments(observed.X))
+        # A symmetric X is directed only if the user says so.
+        return observed.X, Units(), {k: x for k, x in found.items() if k != "directed" or x}
+
+
+NETWORK_LINKS = _Network(network, NETWORK, options=["directed"])
