@@ -4,24 +4,26 @@ import numpy as np
 import scipy
 from scipy import sparse
 
+from numpyro_ibp import search
 from numpyro_ibp.data import graphs
-from numpyro_ibp.data.observed import Observed
 from numpyro_ibp.families.network import Network
 from numpyro_ibp.fitting.job import Job, each
 from numpyro_ibp.results import support
 from numpyro_ibp.results.alignment import cosines
 from numpyro_ibp.results.posterior import Posterior, Summary
 
+Half = tuple[sparse.csr_array, sparse.csr_array]  # links, and unknown pairs
 _SPLITS, _FEWER = 4, 2**18  # half as many splits where there are more links than that
 
 
-def _halves(rng: np.random.Generator, X: sparse.csr_array, directed: bool) -> list[Observed]:
+def _halves(rng: np.random.Generator, X: sparse.csr_array, directed: bool) -> list[Half]:
     """Two halves of a Poisson count are independent, as two samples would be."""
     links, unknown = graphs.split(X)
     first = sparse.csr_array(links if directed else sparse.triu(links), copy=True)
     first.data = 1.0 * rng.binomial(first.data.astype(int), 0.5)
     first = first if directed else first + first.T
-    return [Observed(graphs.joined(x, unknown)) for x in (first, links - first)]
+    first.eliminate_zeros()
+    return [(sparse.csr_array(x), unknown) for x in (first, links - first)]
 
 
 def tested(job: Job, posterior: Posterior, summary: Summary, seed: int) -> np.ndarray:
@@ -30,7 +32,7 @@ def tested(job: Job, posterior: Posterior, summary: Summary, seed: int) -> np.nd
     assert isinstance(law, Network)
     if not len(summary.existence):
         return np.zeros(0)
-    links, outline = graphs.split(job.X)[0], job.searched(posterior.truncation)[1]
+    links = graphs.split(job.X)[0]
     degrees = links.sum(0) + links.sum(1)
 
     def profiles(held: np.ndarray) -> np.ndarray:
@@ -45,7 +47,9 @@ def tested(job: Job, posterior: Posterior, summary: Summary, seed: int) -> np.nd
     whole, splits = profiles(summary.assignments), _SPLITS // (1 + (links.nnz > _FEWER))
     halves = [x for _ in range(splits) for x in _halves(rng, job.X, law.directed)]
     tasks = zip(rng.spawn(len(halves)), halves, strict=True)
-    starts = each(lambda task: law.search(*task, outline), tasks)
+    # Half the links show fewer directions, so the search is told how many to try, but not which.
+    rest = law.directed, law.counted, posterior.truncation, len(whole)
+    starts = each(lambda task: search.network.find(task[0], *task[1], *rest), tasks)
     scores = support.scores(whole, np.array([versions(1.0 * start.Z) for start in starts]))
     one_mode = len(posterior.alignment.agreeing) == len(posterior.chains) > 1
     return support.from_scores(scores, summary.assignments.sum(0).round(), one_mode)

@@ -16,6 +16,9 @@ from numpyro_ibp.models.priors import Prior, entries, feature_scale, sample_matr
 from numpyro_ibp.models.template import Template
 from numpyro_ibp.tracing.program import Kwargs
 
+# The shapes of the affinities' priors. Most pairs of features have next to none.
+_WITHIN, _BETWEEN = 0.5, 0.15
+
 
 def network(
     X: Table,
@@ -58,9 +61,6 @@ def network(
     background = numpyro.sample("background", dist.Gamma(1.0, 1 / density))
     links = NetworkLinks(Z, V, activity, within, between, background, bool(directed), counted)
     numpyro.sample("X", links, obs=X)
-
-
-_WITHIN, _BETWEEN = float(__import__("os").environ.get("WI", 0.5)), 0.15
 
 
 def _arguments(X: Matrix) -> Kwargs:

@@ -23,7 +23,9 @@ def _leading(rng: np.random.Generator, M: sparse.csr_array, count: int) -> tuple
     return U[:, np.argsort(-values)], np.sort(values)[::-1]
 
 
-def _scores(rng: np.random.Generator, links: sparse.csr_array, directed: bool, most: int) -> Matrix:
+def _scores(
+    rng: np.random.Generator, links: sparse.csr_array, directed: bool, least: int, most: int
+) -> Matrix:
     """How much each node has of each direction that stands above the noise."""
     roots = links.sqrt()  # so that a few large counts do not make a direction each
     degrees = (roots.sum(0) + roots.sum(1)) / 2
@@ -32,11 +34,12 @@ def _scores(rng: np.random.Generator, links: sparse.csr_array, directed: bool, m
     signs.data = rng.choice([-1.0, 1.0], signs.nnz)
     null = even * (signs + signs.T)  # a link that is returned is no more news than one
     even, null = (sparse.hstack([x, x.T], "csr") if directed else x for x in (even, null))
-    edge, count = _MARGIN * _leading(rng, null, 1)[1][0], 12
+    edge, count = _MARGIN * _leading(rng, null, 1)[1][0], max(12, least + 2)
     while (found := _leading(rng, even, min(count, most + 1)))[1][-1] > edge and count <= most:
         count *= 2
-    U = found[0][:, found[1] > edge][:, :most]
-    if (found[1] > edge).sum() < 2:  # the first is only the degrees
+    rank = max((found[1] > edge).sum(), least)
+    U = found[0][:, : min(rank, most)]
+    if rank < 2:  # the first is only the degrees
         return U[:, :0]
     # The rotation is judged by nodes at like lengths, or else hubs would decide it.
     lengths = np.linalg.norm(U, axis=1, keepdims=True)
@@ -140,12 +143,14 @@ def find(
     directed: bool,
     counted: bool,
     slots: int,
+    least: int = 0,
 ) -> Start:
+    """:param least: so many directions are tried, whether or not they stand above the noise."""
     degrees = (links.sum(0) + links.sum(1))[:, None] + 0.5
     if not links.nnz:  # as half of a tiny network's may be
         H, M = np.ones(degrees.shape), np.full((1, 1), _TINY)
     else:
-        scores = _scores(rng, links, directed, max(slots * 3 // 4, 1))
+        scores = _scores(rng, links, directed, least, max(slots * 3 // 4, 1))
         scores = scores / (scores.sum(0) + _TINY) + 0.02 * degrees / degrees.sum()
         H = np.hstack([scores, degrees])
         graded = _Fit(links, unknown, counted, directed, H / H.sum(0))
