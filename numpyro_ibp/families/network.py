@@ -1,4 +1,4 @@
-"""`NetworkLinks`. In results a feature is a row of rates: those of a holder's links to each node."""
+"""`NetworkLinks`. In results a feature is a row: the rates of a holder's links to each node."""
 
 from dataclasses import dataclass
 
@@ -109,7 +109,7 @@ NETWORK = Network()
 
 
 class NetworkRows(VariedRows):
-    """A new node's links to the fitted ones. The stand-ins take a binary link for its mean count."""
+    """A new node's links to the fitted ones. Proposals take a binary link for its mean count."""
 
     def __init__(self, observed: Observed, given: Parameters, law: Network) -> None:
         super().__init__(observed, given._replace(dispersion=np.zeros(())))

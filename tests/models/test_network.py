@@ -1,4 +1,4 @@
-"""The network's sampler against enumeration and its own joint law, and its density against SciPy."""
+"""The network's sampler against enumeration and its joint law, and its density against SciPy."""
 
 import itertools
 from functools import partial
