@@ -69,24 +69,31 @@ def categorical(seed: Seed, logits: Array) -> Array:
     return (sums < uniform(seed, (*logits.shape[:-1], 1)) * sums[..., -1:]).sum(-1)
 
 
-def log_gamma(seed: Seed, shape_parameter: Array) -> Array:
-    """Logs of Gamma draws, by Marsaglia and Tsang's rejection method, all entries at once."""
-    shape = shape_parameter.shape
+def _attempt(seed: Seed, turn: ArrayLike, d: Array) -> Array:
+    """One try of Marsaglia and Tsang's method, for the log of Gamma(d + ⅓) / d. ∞ is a failure."""
+    x = normal(fold(seed, turn), d.shape)
+    y = x * lax.rsqrt(9 * d)
+    proposal = 3 * jnp.log1p(y)
+    bound = x**2 / 2 + d * (proposal - y * (3 + y * (3 + y)))
+    accept = (y > -1) & (jnp.log(uniform(fold(seed, turn + 1), d.shape)) < bound)
+    return jnp.where(accept, proposal, jnp.inf)
+
+
+def log_gamma(seed: Seed, shape_parameter: Array, once: bool = False) -> Array:
+    """Logs of Gamma draws, all entries at once. With `once`, up to 5% fail, and are ∞."""
     # Gamma(a) is Gamma(a + 1) · U^(1/a), which holds below a = 1 and cannot underflow in logs.
     d = shape_parameter + 2 / 3
 
-    def attempt(carry: Arrays) -> Arrays:
-        i, log_cube, done = carry
-        x = normal(fold(seed, i), shape)
-        y = x * lax.rsqrt(9 * d)
-        proposal = 3 * jnp.log1p(y)
-        bound = x**2 / 2 + d * (proposal - y * (3 + y * (3 + y)))
-        accept = (y > -1) & (jnp.log(uniform(fold(seed, i + 1), shape)) < bound)
-        return i + 2, jnp.where(done, log_cube, proposal), done | accept
+    def again(carry: Arrays) -> Arrays:
+        i, log_cube = carry
+        return i + 2, jnp.where(jnp.isinf(log_cube), _attempt(seed, i, d), log_cube)
 
-    start: Arrays = jnp.array(1), jnp.zeros_like(d), ~jnp.isfinite(d)
-    _, log_cube, _ = lax.while_loop(lambda carry: ~carry[2].all(), attempt, start)
-    return jnp.log(d) + log_cube + jnp.log(uniform(seed, shape)) / shape_parameter
+    if once:
+        log_cube = _attempt(seed, 1, d)
+    else:
+        start: Arrays = jnp.array(1), jnp.where(jnp.isfinite(d), jnp.inf, jnp.zeros_like(d))
+        log_cube = lax.while_loop(lambda carry: jnp.isinf(carry[1]).any(), again, start)[1]
+    return jnp.log(d) + log_cube + jnp.log(uniform(seed, d.shape)) / shape_parameter
 
 
 def logistic(seed: Seed, shape: Shape = ()) -> Array:

@@ -1,7 +1,7 @@
 """What the tuned plan needs of a likelihood, and the checks of a model that families share."""
 
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -45,12 +45,10 @@ class Family(Law, Generic[Data, Summary]):
     has_weights = True
     light = True  # whether a sweep is mostly products, with few logs of cells
     every_cell = True  # whether a sweep visits the cells that a sparse matrix lacks
-    cell_bytes = (
-        12,
-        8,
-    )  # a rough peak for each cell that it visits: once, and for each running chain
+    cell_bytes = 12, 8  # a rough peak for each cell that it visits: once, and for each chain
     run_length = 1.0  # its share of a sampler's default number of iterations
     few_cells = 0  # so many get them all, since compiling takes longer
+    first_values: ClassVar[tuple[tuple[str, float], ...]] = ()  # where `fit` starts these sites
 
     def covers(self, fn: Distribution) -> bool:
         raise NotImplementedError

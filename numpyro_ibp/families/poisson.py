@@ -1,7 +1,7 @@
 """`PoissonFactors` with gamma features, weights and background."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import scipy
@@ -12,6 +12,7 @@ from scipy import sparse, special
 from numpyro_ibp import search
 from numpyro_ibp.core import rng, shrinkage
 from numpyro_ibp.core.axes import Matrix, Seed
+from numpyro_ibp.core.checks import is_traced
 from numpyro_ibp.core.parts import Parts
 from numpyro_ibp.core.shard import Shard
 from numpyro_ibp.data.cells import check_counts
@@ -21,16 +22,20 @@ from numpyro_ibp.families import base
 from numpyro_ibp.families.base import Conditions, Family, Sweep, require, require_law
 from numpyro_ibp.families.law import Parameters, Rows, Slab, gamma_draw, gamma_ratio
 from numpyro_ibp.likelihoods import conjugate, poisson
-from numpyro_ibp.samplers import poisson_gibbs
+from numpyro_ibp.likelihoods.cells import Lines
+from numpyro_ibp.samplers import count_splitting, poisson_gibbs
 from numpyro_ibp.search.start import Outline, Start
 from numpyro_ibp.tracing.program import Trace
 
 _SHARP = 1e5  # counts in a row, which fix its weights to within about a percent
+# Counts are split into tokens if the mean of the positive ones, and their sum, are at most these.
+_SMALL, _MOST_TOKENS = 8, 2**27
 
 
 class Prepared(NamedTuple):
     data: poisson.Data
     background: Matrix | None  # if it is fixed
+    tokens: poisson.Tokens | None = None  # if the counts are to be split
 
     def filled(self, parts: Parts[Array]) -> Parts[Array]:
         return parts if self.background is None else parts._replace(offset=self.background[0])
@@ -60,6 +65,8 @@ class Poisson(Family[Prepared, Array]):
     counts = keeps_sparse = True
     light, every_cell, cell_bytes = False, False, (100, 40)
     run_length = 0.5  # an iteration on sparse cells costs several dense ones
+    # Under the large shapes in the middle of their priors, the first sweep would undo the search.
+    first_values = ("feature_shape", 0.3), ("weight_shape", 0.3)
 
     def read(self, name: str, X: Matrix) -> Matrix:
         X = sparse.csr_array(X, dtype=float, copy=True)
@@ -109,9 +116,13 @@ class Poisson(Family[Prepared, Array]):
         return fn.overdispersion
 
     def prepare(self, observed: Observed, complete: bool | None = None) -> Prepared:
-        return Prepared(
-            poisson.prepare(observed.X, exposure_of(observed), complete), observed.offset
-        )
+        X, small = observed.X, complete is None and not is_traced(observed.X)
+        if small:  # shards must all take one sweep, so they take the general one
+            counts = poisson.split(X)[0]
+            small = 0 < counts.sum() <= min(_SMALL * counts.nnz, _MOST_TOKENS)
+        data = poisson.prepare(X, exposure_of(observed), complete, allow_dense=not small)
+        tokens = poisson.Tokens.of(cast(Lines, data.counts.rows)) if small else None
+        return Prepared(data, observed.offset, tokens)
 
     def search(self, rng: np.random.Generator, observed: Observed, outline: Outline) -> Start:
         counts, missing = poisson.split(observed.X)
@@ -123,6 +134,10 @@ class Poisson(Family[Prepared, Array]):
 
     def sweep(self, seed: Seed, data: Prepared, parts: Parts[Array], given: Conditions) -> Sweep:
         seeds, (_, priors, dispersion, _, shard) = rng.stream(seed), given
+        if data.tokens and dispersion is None:
+            arguments = data.data, data.tokens, data.filled(parts), given
+            new, counts, total = count_splitting.step(next(seeds), *arguments)
+            return new if priors.offset else new._replace(offset=None), counts, total
         new, counts = poisson_gibbs.step(next(seeds), data.data, data.filled(parts), given)
         parts = new if priors.offset else new._replace(offset=None)
         rows = data.rows(parts, shard)

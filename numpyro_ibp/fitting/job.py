@@ -139,9 +139,9 @@ def _state(rng: np.random.Generator, plan: TunedPlan, trace: Trace, start: Start
         getattr(fn, "noise_scale", plan.dispersion(trace)),
         *(getattr(x, "scale", 0) for x in laws),
     )
-    for scale, guess in zip(
-        scales, (start.noise_scale, start.feature_scale, start.weight_scale), strict=True
-    ):
+    guesses = start.noise_scale, start.feature_scale, start.weight_scale
+    named = [(trace[k]["value"], x) for k, x in plan.family.first_values if k in trace]
+    for scale, guess in [*zip(scales, guesses, strict=True), *named]:
         if (name := site_of(trace, scale)) and not np.isnan(guess).any():
             support, shape = entry_support(trace[name]), np.shape(scale)
             bounds = getattr(support, "lower_bound", 0), getattr(support, "upper_bound", np.inf)

@@ -17,6 +17,7 @@ from numpyro_ibp.search.start import Outline
 from numpyro_ibp.tracing.program import Kwargs
 
 _ROWS, _CELLS = 1000, 2**17  # the test sees a sample of the rows, of whichever size is the greater
+# Of counts it sees at most twice those cells, by leaving out columns.
 _SLOTS = 128  # for the test's own search, whatever the fit's truncation
 # Robust counts are dense. They are chosen only where that costs little more than the sparse sweep.
 _FEW_CELLS, _LEAST_DENSITY, _MOST_CELLS = 2**17, 0.15, 2**22
@@ -66,13 +67,15 @@ def needs_robust(template: Template, observed: Observed, placement: Placement) -
     assert template.robust
     rng, X = np.random.default_rng(0), observed.X
     if template.family.counts:
-        cells, stored = placement.num_rows * X.shape[1], sum(placement.gather(X.nnz))
+        cells, stored = placement.num_rows * X.shape[1], sum(placement.gather((X.data > 0).sum()))
         if cells > (_FEW_CELLS if stored < _LEAST_DENSITY * cells else _MOST_CELLS):
             return False
     sample = _sample(observed, placement)
     with search.one_blas_thread():
         if template.family.counts:
-            found = search.misfit.of_counts(rng, *split(sample.X), exposure_of(sample), _SLOTS)
+            X, most = sparse.csr_array(sample.X), 2 * _CELLS // sample.X.shape[0] + 1
+            X = X[:, np.sort(rng.permutation(X.shape[1])[:most])] if most < X.shape[1] else X
+            found = search.misfit.of_counts(rng, *split(X), exposure_of(sample), _SLOTS)
         else:
             X = np.asarray(template.robust.scaling(sample, lambda x: [x])[0], float)
             if (C := sample.covariates) is not None:

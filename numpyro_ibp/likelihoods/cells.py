@@ -5,6 +5,7 @@ offers the same few operations whether the matrix is dense or sparse, so an upda
 Its `own` axis is the one being updated. Factors have the slots on their first axis.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from types import ModuleType
@@ -18,7 +19,7 @@ from jaxtyping import Float, Shaped
 from numpy.typing import DTypeLike
 from scipy import sparse
 
-from numpyro_ibp.core.axes import Operand
+from numpyro_ibp.core.axes import Operand, T
 
 # The default precision on recent GPUs keeps ten bits, which is too few for differences of products.
 dot = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
@@ -29,6 +30,12 @@ Chunks = Shaped[Operand, "width _"]
 
 _WIDTH = 8  # cells in a chunk of a sparse line: wider ones scatter less and pad more
 _DENSE_ABOVE = 0.3  # a fuller matrix takes less time and memory as a grid
+
+
+def for_each(wanted: Shaped[Array, " _"], body: Callable[[Array, T], T], carry: T) -> T:
+    """A loop over the places that are true. The others cost nothing; but it has no gradient."""
+    (order,) = jnp.nonzero(wanted, size=len(wanted)) if len(wanted) > 1 else (jnp.zeros(1, int),)
+    return lax.fori_loop(0, wanted.sum(), lambda i, carry: body(order[i], carry), carry)
 
 
 class Grid(NamedTuple):
@@ -52,7 +59,8 @@ class Grid(NamedTuple):
     def total(self, cells: Operand) -> Operand:
         return cells.sum(1 - self.axis)
 
-    def product(self, own: Factor, other: Factor) -> Array:
+    def product(self, own: Factor, other: Factor, used: Array | None = None) -> Array:
+        """`used` may say which slots are not zero."""
         return dot(other.T, own) if self.axis else dot(own.T, other)
 
     def project(self, cells: Operand, other: Factor) -> Float[Array, "slots _"]:
@@ -88,11 +96,14 @@ class Lines:
     def total(self, cells: Operand) -> Operand:
         return jax.ops.segment_sum(cells.sum(0), self.owner, self.size, indices_are_sorted=True)
 
-    def product(self, own: Factor, other: Factor) -> Array:
+    def product(self, own: Factor, other: Factor, used: Array | None = None) -> Array:
         # Slot by slot, so that memory does not grow as cells times slots.
         def add(total: Array, slot: tuple[Operand, Operand]) -> tuple[Array, None]:
             return total + self.own(slot[0]) * self.other(slot[1]), None
 
+        if used is not None:
+            zeros = jnp.zeros(self.index.shape, own.dtype)
+            return for_each(used, lambda k, total: add(total, (own[k], other[k]))[0], zeros)
         first = self.own(own[0]) * self.other(other[0])
         return first if len(own) == 1 else lax.scan(add, first, (own[1:], other[1:]))[0]
 
@@ -105,6 +116,22 @@ class Lines:
     def adopt(self, cells: Array) -> Array:
         place = self.source % _WIDTH * cells.shape[1] + self.source // _WIDTH
         return _take(cells.ravel(), place) * self.stored
+
+
+def in_tokens(side: Lines) -> Lines:
+    """A cell of 1 for each unit of the counts. It adopts cells that are laid out for `side`."""
+    owner, counts = np.asarray(side.owner), np.asarray(side.values).T.astype(np.int32, order="C")
+    last = np.flatnonzero(np.diff(owner, append=side.size))  # each line's last chunk
+    totals = np.diff(counts.sum(1).cumsum()[last], prepend=0)
+    padding = -totals % _WIDTH
+    counts[last, -1] += padding
+    source = np.repeat(np.arange(counts.size, dtype=np.int32), counts.ravel())
+    marks = np.tile(np.array([1, 0], side.values.dtype), len(last))
+    stored = np.repeat(marks, np.column_stack([totals, padding]).ravel())
+    flat = stored, np.asarray(side.index).T.ravel()[source], source
+    ones, index, places = (cast(Operand, x.reshape(-1, _WIDTH).T.copy()) for x in flat)
+    owner = owner[source[::_WIDTH] // _WIDTH]
+    return Lines(ones, ones, index, places, cast(Operand, owner), side.size)
 
 
 def _take(x: Operand, index: Operand) -> Array:

@@ -45,6 +45,11 @@ class Gamma(NamedTuple):
         logs = rng.log_gamma(seed, jnp.broadcast_to(self.shape, shape))
         return positive(jnp.exp(logs - jnp.log(self.rate)))
 
+    def renew(self, seed: Seed, old: Array) -> Array:
+        """A draw, but the old value where its first try fails, which is exact too, and cheaper."""
+        logs = rng.log_gamma(seed, jnp.broadcast_to(self.shape, old.shape), once=True)
+        return jnp.where(logs == jnp.inf, old, positive(jnp.exp(logs - jnp.log(self.rate))))
+
     def sums(self, x: AnyArray, active: AnyArray | bool) -> Arrays:
         active = jnp.broadcast_to(active, x.shape).astype(x.dtype)
         axis = 0 if self.shape.ndim or self.rate.ndim else None

@@ -13,11 +13,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float
-from scipy import sparse
+from scipy import sparse, special
 
 from numpyro_ibp.core.axes import ByRow, Features, Matrix, Numbers, Operand, Pair
 from numpyro_ibp.core.checks import is_traced
-from numpyro_ibp.likelihoods.cells import Cells, DenseCells, Factor, Side, from_dense, from_sparse
+from numpyro_ibp.likelihoods.cells import (
+    Cells,
+    DenseCells,
+    Factor,
+    Lines,
+    Side,
+    from_dense,
+    from_sparse,
+    in_tokens,
+)
 from numpyro_ibp.likelihoods.conjugate import positive
 from numpyro_ibp.process.special import deviance, stirling_error
 
@@ -26,6 +35,18 @@ class Data(NamedTuple):
     counts: Cells  # holds every positive count
     missing: Cells | None  # stores the missing cells
     exposure: Float[Operand, " rows"]
+
+
+class Tokens(NamedTuple):
+    """The counts, one unit at a time."""
+
+    lines: Lines
+    log_factorials: Float[Operand, ""]
+
+    @classmethod
+    def of(cls, side: Lines) -> "Tokens":
+        total = special.gammaln(np.asarray(side.values) + 1).sum(dtype=float)
+        return cls(in_tokens(side), cast(Operand, np.asarray(total, side.values.dtype)))
 
 
 def split(X: Matrix) -> tuple[sparse.csr_array, sparse.csr_array]:
@@ -39,7 +60,9 @@ def split(X: Matrix) -> tuple[sparse.csr_array, sparse.csr_array]:
     return counts, missing
 
 
-def prepare(X: Matrix, exposure: Numbers, complete: bool | None = None) -> Data:
+def prepare(
+    X: Matrix, exposure: Numbers, complete: bool | None = None, allow_dense: bool = True
+) -> Data:
     """Giving `complete` fixes the layout, so that it is the same for every shard."""
     xp: ModuleType = jnp if is_traced(exposure) else np
     by_row = xp.broadcast_to(xp.asarray(exposure, jnp.result_type(float)), X.shape[:1])
@@ -47,7 +70,7 @@ def prepare(X: Matrix, exposure: Numbers, complete: bool | None = None) -> Data:
         cells = from_dense(jnp.asarray(X))
         return Data(cells, cells._replace(stored=1 - jnp.asarray(cells.stored)), by_row)
     counts, missing = split(X)
-    stored = from_sparse(counts, complete is None)
+    stored = from_sparse(counts, allow_dense and complete is None)
     if not missing.nnz if complete is None else complete:
         return Data(stored, None, by_row)
     # A mask goes through matrix products, which are a hundred times faster for each cell.
@@ -120,9 +143,9 @@ def factors(held: Operand, A: Operand, background: Numbers, exposure: Operand) -
     return by_row, jnp.vstack([A, jnp.broadcast_to(background, A.shape[1:])])
 
 
-def rates(side: Side, own: Factor, other: Factor) -> Array:
+def rates(side: Side, own: Factor, other: Factor, used: Array | None = None) -> Array:
     """The rate at each positive count, and 1 in the other cells."""
-    return jnp.where(side.values > 0, positive(side.product(own, other)), 1)
+    return jnp.where(side.values > 0, positive(side.product(own, other, used)), 1)
 
 
 def row_log_likelihood(

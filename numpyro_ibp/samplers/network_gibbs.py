@@ -106,7 +106,8 @@ def _nodes(
         rest, M = rest[:, None], (M + M.T)[None]
 
     def visit(carry: Arrays, chunk: Arrays) -> tuple[Arrays, None]:
-        (H, total, counts, unwatched), (i, last, partners, rest) = carry, chunk
+        (H, before, row, total, counts, unwatched), (i, last, partners, rest) = carry, chunk
+        H = H.at[before].set(row)  # a write after the reads would make XLA copy all of H
         unwatched += (rest[:, :, None] * H[partners]).sum(1)
         old, activity = H[i], H[i, -1]
         cost = (jnp.maximum(total - old - unwatched, 0)[:, :, None] * M).sum((0, 1))
@@ -119,20 +120,20 @@ def _nodes(
         on = (gains + noise[i] > 0) | (noise[i] == jnp.inf)
         if odds.pooled:
             # Each free slot that the node takes leaves the rest a larger share of the odds.
-            new, before = ((x & (others == 0)).sum() for x in (on, was))
-            ratio = log_factorials[free - new] - log_factorials[free - before]
-            ratio += (new - before) * jnp.log(free + 1e-30)
+            new, had = ((x & (others == 0)).sum() for x in (on, was))
+            ratio = log_factorials[free - new] - log_factorials[free - had]
+            ratio += (new - had) * jnp.log(free + 1e-30)
             on = jnp.where((others > 0) | (bars[i] < ratio), on, was)
         held = jnp.append(on * positive(gammas[i, :-1] / rate), 1)
         activity = jnp.maximum(gammas[i, -1] / (activities.rate + (held * cost).sum()), 1e-10)
         new = jnp.where(last, activity * held, old)
         counts = jnp.where(last, others + on, counts)
-        return (H.at[i].set(new), total + (new - old), counts, ~last * unwatched), None
+        return (H, i, new, total + (new - old), counts, ~last * unwatched), None
 
     last = jnp.append(graph.owner[1:] != graph.owner[:-1], True)
-    start: Arrays = H, H.sum(0), counts, jnp.zeros(M.shape[:2])
-    H, _, counts, _ = lax.scan(visit, start, (graph.owner, last, graph.partners, rest))[0]
-    return H, counts
+    start: Arrays = H, graph.owner[0], H[0], H.sum(0), counts, jnp.zeros(M.shape[:2])
+    H, i, row, _, counts, _ = lax.scan(visit, start, (graph.owner, last, graph.partners, rest))[0]
+    return H.at[i].set(row), counts
 
 
 def step(

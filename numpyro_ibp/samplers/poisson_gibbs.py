@@ -1,9 +1,9 @@
 """The tuned sweep for counts with rate exposure · ((Z ⊗ V) A + background), and gamma V and A.
 
 Splitting each count among the slots would make every update conjugate, but at a cost that grows
-with the counts, and Z could then change only where a slot's share was zero. So the counts stay
-whole: Z is drawn from its exact conditional, and each positive value by a Metropolis step whose
-proposal is what the conjugate update would be at the expected split.
+with the counts; `count_splitting` does so where they are small. Here the counts stay whole: Z is
+drawn from its exact conditional, and each positive value by a Metropolis step whose proposal is
+what the conjugate update would be at the expected split.
 """
 
 from typing import NamedTuple
@@ -22,7 +22,7 @@ from numpyro_ibp.likelihoods.poisson import Data
 from numpyro_ibp.samplers import rescale, slots
 
 
-class _Slot(NamedTuple):
+class Slot(NamedTuple):
     """One slot's likelihood on one side."""
 
     side: Side
@@ -56,7 +56,7 @@ class _Slot(NamedTuple):
         return self.shard.sum(self.side.total(cells))
 
 
-def _move(seed: Seed, slot: _Slot, rate: Array, old: Array, prior: Gamma) -> Array:
+def _move(seed: Seed, slot: Slot, rate: Array, old: Array, prior: Gamma) -> Array:
     """A Metropolis step for each line's value.
 
     The counts that a split would give it are about Poisson. The proposal mixes the conjugate law
@@ -89,7 +89,7 @@ def _move(seed: Seed, slot: _Slot, rate: Array, old: Array, prior: Gamma) -> Arr
 
 
 def _depths(
-    seed: Seed, slot: _Slot, rate: Array, old: Array, held: Pair, priors: tuple[Gamma, Gamma]
+    seed: Seed, slot: Slot, rate: Array, old: Array, held: Pair, priors: tuple[Gamma, Gamma]
 ) -> Array:
     """Redraw each row's exposure times its depth, with its amounts of the features held.
 
@@ -106,6 +106,19 @@ def factors(data: Data, parts: Parts[Array]) -> tuple[Array, Array]:
     assert parts.offset is not None
     held = parts.Z if parts.V is None else parts.Z * parts.V
     return poisson.factors(held, parts.A, parts.offset, data.exposure)
+
+
+def rescaled(
+    seed: Seed, parts: Parts[Array], V: Array, counts: BySlot, given: slots.Conditions[Gamma]
+) -> Parts[Array]:
+    """With these weights, which are slots by rows, once each slot has traded size with them."""
+    A, features, weights = parts.A, given.priors.A, given.priors.V
+    assert weights
+    held = given.shard.sum((parts.Z.T * V).sum(1))
+    surplus = counts * weights.shape - jnp.broadcast_to(features.shape, A.shape).sum(1)
+    costs = {1: held * weights.rate, -1: (A * features.rate).sum(1)}
+    factor = rescale.step(seed, surplus, costs)[:, None]
+    return parts._replace(V=positive(V * factor).T, A=positive(A / factor))
 
 
 def step(
@@ -137,7 +150,7 @@ def step(
     def visit_feature(i: Array, carry: Pair) -> Pair:
         (rate, features), k, pair = carry, order[i], (priors.A, priors.offset or priors.A)
         prior = Gamma(*(jnp.where(k < num_slots, *each) for each in zip(*pair, strict=True)))
-        slot = _Slot(side, other(side, held[k]), costs[k], overdispersion, shard, varied)
+        slot = Slot(side, other(side, held[k]), costs[k], overdispersion, shard, varied)
         new = _move(rng.fold(next(seeds), k), slot, rate, positive(features[k]), prior)
         return rate + slot.step(rate, new - features[k]), features.at[k].set(new)
 
@@ -148,7 +161,7 @@ def step(
     rate = (
         positive(side.product(features, held) * factors_of_cells)
         if varied
-        else poisson.rates(side, features, held)
+        else poisson.rates(side, features, held, jnp.append(counts > 0, True))
     )
     rate, features = lax.fori_loop(0, used.sum(), visit_feature, (rate, features))
 
@@ -159,9 +172,9 @@ def step(
         prior = Gamma(priors.V.shape, priors.V.rate / data.exposure)
         weights = jnp.where(old, held[:-1], prior.draw(shard.own(next(seeds)), weights.shape))
 
-    def in_rows(k: Array | int) -> _Slot:
+    def in_rows(k: Array | int) -> Slot:
         own = Shard(len(known))
-        return _Slot(side, other(side, features[k]), costs[k], overdispersion, own, varied)
+        return Slot(side, other(side, features[k]), costs[k], overdispersion, own, varied)
 
     def visit_rows(carry: Pair, k: Array) -> tuple[Pair, Pair]:
         (rate, counts), weight = carry, weights[k]
@@ -195,11 +208,5 @@ def step(
         exposure = _depths(shard.own(next(seeds)), in_rows(-1), rate, exposure, amounts, laws)
         parts = parts._replace(row_factor=(exposure / known)[:, None])
     if priors.V:
-        V, A = weights / exposure, parts.A
-        factor = rescale.step(
-            next(seeds),
-            counts * priors.V.shape - jnp.broadcast_to(priors.A.shape, A.shape).sum(1),
-            {1: shard.sum((Z * V).sum(1)) * priors.V.rate, -1: (A * priors.A.rate).sum(1)},
-        )[:, None]
-        parts = parts._replace(V=positive(V * factor).T, A=positive(A / factor))
+        parts = rescaled(next(seeds), parts, weights / exposure, counts, given)
     return parts, counts

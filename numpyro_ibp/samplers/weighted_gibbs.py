@@ -34,7 +34,7 @@ def _transposed(parts: Parts[Array]) -> bool:
 def residual(cells: Cells, parts: Parts[Array], shard: Shard) -> Array:
     """Laid out for the columns."""
     side, (held, features) = cells.columns, _factors(parts)
-    R = side.values - side.product(features, held)
+    R = side.values - side.product(features, held, (parts.Z > 0).any(0))
     if parts.offset is not None:
         R -= side.own(parts.offset)
     if parts.row_offset is not None:

@@ -1,0 +1,107 @@
+"""The tuned sweep for small Poisson counts, such as words or reads in single cells.
+
+Each token, or unit of a count, goes to one slot, which makes every update conjugate and costs no
+logarithm of a cell. A row cannot then drop a slot that has one of its tokens, and seldom takes up
+a large one. So Z is first redrawn on the whole counts, as in `poisson_gibbs`, which gives the
+births and deaths too.
+"""
+
+import jax.numpy as jnp
+from jax import Array
+
+from numpyro_ibp.core import rng
+from numpyro_ibp.core.axes import Arrays, BySlot, Operand, Pair, Seed
+from numpyro_ibp.core.parts import Parts
+from numpyro_ibp.likelihoods import poisson
+from numpyro_ibp.likelihoods.cells import Lines, for_each
+from numpyro_ibp.likelihoods.conjugate import Gamma, positive
+from numpyro_ibp.likelihoods.poisson import Data, Tokens
+from numpyro_ibp.samplers import poisson_gibbs, slots
+
+
+def split(seed: Seed, tokens: Lines, rate: Array, factors: Pair, used: BySlot) -> Pair:
+    """How many tokens each slot gets in each row, and in each column. The background is last."""
+    held, features = factors
+
+    def count_down(k: Array, left: Array) -> Array:
+        # Once it has run out, it holds minus the slot. XLA fuses a loop that has a single result.
+        less = left - tokens.own(held[k]) * tokens.other(features[k])
+        return jnp.where(left > 0, jnp.where(less > 0, less, -k), left)
+
+    left = for_each(used, count_down, rng.uniform(seed, tokens.index.shape) * tokens.adopt(rate))
+    slot, ones = jnp.where(left > 0, len(used), -left).astype(int), tokens.stored.astype(int)
+
+    def totals(like: Array, line: Operand) -> Array:
+        places = jnp.zeros(like.size, int).at[slot * like.shape[1] + line]
+        sums = places.add(ones, mode="promise_in_bounds", wrap_negative_indices=False)
+        return sums.reshape(like.shape).astype(like.dtype)
+
+    return totals(held, tokens.owner), totals(features, tokens.index)
+
+
+def step(
+    seed: Seed, data: Data, tokens: Tokens, parts: Parts[Array], given: slots.Conditions[Gamma]
+) -> tuple[Parts[Array], BySlot, Array]:
+    """Returns the parts, the slots' counts and the log likelihood."""
+    counts, priors, _, odds, shard = given
+    (held, features), seeds = poisson_gibbs.factors(data, parts), rng.stream(seed)
+    side, missing, exposure = data.counts.rows, data.missing, data.exposure
+    opened = slots.open_slots(next(seeds), counts)
+    weights = priors.V and Gamma(priors.V.shape, priors.V.rate / exposure)
+
+    def fresh(k: Array, features: Array) -> Array:
+        return features.at[k].set(priors.A.draw(rng.fold(next(seeds), k), features.shape[1:]))
+
+    features = for_each(opened & (counts == 0), fresh, features)
+    costs = poisson.observed_sums(missing and missing.rows, features[:-1])
+
+    def on_whole_counts(k: Array, carry: Arrays) -> Arrays:
+        (rate, held, counts), old = carry, carry[1][k] > 0
+        spare = weights.draw(rng.fold(next(seeds), k), old.shape) if weights else exposure
+        slot = poisson_gibbs.Slot(side, side.other(features[k]), costs[k], None, shard)
+        change = jnp.where(old, -held[k], spare)
+        gain = jnp.sign(change) * slot.gain(rate, change)
+        on, counts = slots.redraw(
+            rng.fold(next(seeds), k), odds, counts, k, old, gain, shard, opened
+        )
+        change *= on != old
+
+        def update(_: Array, rate: Array) -> Array:
+            return rate + slot.step(rate, change)
+
+        return for_each((on != old).any()[None], update, rate), held.at[k].add(change), counts
+
+    start: Arrays = poisson.rates(side, held, features, jnp.append(counts > 0, True)), held, counts
+    rate, held, counts = for_each(opened, on_whole_counts, start)
+    by_row, by_column = split(next(seeds), tokens.lines, rate, (held, features), counts > 0)
+
+    def on_tokens(k: Array, held: Array) -> Array:
+        """With the weights integrated out. The slot stays in use."""
+        gain, weight = -costs[k] * exposure, exposure
+        if weights:
+            gain = -weights.shape * jnp.log1p(costs[k] / weights.rate)
+            law = Gamma(weights.shape + by_row[k], weights.rate + costs[k])
+            weight = law.draw(rng.fold(next(seeds), k), exposure.shape)
+        noise = rng.logistic(rng.fold(next(seeds), k), exposure.shape)
+        on = (by_row[k] > 0) | (gain + odds.logits[k] + noise > 0)
+        return held.at[k].set(jnp.where(on.any(), on, held[k] > 0) * weight)
+
+    held = for_each(counts > 0, on_tokens, held)
+    Z, costs = held[:-1] > 0, poisson.observed_sums(missing and missing.columns, held)
+    counts = Z.sum(1, dtype=counts.dtype)
+
+    def feature(k: Array | int, features: Array, prior: Gamma = priors.A) -> Array:
+        law = Gamma(prior.shape + by_column[k], prior.rate + costs[k])
+        return features.at[k].set(law.renew(rng.fold(next(seeds), k), features[k]))
+
+    features = for_each(counts > 0, feature, features)
+    if priors.offset:
+        features = feature(len(counts), features, priors.offset)
+    rate = poisson.rates(side, held, features, jnp.append(counts > 0, True))
+    total = (side.values * jnp.log(rate)).sum() - (features * costs).sum() - tokens.log_factorials
+
+    parts = parts._replace(Z=Z.T, A=features[:-1], offset=features[-1])
+    if priors.V:
+        V = positive(held[:-1] / exposure)
+        parts = poisson_gibbs.rescaled(next(seeds), parts, V, counts, given)
+    return parts, counts, total
