@@ -34,8 +34,11 @@ def fitted(model):
 def empty_ensemble(model, X, devices=None, slots=32):
     """One chain with no features, for a look at its program."""
     template, placement = TEMPLATES[model], place(devices, X.shape)
-    X, _, arguments = template.scaling(Observed(template.family.read("X", X)), placement.gather)
+    X, labels = template.table(X, None, {})
+    observed = Observed(template.family.read("X", X))
+    X, _, arguments = template.scaled(observed, labels, placement.gather)
     job = Job(template, "ibp", X, arguments, placement)
     rows, columns = X.shape[::-1] if job.plan(slots).transposed else X.shape
+    columns = 1 if template.family.coupled else columns
     parts = Parts(np.zeros((rows, 0)), np.zeros((0, columns)), np.zeros((rows, 0)))
     return Ensemble(job, [State.pack(np.zeros(2, np.uint32), parts, {})], slots, lambda plan: plan)

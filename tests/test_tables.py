@@ -180,7 +180,14 @@ def test_exposure_in_another_order_gives_the_same_fit():
 
 MASKED = np.ma.masked_equal([[1, 0], [-999, 1], [0, 1]], -999)
 PLAIN = MASKED.astype(float).filled(np.nan)
-FORMS = [MASKED, list(MASKED), PLAIN.tolist(), pd.DataFrame(PLAIN), pl.DataFrame(PLAIN)]
+
+
+def forms_of(masked):
+    plain = masked.astype(float).filled(np.nan)
+    return [masked, list(masked), plain.tolist(), pd.DataFrame(plain), pl.DataFrame(plain)]
+
+
+FORMS = forms_of(MASKED)
 
 
 @pytest.mark.parametrize("name", sorted(models.TEMPLATES))
@@ -189,8 +196,13 @@ def test_the_templates_read_every_form(name):
         model = handlers.seed(getattr(models, name), 0)
         return handlers.trace(model).get_trace(form, truncation=2)["X"]["value"]
 
-    for form in FORMS:
-        np.testing.assert_array_equal(observed(form), observed(PLAIN))
+    def dense(X):
+        return X.toarray() if sparse.issparse(X) else X
+
+    masked = np.ma.hstack([MASKED, MASKED[:, :1]]) if name == "network" else MASKED
+    for form in forms_of(masked):
+        expected = observed(masked.astype(float).filled(np.nan))
+        np.testing.assert_array_equal(dense(observed(form)), dense(expected))
 
 
 @pytest.mark.parametrize("validate", [False, True])

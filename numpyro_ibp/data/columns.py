@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from decimal import Decimal
 from numbers import Real
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import narwhals.stable.v2 as nw
 import numpy as np
@@ -108,7 +108,7 @@ def _from_pandas(name: str, x: "Series") -> Column:
     return _from_objects(name, x.astype(object).where(x.notna(), None).tolist(), Type(plain))
 
 
-def _from_narwhals(name: str, x: Any) -> Column:
+def _from_narwhals(name: str, x: nw.Series) -> Column:
     dtype = type(x.dtype).__name__
     if x.null_count() == len(x) and x.dtype not in (nw.String, nw.Categorical, nw.Enum):
         return Column(np.full(len(x), np.nan), None, Type("Float64"))
@@ -147,7 +147,9 @@ def read_columns(name: str, X: Table, layer: str | None = None) -> tuple[list[Co
     if layer is None and nw.dependencies.is_pandas_dataframe(X):
         columns = [_from_pandas(f"Column {k!r} of {name}", x) for k, x in X.items()]
     elif layer is None and table is not None:
-        columns = [_from_narwhals(f"Column {x.name!r} of {name}", x) for x in table.iter_columns()]
+        columns = [
+            _from_narwhals(f"Column {k!r} of {name}", table.get_column(k)) for k in table.columns
+        ]
     else:
         columns = _from_array(name, X, layer)
     if not columns:

@@ -1,7 +1,7 @@
 """X with whatever else has an entry for each of its rows, and X's units."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
@@ -23,7 +23,7 @@ class Observed(NamedTuple):
     offset: AnyArray | None = None  # known, (rows, columns); an axis of length 1 broadcasts
     covariates: np.ndarray | None = None  # (rows, covariates)
 
-    def companions(self) -> dict[str, Any]:
+    def companions(self) -> dict[str, np.ndarray]:
         """The fields besides X that have an entry for each row."""
         found = {k: x for k, x in self._asdict().items() if k != "X" and x is not None}
         return {name: x for name, x in found.items() if name != "offset" or len(x) != 1}

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias, TypeGuard
 import narwhals.stable.v2 as nw
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy import sparse
 
 from numpyro_ibp.core.axes import Matrix
 from numpyro_ibp.core.checks import optional
@@ -188,7 +189,7 @@ def read_table(
 
     :param absent: what a cell that a sparse table lacks will be taken for.
     """
-    if isinstance(X, Mapping) or is_mudata(X):
+    if is_mudata(X) or (isinstance(X, Mapping) and not sparse.issparse(X)):  # DOK is a dict
         raise TypeError(f'{name} holds views, which only the template "mixed" takes. Use that.')
     labels = labels_of(X)
     if not isinstance(labels.columns, list | None):

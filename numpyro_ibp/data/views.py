@@ -2,12 +2,16 @@
 
 import warnings
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
+from scipy import sparse
 
 from numpyro_ibp.data.columns import Column, read_columns
 from numpyro_ibp.data.tables import Labels, Table, is_anndata, is_mudata
+
+if TYPE_CHECKING:
+    from pandas import Index
 
 Read = tuple[list[Column], Labels]
 
@@ -16,10 +20,10 @@ def views_of(X: Table) -> Mapping[str, Table] | None:
     """The views of a dict or a MuData. Anything else has none."""
     if is_mudata(X):
         return dict(X.mod)
-    return X if isinstance(X, Mapping) else None
+    return X if isinstance(X, Mapping) and not sparse.issparse(X) else None
 
 
-def _joined_rows(name: str, rows: dict[str, Any]) -> Any:
+def _joined_rows(name: str, rows: dict[str, "Index | None"]) -> "Index":
     """The first view's rows, and then those that each later one adds."""
     if not (labelled := [x for x in rows.values() if x is not None]):
         return None
@@ -31,7 +35,8 @@ def _joined_rows(name: str, rows: dict[str, Any]) -> Any:
             f"The views {[k for k, x in rows.items() if x is None]} of {name} have no row labels, "
             "and the others' rows differ, so they cannot be joined. Give every view an index."
         )
-    for view, own in rows.items():
+    indexes = dict(zip(rows, labelled, strict=True))
+    for view, own in indexes.items():
         if not own.is_unique:
             raise ValueError(
                 f"View {view!r} of {name} repeats the row labels "
@@ -73,7 +78,7 @@ def read_views(name: str, views: Mapping[str, Table], layer: str | None) -> dict
     def aligned(columns: list[Column], labels: Labels) -> Read:
         if labels.rows is None or list(labels.rows) == list(rows):
             return columns, labels
-        places = cast(Any, labels.rows).get_indexer(rows)
+        places = cast("Index", labels.rows).get_indexer(rows)
         columns = [x._replace(values=np.append(x.values, np.nan)[places]) for x in columns]
         return columns, labels._replace(rows=rows)
 

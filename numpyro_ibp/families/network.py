@@ -113,13 +113,13 @@ class NetworkRows(VariedRows):
 
     def __init__(self, observed: Observed, given: Parameters, law: Network) -> None:
         super().__init__(observed, given._replace(dispersion=np.zeros(())))
-        self.law, self.links = law, self.X
+        self.law, self.links, self.counted = law, self.X, law.counted
 
     def _log_likelihood(self, rates: np.ndarray) -> np.ndarray:
         return (self.seen * self.law.log_prob(self.links, rates, self.given)).sum(1)
 
     def slab(self, k: int, heat: float) -> Slab:
-        if not self.law.counted:
+        if not self.counted:
             rates = np.maximum(self.depth * self.unit, 1e-30)
             self.X = self.links * rates / -np.expm1(-rates)
         rest, part = self.depth * self._without(k), self.depth * self.A[k]

@@ -8,7 +8,7 @@ from tqdm.auto import tqdm
 
 from numpyro_ibp.fitting.ensemble import Ensemble, Variant
 from numpyro_ibp.fitting.job import Job
-from numpyro_ibp.fitting.offers import appetite, offer, wanting
+from numpyro_ibp.fitting.offers import appetite, offer, wanting, without_twins
 from numpyro_ibp.results.draws import MAX_DRAWS, WARN_ABOVE, Chain, lagging, pressure
 from numpyro_ibp.results.run import Progress, State
 
@@ -79,6 +79,13 @@ def advance(
             states = [best._replace(key=x.key) if c in behind else x for c, x in enumerate(states)]
             ensemble.restart(states, run.truncation)
 
+    def merged() -> None:
+        if signed:
+            old = ensemble.states()
+            new = [without_twins(job, state) for state in old]
+            if any(x is not y for x, y in zip(old, new, strict=True)):
+                ensemble.restart(new, run.truncation)
+
     def fed(chains: list[Chain]) -> list[float]:
         """Make offers to the chains that want more. Returns the new appetites."""
         counts = np.array([chain.traces["num_features"][-1] for chain in chains])
@@ -91,6 +98,7 @@ def advance(
         ensemble.restart(states, run.truncation)
         return [appetite(job, state) for state in states]
 
+    signed = job.searched(run.limit)[1].weight_mean == 0  # so a sum of weights is as good as one
     appetites = [appetite(job, state) for state in run.states]
     while run.num_warmup or run.sampled < run.num_samples:
         if run.num_warmup:
@@ -98,6 +106,7 @@ def advance(
             chains = stage("warming up", steps, {})
             if steps < run.num_warmup:  # so that the copies have time to part
                 caught_up(chains)
+                merged()
             again = grew(chains, _GROW_ABOVE)
             run.num_warmup = max(run.num_warmup - steps, steps * again)
             if run.num_warmup > _STAGE:  # so that there is time to shed

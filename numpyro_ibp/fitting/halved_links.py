@@ -1,5 +1,7 @@
 """Support in a network. Its rows are not a sample, so the links are split, and not the nodes."""
 
+from functools import partial
+
 import numpy as np
 import scipy
 from scipy import sparse
@@ -48,8 +50,9 @@ def tested(job: Job, posterior: Posterior, summary: Summary, seed: int) -> np.nd
     halves = [x for _ in range(splits) for x in _halves(rng, job.X, law.directed)]
     tasks = zip(rng.spawn(len(halves)), halves, strict=True)
     # Half the links show fewer directions, so the search is told how many to try, but not which.
-    rest = law.directed, law.counted, posterior.truncation, len(whole)
-    starts = each(lambda task: search.network.find(task[0], *task[1], *rest), tasks)
+    kind = law.directed, law.counted
+    find = partial(search.network.find, slots=posterior.truncation, least=len(whole))
+    starts = each(lambda task: find(task[0], *task[1], *kind), tasks)
     scores = support.scores(whole, np.array([versions(1.0 * start.Z) for start in starts]))
     one_mode = len(posterior.alignment.agreeing) == len(posterior.chains) > 1
     return support.from_scores(scores, summary.assignments.sum(0).round(), one_mode)

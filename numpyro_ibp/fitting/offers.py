@@ -3,12 +3,14 @@
 import numpy as np
 
 from numpyro_ibp.fitting.job import Job
+from numpyro_ibp.results.alignment import cosines
 from numpyro_ibp.results.run import State
 from numpyro_ibp.search.offers import room, with_offers
 from numpyro_ibp.search.start import Start
 
 _KEPT = 0.75  # of an offer; a chain that keeps less has had more than it wants
 _LEVEL = 0.85  # of the features of the richest chain, below which another is offered more
+_TWINS, _LEAST_COLUMNS = 0.95, 8  # a cosine; with fewer columns it is high by chance
 
 
 def _used(job: Job, state: State) -> np.ndarray:
@@ -27,6 +29,22 @@ def wanting(counts: np.ndarray, appetites: list[float], limit: int) -> np.ndarra
     """The chains that kept their last offer, or have far fewer features than one that had one."""
     richest = counts[np.isfinite(appetites)].max(initial=0)
     return ((counts >= appetites) | (counts + 4 < _LEVEL * richest)) & (counts < 0.7 * limit)
+
+
+def without_twins(job: Job, state: State) -> State:
+    """An offer may become a copy of a feature, and take half its rows. They merge very slowly."""
+    slots, A, Y = np.flatnonzero(_used(job, state)), state.parts.A, state.parts.Y
+    A = A if Y is None else A * Y.T
+    pairs = np.argwhere(np.triu(abs(cosines(A[slots], A[slots])), 1) > _TWINS)
+    if not len(pairs) or A.shape[1] < _LEAST_COLUMNS:
+        return state
+    parts = state.unpack(state.slots)
+    Z, held = parts.Z > 0, parts.Z * parts.V
+    for k, copy in slots[pairs]:
+        held[:, k] += held[:, copy] * (A[copy] @ A[k]) / (A[k] @ A[k])
+        Z[:, k] |= Z[:, copy]
+        Z[:, copy] = held[:, copy] = 0
+    return State.pack(state.key, parts._replace(Z=Z, V=held), state.sites)
 
 
 def offer(job: Job, state: State, limit: int) -> State:

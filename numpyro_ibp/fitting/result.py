@@ -456,7 +456,7 @@ class Fit:
                 )
             count = check_count("num_draws", num_draws)
             return through_model.samples(self._posterior, names, count, seed)
-        if num_rows is not None and self.affinities is not None:
+        if num_rows is not None and self._posterior.form.law.coupled:
             raise ValueError("A network's new nodes cannot be drawn. Leave num_rows out.")
         if num_rows is not None:
             shape = check_count("num_rows", num_rows), self._posterior.observed.X.shape[1]
@@ -465,7 +465,7 @@ class Fit:
         elif wrong := [name for name, x in known.items() if x is not None]:
             raise ValueError(f"{wrong[0]} is for new rows. Pass num_rows too, or neither.")
         draws = prediction.samples(self._posterior, check_count("num_draws", num_draws), new, rng)
-        if self._schema:
+        if self._posterior.labels.schema:
             return mixed.tables(self._posterior, draws, new is not None, completing=False)
         return network.as_adjacency(self._posterior, draws) if new is None else draws
 

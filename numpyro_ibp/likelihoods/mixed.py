@@ -7,7 +7,7 @@ shows only a bound. A binary or ordinal cell shows the cuts between which it lie
 
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, Generic, NamedTuple
+from typing import Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -181,11 +181,13 @@ class Law(NamedTuple):
         """
         xp, groups = self.xp, self.layout.groups
 
-        def cells(scale: AnyArray, own: Any, x: AnyArray, predictor: AnyArray) -> AnyArray:
+        def cells(
+            scale: AnyArray, own: Curve | AnyArray, x: AnyArray, predictor: AnyArray
+        ) -> AnyArray:
+            if isinstance(own, Curve):
+                return own.log_prob(x, predictor, scale, xp)
             if block == "real":
                 return real_log_prob((x - predictor) / scale, own, xp) - xp.log(scale)
-            if block == "curved":
-                return own.log_prob(x, predictor, scale, xp)
             low, high = self.bounds(own, x)
             return intervals.log_mass((low - predictor) / scale, (high - predictor) / scale, xp)
 

@@ -19,9 +19,7 @@ from numpyro_ibp.data.observed import Observed, Units
 from numpyro_ibp.distributions.arguments import as_array
 from numpyro_ibp.families.normal import NOISE_FLOOR
 
-Arguments = dict[
-    str, AnyArray | float
-]  # of a model, which take the place of what it would read off X
+Arguments = dict[str, AnyArray | float]  # of a model, in place of what it would read off X
 # The matrix that the sampler sees, its units, and the model's arguments for it.
 Scaling = Callable[[Observed, Gather], tuple[Matrix, Units, Arguments]]
 AT_UNIT_SCALE: Arguments = {"location": 0, "scale": 1.0}

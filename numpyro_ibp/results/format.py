@@ -136,7 +136,7 @@ def write_fit(path: str | os.PathLike, posterior: Posterior, origin: Origin | No
     (X, exposure, offset, covariates), form = posterior.observed, posterior.form
     labels, new_labels = write_labels(posterior.labels)
     same = GAUSSIAN if isinstance(form.law, NormalNoise) else form.law
-    same = {Mixed: MIXED, Network: NETWORK}.get(type(same), same)  # type: ignore[call-overload]
+    same = MIXED if isinstance(same, Mixed) else NETWORK if isinstance(same, Network) else same
     observation = next((name for name, law in _LAWS.items() if law is same), "own")
     weights = "gamma" if form.law.counts else "normal"
     content: dict[str, object] = {

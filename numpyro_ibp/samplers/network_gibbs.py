@@ -69,7 +69,7 @@ def trace_links(seed: Seed, graph: Graph, H: Array, M: Array) -> Traced:
         return (*counts, unwatched + dot((rest[:, None] * H[i]).T, H[j])), rest
 
     start: Arrays = jnp.zeros_like(H), jnp.zeros_like(M), jnp.zeros_like(M)
-    blocks = jnp.arange(len(graph.values)), graph.ends, graph.values
+    blocks = jnp.arange(len(graph.values)), *map(jnp.asarray, (graph.ends, graph.values))
     (by_node, by_pair, unwatched), rest = lax.scan(visit, start, blocks)
     return Traced(by_node, by_pair, network.both_ways(unwatched, graph.directed), rest)
 
@@ -132,7 +132,8 @@ def _nodes(
 
     last = jnp.append(graph.owner[1:] != graph.owner[:-1], True)
     start: Arrays = H, graph.owner[0], H[0], H.sum(0), counts, jnp.zeros(M.shape[:2])
-    H, i, row, _, counts, _ = lax.scan(visit, start, (graph.owner, last, graph.partners, rest))[0]
+    chunks = tuple(map(jnp.asarray, (graph.owner, last, graph.partners, rest)))
+    H, i, row, _, counts, _ = lax.scan(visit, start, chunks)[0]
     return H.at[i].set(row), counts
 
 

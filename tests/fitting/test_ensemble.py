@@ -17,8 +17,8 @@ from tests.fits import empty_ensemble
     ("model", "missing"), [("gaussian", False), *((model, True) for model in TEMPLATES)]
 )
 def test_no_call_to_the_host_and_no_product_at_low_precision(model, missing):
-    X = 1.0 * (np.random.default_rng(0).random((2100, 6)) < 0.5)
-    X[0, 0] = np.nan if missing else 0
+    X = 1.0 * (np.random.default_rng(0).random((60, 60) if model == "network" else (2100, 6)) < 0.5)
+    X[::5, 0] = np.nan if missing else 0
     lines = empty_ensemble(model, X).lowered().as_text().splitlines()
     products = [line for line in lines if "stablehlo.dot_general" in line]
     assert products and all("[HIGHEST, HIGHEST]" in line for line in products)
