@@ -15,7 +15,7 @@ from numpyro_ibp.core.parts import BY_ROW
 from numpyro_ibp.fitting.placement import place
 from numpyro_ibp.plans.tunable import tuned_plan
 from numpyro_ibp.tracing.program import Program
-from tests import cases
+from tests import cases, tables
 from tests.fits import CASES, empty_ensemble, quiet
 from tests.misfits import MISFITS
 from tests.monte_carlo import MAX_Z, worst_matrix_z
@@ -122,6 +122,18 @@ def recovery(model):
     result = fit(case.X[:-2], model, devices=3, **options)
     assert case.found(result.features).all() and len(result.assignments) == len(case.X) - 2
     assert abs(result.transform(case.X[:-2]) - result.assignments).mean() < 0.1
+
+
+def study():
+    """Every kind of column, under covariates."""
+    case = tables.planted_table(0, rows=301, columns=24, features=3)
+    batch = np.arange(301) % 2
+    X = case.X.assign(real_0=case.X.real_0 + 30 * batch)
+    options = {"num_warmup": 60, "num_samples": 20, "num_chains": 1, "truncation": 16}
+    one, three = (quiet(X, "mixed", covariates=batch, devices=x, **options) for x in (None, 3))
+    assert case.partners(three)[1].min() > 0.9 and abs(three.effects.real_0.item() - 30) < 3
+    ours, theirs = (x.traces["log_likelihood"].mean() for x in (three, one))
+    assert abs(ours - theirs) < 0.01 * abs(theirs)
 
 
 def variant(name):

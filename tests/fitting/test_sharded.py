@@ -57,6 +57,11 @@ def test_a_sharded_fit_agrees_with_one_on_one_device(name):
     on_three_devices(f"variant({name!r})")
 
 
+@slow
+def test_a_mixed_table_with_covariates_is_sharded_too():
+    on_three_devices("study()")
+
+
 def two_processes(folder, model, **variables):
     """The exit codes. The first process has one device, and so does the second."""
     folder.mkdir(exist_ok=True)
