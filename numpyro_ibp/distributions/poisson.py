@@ -7,7 +7,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from numpyro_ibp.core.axes import Matrix
-from numpyro_ibp.core.checks import check_between, check_positive
+from numpyro_ibp.core.checks import check_between, check_positive, is_traced
 from numpyro_ibp.distributions.arguments import as_array, check_key
 from numpyro_ibp.distributions.factors import CellsOrMissing, Factors
 from numpyro_ibp.likelihoods import poisson
@@ -53,7 +53,9 @@ class PoissonFactors(Factors):
         if overdispersion is not None:
             check_positive("overdispersion", self.overdispersion)
         super().__init__(Z, A, weights, background, validate_args, background=background)
-        for name, allowed in (("exposure", [(), self.event_shape[:1]]), ("overdispersion", [()])):
+        # In a sharded run, Z has rows of padding that the traced stand-in for the exposure lacks.
+        rows = self.exposure.shape[:1] if is_traced(self.exposure) else self.event_shape[:1]
+        for name, allowed in (("exposure", [(), rows]), ("overdispersion", [()])):
             if (shape := np.shape(getattr(self, name))) not in allowed:
                 raise ValueError(f"{name} must have a shape in {allowed}, but has shape {shape}.")
 

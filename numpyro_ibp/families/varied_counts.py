@@ -96,13 +96,19 @@ class Varied(Poisson):
             side, rate = data.data.counts.columns, _rates(data.data, parts)
             effects = count_effects.step(next(seeds), side, rate, parts, priors.effects, shard)
             parts = parts._replace(effects=effects)
-        rows = _by_row(data.data, parts, shard)
-        # The density is costly, so this is one Metropolis step, whose width is anywhere from the
-        # posterior's on counts that are all large to a factor of e.
-        reach, bar = rng.uniform(next(seeds), (2,))
-        narrowest = (shard.num_rows * parts.A.shape[1]) ** -0.5
-        step = (3 * narrowest) ** jnp.sqrt(reach) * rng.normal(next(seeds))
+        rows, rate = _by_row(data.data, parts, shard), _rates(data.data, parts)
+
+        def width(variation: Array) -> Array:
+            """For a Metropolis step on its log, from the information that the cells have on it."""
+            share = masked(data.data.counts.rows, variation * rate / (1 + variation * rate))
+            return 2 * lax.rsqrt(shard.sum(shard.real(share**2).sum()) / 2 + 0.5)
+
+        # The density is costly, so this is one step.
+        noise, bar, there = rng.normal(next(seeds)), rng.uniform(next(seeds)), width(old)
+        step = there * noise
+        back = width(old * jnp.exp(step))
         log_ratio = shrinkage.prior_change(priors.dispersion, old, old * jnp.exp(step)) + step
+        log_ratio += jnp.log(there / back) + (noise**2 - (step / back) ** 2) / 2
         new = jnp.where(jnp.isfinite(log_ratio), old * jnp.exp(step), old)
         before, after = lax.map(rows, jnp.stack([old, new]))
         accept = jnp.log(bar) < log_ratio + shard.sum((after - before).sum())

@@ -16,6 +16,7 @@ from numpyro_ibp.results.posterior import Posterior, Summary
 
 Half = tuple[sparse.csr_array, sparse.csr_array]  # links, and unknown pairs
 _SPLITS, _FEWER = 4, 2**18  # half as many splits where there are more links than that
+_FAINT = 0.2  # of the links of the average feature
 
 
 def _halves(rng: np.random.Generator, X: sparse.csr_array, directed: bool) -> list[Half]:
@@ -48,11 +49,21 @@ def tested(job: Job, posterior: Posterior, summary: Summary, seed: int) -> np.nd
 
     whole, splits = profiles(summary.assignments), _SPLITS // (1 + (links.nnz > _FEWER))
     halves = [x for _ in range(splits) for x in _halves(rng, job.X, law.directed)]
-    tasks = zip(rng.spawn(len(halves)), halves, strict=True)
+    tasks, kind = (
+        list(zip(rng.spawn(len(halves)), halves, strict=True)),
+        (law.directed, law.counted),
+    )
+
+    def scored(least: int) -> np.ndarray:
+        find = partial(search.network.find, slots=posterior.truncation, least=least)
+        starts = each(lambda task: find(task[0], *task[1], *kind), tasks)
+        return support.scores(whole, np.array([versions(1.0 * start.Z) for start in starts]))
+
     # Half the links show fewer directions, so the search is told how many to try, but not which.
-    kind = law.directed, law.counted
-    find = partial(search.network.find, slots=posterior.truncation, least=len(whole))
-    starts = each(lambda task: find(task[0], *task[1], *kind), tasks)
-    scores = support.scores(whole, np.array([versions(1.0 * start.Z) for start in starts]))
+    # If it cannot see the faint features, it spends their directions on splitting the strong ones.
+    sizes = summary.held.sum(0) * summary.parameters.A.sum(1)
+    scores = np.max(
+        [scored(x) for x in {len(whole), int((sizes > _FAINT * sizes.mean()).sum())}], 0
+    )
     one_mode = len(posterior.alignment.agreeing) == len(posterior.chains) > 1
     return support.from_scores(scores, summary.assignments.sum(0).round(), one_mode)

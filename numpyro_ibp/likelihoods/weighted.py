@@ -15,7 +15,7 @@ from jax import Array, lax
 from jaxtyping import Float, Shaped
 
 from numpyro_ibp.core.axes import Pair, T, U
-from numpyro_ibp.likelihoods.cells import Side, dot, masked
+from numpyro_ibp.likelihoods.cells import Lines, Side, dot, masked
 from numpyro_ibp.likelihoods.conjugate import Normal
 
 # (carry, slot, slope at zero, curvature) -> (carry, (the slot's new values, anything else))
@@ -30,6 +30,15 @@ def _overlaps(side: Side, weighted: Array, other: Array) -> Float[Array, "slots 
     place = np.zeros((len(other),) * 2, int)
     place[i, j] = place[j, i] = np.arange(len(i))
     return side.project(side.stored, weighted[i] * other[j])[place]
+
+
+def _moments(side: Side, R: Array, other: Array, precision: Array) -> Pair:
+    """Each line's slopes and overlaps."""
+    if isinstance(side, Lines) and precision.size == 1:
+        cells = side.other(other[0])  # a gather is the main cost, and so is made once
+        slope, curvature = (precision * side.total(x * cells) for x in (R, side.stored * cells))
+        return slope[None], curvature[None, None]
+    return side.project(R, other * precision), _overlaps(side, other * precision, other)
 
 
 def scan(
@@ -57,11 +66,10 @@ def scan(
     wanted = jnp.ones(len(own), bool) if wanted is None else wanted
     order = jnp.argsort(~wanted, stable=True).reshape(-1, size)
 
-    def visit_block(b: Array, state: tuple[Array, T, object]) -> tuple[Array, T, object]:
+    def visit_block(b: Array, state: tuple[Array, T, tuple]) -> tuple[Array, T, tuple]:
         (R, carry, drawn), slots = state, order[b]
         old, lines = own[slots], other[slots]
-        weighted = lines * precisions[1]
-        slopes, overlaps = total((side.project(R, weighted), _overlaps(side, weighted, lines)))
+        slopes, overlaps = total(_moments(side, R, lines, precisions[1]))
 
         def visit(state: tuple[Array, T], j: Array) -> tuple[tuple[Array, T], U]:
             (new, carry), curvature = state, overlaps[j, j]
@@ -73,7 +81,8 @@ def scan(
 
         (new, carry), rest = lax.scan(visit, (old, carry), jnp.arange(size))
         drawn = jax.tree.map(lambda x, y: x.at[slots].set(y), drawn, (new, rest))
-        return R - masked(side, side.product(new - old, lines)), carry, drawn
+        # Given `new` itself, XLA would draw it again for each of a line's chunks.
+        return R - masked(side, side.product(drawn[0][slots] - old, lines)), carry, drawn
 
     start = R, cast(T, carry), (own, others)
     return lax.fori_loop(0, (wanted.sum() + size - 1) // size, visit_block, start)

@@ -9,7 +9,7 @@ import numpyro.distributions as dist
 from jax import Array
 from jax.typing import ArrayLike
 
-from numpyro_ibp.core.checks import check_count
+from numpyro_ibp.core.checks import check_count, is_traced
 from numpyro_ibp.data.cells import refuse_cells
 from numpyro_ibp.data.containers import as_data
 from numpyro_ibp.distributions import IBP, BinaryMatrix, FiniteIBP, StickBreakingIBP
@@ -88,7 +88,8 @@ def with_effects(likelihood: Factors, covariates: ArrayLike | None, scale: Array
         return likelihood
     known = as_data("covariates", covariates)
     rows, columns = likelihood.event_shape[:: -1 if np.ndim(likelihood.offset) == 2 else 1]
-    if np.ndim(known) != 2 or known.shape[0] != rows:
+    # In a sharded run, Z has rows of padding that the traced stand-ins for the data lack.
+    if np.ndim(known) != 2 or (known.shape[0] != rows and not is_traced(known)):
         raise ValueError(f"covariates must have {rows} rows and 2 axes, not shape {known.shape}.")
     refuse_cells("covariates", known, lambda x: ~np.isfinite(x), "{}", "They must all be known.")
     likelihood.covariates = as_array(known)

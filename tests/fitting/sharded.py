@@ -143,7 +143,7 @@ def variant(name):
         make, options["model"] = MISFITS["gross" if name == "robust" else "counts"]
         case = make(0, rows=200)
     elif name == "counts":
-        case, exposure = CASES["poisson"](0), np.linspace(0.8, 1.2, 300)
+        case, exposure = CASES["poisson"](0, rows=301), np.linspace(0.8, 1.2, 301)
         options |= {"model": "poisson", "exposure": exposure, "overdispersed": True}
     else:
         case = cases.flat(0, rows=7000 if name == "long" else 200, columns=30, features=3)
