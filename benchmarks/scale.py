@@ -16,7 +16,6 @@ from unittest import mock
 import jax
 import numpy as np
 from numpyro.infer import MCMC, NUTS, DiscreteHMCGibbs
-from scipy import sparse
 
 from benchmarks.timing import describe_machine
 from numpyro_ibp import bitwise
@@ -77,31 +76,6 @@ def rows() -> None:
         )
 
 
-def fit_counts(rows: int = 10**5, columns: int = 10**4, topics: int = 10) -> list[float]:
-    """Each row draws eleven words from one or two topics, which leaves a million non-zeros."""
-    rng = np.random.default_rng(0)
-    words = rng.dirichlet(np.full(columns, 0.01), topics)
-    topic = np.take_along_axis(
-        rng.integers(topics, size=(rows, 2)), rng.integers(2, size=(rows, 11)), 1
-    )
-    word = np.empty_like(topic)
-    for k, probs in enumerate(words):
-        word[topic == k] = rng.choice(columns, (topic == k).sum(), p=probs)
-    cells = np.repeat(np.arange(rows), 11), word.ravel()
-    X, start = sparse.csr_array((np.ones(word.size), cells), (rows, columns)), time.perf_counter()
-    result = quiet(X, "poisson", num_warmup=10, num_samples=10)
-    found = cases.Case(X, np.ones((10, topics)), words).found(result.features).sum()
-    return [X.nnz, int(found), result.truncation, time.perf_counter() - start, peak_gigabytes()]
-
-
-def counts() -> None:
-    stored, found, slots, taken, peak = fresh("fit_counts()")
-    print(
-        f"poisson on 100000 × 10000 with {stored} non-zeros, 4 chains of 20 iterations: {found} of "
-        f"10 topics found in {slots} slots, {taken:.0f} s, peak {peak:.2f} GB"
-    )
-
-
 def compile_times(stock: bool) -> list[float]:
     """Seconds of XLA's compiling, and the number of programs of a second fit."""
     events: list[tuple[str, float]] = []
@@ -150,7 +124,7 @@ def traffic() -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (rows, counts, compilation, traffic)}
+    parts = {part.__name__: part for part in (rows, compilation, traffic)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default all")
     chosen = parser.parse_args().parts or parts

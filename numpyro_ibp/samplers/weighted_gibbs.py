@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from numpyro_ibp.core import rng
-from numpyro_ibp.core.axes import Pair, Seed, Shape
+from numpyro_ibp.core.axes import Operand, Pair, Seed, Shape
 from numpyro_ibp.core.parts import Parts
 from numpyro_ibp.core.shard import Shard
 from numpyro_ibp.likelihoods import weighted
@@ -61,7 +61,7 @@ def known_slots(
     R: Array,
     old: Array,
     prior: Normal,
-    lines: Array,
+    lines: Operand,
     precisions: tuple[Array, Array],
     total: Callable[[tuple[Array, Array]], tuple[Array, Array]],
 ) -> tuple[Array, Array]:
