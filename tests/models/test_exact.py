@@ -166,7 +166,7 @@ def test_it_catches_cell_precisions_that_ignore_gross_errors(monkeypatch):
 @slow
 def test_it_catches_nominal_values_that_are_drawn_for_the_wrong_gaps(monkeypatch):
     right = nominal.draw
-    monkeypatch.setattr(nominal, "draw", lambda s, x, y, g: right(s, x, y / 2, g) + y / 2)
+    monkeypatch.setattr(nominal, "draw", lambda s, x, y, groups: right(s, x, y / 2, groups) + y / 2)
     assert joint_z("nominal") > MAX_Z
 
 
