@@ -42,6 +42,29 @@ def z_scores(chain_means, expected):
     return stats.norm.isf(stats.t.sf(abs(t), len(chain_means) - 1))
 
 
+def worst_joint_z(kernel, state, simulate, statistics, *, chains, steps, burn=0):
+    """Alternating the kernel with fresh data must leave the joint law of both unchanged.
+
+    `simulate(key, z)` returns data and all the sites, and draws those that z lacks.
+    """
+
+    def chain(key):
+        def step(state, key):
+            X = simulate(key, state.z)[0]
+            state = kernel.sample(state, (X,), {})
+            return state, statistics(X, state.z)
+
+        keys = jax.random.split(key, 3)
+        start = state._replace(z=simulate(keys[0], {})[1], rng_key=keys[1])
+        return jax.lax.scan(step, start, jax.random.split(keys[2], burn + steps))[1][burn:].mean(0)
+
+    means = each_key(chain, jax.random.split(jax.random.key(1), chains))
+    keys = jax.random.split(jax.random.key(2), chains * 10)
+    reference = each_key(lambda key: statistics(*simulate(key, {})), keys)
+    reference = np.asarray(reference, float).reshape(chains, 10, -1).mean(1)
+    return z_scores(np.asarray(means, float) - reference, 0).max()
+
+
 def worst_matrix_z(indices, log_posterior, matrices):
     """The largest z over the likely matrices, the entries, and the law of the feature count."""
     posterior = np.exp(log_posterior - np.max(log_posterior))

@@ -49,10 +49,8 @@ def tested(job: Job, posterior: Posterior, summary: Summary, seed: int) -> np.nd
 
     whole, splits = profiles(summary.assignments), _SPLITS // (1 + (links.nnz > _FEWER))
     halves = [x for _ in range(splits) for x in _halves(rng, job.X, law.directed)]
-    tasks, kind = (
-        list(zip(rng.spawn(len(halves)), halves, strict=True)),
-        (law.directed, law.counted),
-    )
+    tasks = list(zip(rng.spawn(len(halves)), halves, strict=True))
+    kind = law.directed, law.counted
 
     def scored(least: int) -> np.ndarray:
         find = partial(search.network.find, slots=posterior.truncation, least=least)
@@ -62,8 +60,6 @@ def tested(job: Job, posterior: Posterior, summary: Summary, seed: int) -> np.nd
     # Half the links show fewer directions, so the search is told how many to try, but not which.
     # If it cannot see the faint features, it spends their directions on splitting the strong ones.
     sizes = summary.held.sum(0) * summary.parameters.A.sum(1)
-    scores = np.max(
-        [scored(x) for x in {len(whole), int((sizes > _FAINT * sizes.mean()).sum())}], 0
-    )
-    one_mode = len(posterior.alignment.agreeing) == len(posterior.chains) > 1
-    return support.from_scores(scores, summary.assignments.sum(0).round(), one_mode)
+    ranks = {len(whole), int((sizes > _FAINT * sizes.mean()).sum())}
+    scores = np.max([scored(rank) for rank in ranks], 0)
+    return support.from_scores(scores, summary.assignments.sum(0).round(), posterior.one_mode)

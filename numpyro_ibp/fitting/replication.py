@@ -110,8 +110,7 @@ def _tested(
 
     def judged(features: np.ndarray, found: list[np.ndarray]) -> np.ndarray:
         scores = np.max([support.scores(features, x) for x in found], axis=0)
-        one_mode = len(posterior.alignment.agreeing) == len(posterior.chains) > 1
-        return support.from_scores(scores, holders, one_mode)
+        return support.from_scores(scores, holders, posterior.one_mode)
 
     def doubted(found: list[np.ndarray], least_holders: int) -> bool:
         sure = judged(whole.features, found) > _SURE

@@ -41,6 +41,11 @@ class Posterior(NamedTuple):
         return self.observed.X.shape[::-1] if self.form.transposed else self.observed.X.shape
 
     @property
+    def one_mode(self) -> bool:
+        """Whether there are several chains, and all found the same features."""
+        return len(self.alignment.agreeing) == len(self.chains) > 1
+
+    @property
     def of_new_rows(self) -> bool:
         """Whether `Fit.given` made it: a template's own run also traces its scalar sites."""
         return set(self.chains[0].traces) == {

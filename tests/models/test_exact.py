@@ -16,7 +16,7 @@ from numpyro_ibp import IBP, IBPGibbs, PoissonFactors, models
 from numpyro_ibp.core.layout import Layout, Link
 from numpyro_ibp.likelihoods import cells, nominal, poisson, robust, weighted
 from numpyro_ibp.samplers import rescale, slots
-from tests.monte_carlo import MAX_Z, each_key, z_scores
+from tests.monte_carlo import MAX_Z, worst_joint_z
 from tests.test_own_likelihood import censored
 
 ROWS, COLUMNS, SLOTS = 5, 3, 4
@@ -73,7 +73,6 @@ TEMPLATES |= {
 
 
 def joint_z(name, chains=1500, steps=25):
-    """Alternating the kernel with fresh data must leave the joint law of both unchanged."""
     template = partial(TEMPLATES[name], truncation=SLOTS)
     column = LAYOUTS[name].column if name in LAYOUTS else np.arange(COLUMNS)
     hidden = (np.random.default_rng(0).random((ROWS, column[-1] + 1)) < 0.25)[:, column]
@@ -98,23 +97,9 @@ def joint_z(name, chains=1500, steps=25):
         shapes += [(Z * jnp.tanh(z.get("V", 1.0))).sum(), sizes["A"].mean(1) @ counts]
         return jnp.concatenate([jnp.array(shapes), means, means**2, means * used])
 
-    def chain(key):
-        def step(state, key):
-            X = simulate(key, state.z)[0]
-            state = kernel.sample(state, (X,), {})
-            return state, statistics(X, state.z)
-
-        keys = jax.random.split(key, 3)
-        start = state._replace(z=simulate(keys[0], {})[1], rng_key=keys[1])
-        # The sticks are drawn with neither Z nor α here, so they need time to be forgotten.
-        burn = 8 * steps if "sticks" in name else 0
-        return jax.lax.scan(step, start, jax.random.split(keys[2], burn + steps))[1][burn:].mean(0)
-
-    means = each_key(chain, jax.random.split(jax.random.key(1), chains))
-    keys = jax.random.split(jax.random.key(2), chains * 10)
-    reference = each_key(lambda key: statistics(*simulate(key, {})), keys)
-    reference = np.asarray(reference, float).reshape(chains, 10, -1).mean(1)
-    return z_scores(np.asarray(means, float) - reference, 0).max()
+    # The sticks are drawn with neither Z nor α here, so they need time to be forgotten.
+    burn = 8 * steps if "sticks" in name else 0
+    return worst_joint_z(kernel, state, simulate, statistics, chains=chains, steps=steps, burn=burn)
 
 
 MARKS = (

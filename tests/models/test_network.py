@@ -16,7 +16,7 @@ from numpyro_ibp import IBP, IBPGibbs, models
 from numpyro_ibp.distributions.network import NetworkLinks
 from numpyro_ibp.models.priors import entries
 from numpyro_ibp.samplers import network_gibbs
-from tests.monte_carlo import MAX_Z, each_key, run_chains, worst_matrix_z, z_scores
+from tests.monte_carlo import MAX_Z, run_chains, worst_joint_z, worst_matrix_z
 
 NODES, SLOTS = 6, 3
 
@@ -115,20 +115,7 @@ def joint_z(directed, counted, prior="ibp", chains=1000, steps=25):
         shapes += [links.sum(1) @ jnp.tanh(x).sum(1) for x in (z["activity"], Z * z["V"])]
         return jnp.concatenate([jnp.array(shapes), means, means**2, means * shapes[0]])
 
-    def chain(key):
-        def step(state, key):
-            X = simulate(key, state.z)[0]
-            state = kernel.sample(state, (X,), {})
-            return state, statistics(X, state.z)
-
-        keys = jax.random.split(key, 3)
-        start = state._replace(z=simulate(keys[0], {})[1], rng_key=keys[1])
-        return jax.lax.scan(step, start, jax.random.split(keys[2], steps))[1].mean(0)
-
-    means = each_key(chain, jax.random.split(jax.random.key(1), chains))
-    keys = jax.random.split(jax.random.key(2), chains * 10)
-    reference = np.asarray(each_key(lambda key: statistics(*simulate(key, {})), keys), float)
-    return z_scores(np.asarray(means, float) - reference.reshape(chains, 10, -1).mean(1), 0).max()
+    return worst_joint_z(kernel, state, simulate, statistics, chains=chains, steps=steps)
 
 
 @pytest.mark.parametrize(
