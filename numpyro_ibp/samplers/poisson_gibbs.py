@@ -16,7 +16,7 @@ from numpyro_ibp.core.axes import BySlot, Pair, Seed
 from numpyro_ibp.core.parts import Parts
 from numpyro_ibp.core.shard import Shard
 from numpyro_ibp.likelihoods import poisson
-from numpyro_ibp.likelihoods.cells import Side, dot, masked
+from numpyro_ibp.likelihoods.cells import Side, dot, for_each, masked
 from numpyro_ibp.likelihoods.conjugate import Gamma, positive
 from numpyro_ibp.likelihoods.poisson import Data
 from numpyro_ibp.samplers import rescale, slots
@@ -147,8 +147,8 @@ def step(
     side = data.counts.columns
     costs = per_rate * shard.sum(poisson.observed_sums(missing and missing.columns, held))
 
-    def visit_feature(i: Array, carry: Pair) -> Pair:
-        (rate, features), k, pair = carry, order[i], (priors.A, priors.offset or priors.A)
+    def visit_feature(k: Array, carry: Pair) -> Pair:
+        (rate, features), pair = carry, (priors.A, priors.offset or priors.A)
         prior = Gamma(*(jnp.where(k < num_slots, *each) for each in zip(*pair, strict=True)))
         slot = Slot(side, other(side, held[k]), costs[k], overdispersion, shard, varied)
         new = _move(rng.fold(next(seeds), k), slot, rate, positive(features[k]), prior)
@@ -156,14 +156,14 @@ def step(
 
     # No count falls to an empty slot, so its feature is a draw from the prior.
     used = jnp.append(counts > 0, bool(priors.offset))
-    (order,), fresh = jnp.nonzero(used, size=len(used)), priors.A.draw(next(seeds), parts.A.shape)
+    fresh = priors.A.draw(next(seeds), parts.A.shape)
     features = features.at[:-1].set(jnp.where(used[:-1, None], features[:-1], fresh))
     rate = (
         positive(side.product(features, held) * factors_of_cells)
         if varied
         else poisson.rates(side, features, held, jnp.append(counts > 0, True))
     )
-    rate, features = lax.fori_loop(0, used.sum(), visit_feature, (rate, features))
+    rate, features = for_each(used, visit_feature, (rate, features))
 
     side = data.counts.rows
     costs = per_rate * poisson.observed_sums(missing and missing.rows, features[:-1])
@@ -191,8 +191,7 @@ def step(
             return rate + slot.step(rate, on * (new - weight)), jnp.where(on, new, weight)
 
         # Most slots are empty and stay so. Unlike a branch not taken, a loop of no turns is free.
-        turns = 1 * (used[k] | (counts[k] > 0))
-        rate, weight = lax.fori_loop(0, turns, update, (rate, weight))
+        rate, weight = for_each((used[k] | (counts[k] > 0))[None], update, (rate, weight))
         return (rate, counts), (on, weight)
 
     start: Pair = rate if varied else jnp.where(side.values > 0, side.adopt(rate), 1), counts
