@@ -23,6 +23,8 @@ _PLAIN: dict[str, object] = {
     "xla_backend_optimization_level": 1,
 }
 _FEW_CELLS = 2**16
+# Where a CPU has 512-bit vectors, they halve the cost of random draws.
+_WIDE: dict[str, object] = {"xla_cpu_prefer_vector_width": 512}
 
 
 def options(shape: tuple[int, ...], light: bool = True) -> dict[str, object]:
@@ -30,8 +32,8 @@ def options(shape: tuple[int, ...], light: bool = True) -> dict[str, object]:
     wanted: dict[str, object] = {}
     if jax.default_backend() == "gpu":
         wanted = _GRAPHS | (_UNTUNED if max(shape) < _LONG_AXIS else {})
-    elif jax.default_backend() == "cpu" and light and math.prod(shape) < _FEW_CELLS:
-        wanted = _PLAIN
+    elif jax.default_backend() == "cpu":
+        wanted = _PLAIN if light and math.prod(shape) < _FEW_CELLS else _WIDE
     return {name: value for name, value in wanted.items() if _is_known(name, value)}
 
 

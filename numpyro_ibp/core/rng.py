@@ -16,6 +16,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from numpyro_ibp.core.axes import Arrays, Seed, Shape
+from numpyro_ibp.core.elementary import log1p, normal_quantile
 
 
 def split(key: Array) -> tuple[Array, Seed]:
@@ -59,8 +60,8 @@ def uniform(seed: Seed, shape: Shape = ()) -> Array:
 
 
 def normal(seed: Seed, shape: Shape = ()) -> Array:
-    # With 23 bits, float32 holds each midpoint exactly, and so none rounds to ±1.
-    return math.sqrt(2) * lax.erf_inv((_integers(seed, _places(shape), 23) + 0.5) * 2.0**-22 - 1)
+    # With 23 bits, float32 holds each midpoint exactly, and so none rounds to 0 or 1.
+    return normal_quantile((_integers(seed, _places(shape), 23) + 0.5) * 2.0**-23)
 
 
 def categorical(seed: Seed, logits: Array) -> Array:
@@ -73,7 +74,7 @@ def _attempt(seed: Seed, turn: ArrayLike, d: Array) -> Array:
     """One try of Marsaglia and Tsang's method, for the log of Gamma(d + ⅓) / d. ∞ is a failure."""
     x = normal(fold(seed, turn), d.shape)
     y = x * lax.rsqrt(9 * d)
-    proposal = 3 * jnp.log1p(y)
+    proposal = 3 * log1p(y)
     bound = x**2 / 2 + d * (proposal - y * (3 + y * (3 + y)))
     accept = (y > -1) & (jnp.log(uniform(fold(seed, turn + 1), d.shape)) < bound)
     return jnp.where(accept, proposal, jnp.inf)

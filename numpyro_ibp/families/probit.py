@@ -1,21 +1,25 @@
 """Zeros and ones: a cell is 1 if its hidden value is positive."""
 
+import math
+
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
-from jax.scipy.special import log_ndtr, ndtr, ndtri
+from jax.scipy.special import erfc, ndtr
 from jax.typing import ArrayLike
 from numpyro.distributions import Distribution
 from scipy import special
 
 from numpyro_ibp import search
 from numpyro_ibp.core.axes import Matrix
+from numpyro_ibp.core.elementary import normal_quantile
 from numpyro_ibp.data.cells import check_binary
 from numpyro_ibp.data.observed import Observed
 from numpyro_ibp.families.base import dense
 from numpyro_ibp.families.latent_gaussian import LatentGaussian
 from numpyro_ibp.families.law import Law, Parameters
+from numpyro_ibp.likelihoods import intervals
 from numpyro_ibp.search.start import Outline, Start
 
 _FAR = 12.0  # the normal tail beyond this is near the least float32
@@ -57,7 +61,7 @@ class _Sign(dist.BernoulliProbs):
         super().__init__(ndtr(predictor))
 
     def log_prob(self, value: Array) -> Array:
-        return log_ndtr(jnp.where(value > 0, self.predictor, -self.predictor))
+        return jnp.asarray(intervals.log_cdf(jnp.where(value > 0, 1, -1) * self.predictor))
 
 
 class Probit(Bernoulli, LatentGaussian):
@@ -70,10 +74,10 @@ class Probit(Bernoulli, LatentGaussian):
         """By inverting the truncated normal's law (Albert and Chib 1993)."""
         sign = jnp.where(x > 0, 1.0, -1.0)
         margin = sign * predictor
-        share = jnp.maximum(uniform * ndtr(margin), jnp.finfo(uniform.dtype).tiny)
+        share = jnp.maximum(uniform * erfc(-margin / math.sqrt(2)) / 2, 1e-37)
         # Far out, the tail is Rayleigh's to within 1%.
         far = jnp.sqrt(margin**2 - 2 * jnp.log(uniform))
-        return predictor + sign * jnp.where(margin > -_FAR, -ndtri(share), far)
+        return predictor + sign * jnp.where(margin > -_FAR, -normal_quantile(share), far)
 
     def search(self, rng: np.random.Generator, observed: Observed, outline: Outline) -> Start:
         return search.binary.find(rng, dense(observed), outline.slots, observed.covariates)

@@ -7,7 +7,7 @@ Its `own` axis is the one being updated. Factors have the slots on their first a
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, reduce
 from types import ModuleType
 from typing import NamedTuple, cast
 
@@ -45,11 +45,6 @@ class Grid(NamedTuple):
     stored: Dense | None  # 0.0 and 1.0, or any precisions; None if every cell counts
     axis: int
 
-    @property
-    def block(self) -> int:
-        """How many slots share one product. With a mask, each pair of them costs a product too."""
-        return 8 if self.stored is None else 4
-
     def own(self, x: Operand) -> Array:
         return jnp.expand_dims(x, 1 - self.axis)
 
@@ -63,8 +58,20 @@ class Grid(NamedTuple):
         """`used` may say which slots are not zero."""
         return dot(other.T, own) if self.axis else dot(own.T, other)
 
+    def thin_product(self, own: Factor, other: Factor) -> Array:
+        """`product` for a few slots. XLA fuses it with what follows, and so never stores it."""
+        pairs = zip(own, other, strict=True)
+        return reduce(jnp.add, [self.own(x) * self.other(y) for x, y in pairs])
+
+    def held_product(self, own: Factor, other: Factor) -> Array:
+        """`product`, where each line holds few of the slots."""
+        return self.product(own, other)
+
     def project(self, cells: Operand, other: Factor) -> Float[Array, "slots _"]:
-        return dot(other, cells if self.axis else cells.T)
+        if self.axis:
+            return dot(other, cells)
+        # The idle maximum keeps XLA from transposing the cells in place of the small result.
+        return jnp.maximum(dot(cells, other.T), np.finfo(np.float32).min).T
 
     def adopt(self, cells: Array) -> Array:
         """Cells that are laid out for the other side."""
@@ -85,7 +92,6 @@ class Lines:
     source: Chunks  # where the other side keeps the same cell: chunk · width + place
     owner: Shaped[Operand, " _"]  # each chunk's line, ascending
     size: int = field(metadata={"static": True})
-    block = 1
 
     def own(self, x: Operand) -> Array:
         return _take(x, self.owner)
@@ -94,7 +100,9 @@ class Lines:
         return _take(x, self.index)
 
     def total(self, cells: Operand) -> Operand:
-        return jax.ops.segment_sum(cells.sum(0), self.owner, self.size, indices_are_sorted=True)
+        # A reduction would go to XLA's library, with the logs before it, at thrice the cost.
+        chunks = reduce(jnp.add, list(cells))
+        return jax.ops.segment_sum(chunks, self.owner, self.size, indices_are_sorted=True)
 
     def product(self, own: Factor, other: Factor, used: Array | None = None) -> Array:
         # Slot by slot, so that memory does not grow as cells times slots.
@@ -106,6 +114,30 @@ class Lines:
             return for_each(used, lambda k, total: add(total, (own[k], other[k]))[0], zeros)
         first = self.own(own[0]) * self.other(other[0])
         return first if len(own) == 1 else lax.scan(add, first, (own[1:], other[1:]))[0]
+
+    def each_held(
+        self, own: Factor, other: Factor, body: Callable[[Array, Array, T], T], carry: T
+    ) -> T:
+        """`carry = body(slots, terms, carry)`, cell by cell, for each line's slots in turn.
+
+        It takes as many turns as a line has values in `own` that are not zero, and has no gradient.
+        """
+        on, (count, width) = own != 0, other.shape
+        places = jnp.arange(count, dtype=jnp.int32)[:, None]
+
+        def turn(_: Array, state: tuple[Array, T]) -> tuple[Array, T]:
+            slot = jnp.where(on & (places > state[0]), places, count).min(0)
+            values = jnp.take_along_axis(own, slot[None], 0, mode="fill", fill_value=0)[0]
+            slots = self.own(jnp.minimum(slot, count - 1))
+            terms = self.own(values) * _take(other.ravel(), slots * width + self.index)
+            return slot, body(slots, terms, state[1])
+
+        first = jnp.full(self.size, -1, jnp.int32)
+        return lax.fori_loop(0, on.sum(0).max(), turn, (first, carry))[1]
+
+    def held_product(self, own: Factor, other: Factor) -> Array:
+        zeros = jnp.zeros(self.index.shape, own.dtype)
+        return self.each_held(own, other, lambda _, terms, total: total + terms, zeros)
 
     def project(self, cells: Operand, other: Factor) -> Float[Array, "slots _"]:
         def one(x: Operand) -> Array:

@@ -9,6 +9,7 @@ import numpy as np
 import scipy.special
 
 from numpyro_ibp.core.axes import AnyArray
+from numpyro_ibp.core.elementary import normal_quantile
 
 _FAR = 12.0  # the tail beyond this is near the least float32
 _NARROW = 0.02  # of a width times its distance, below which a difference of tails loses digits
@@ -60,7 +61,8 @@ def draw_below(log_share: AnyArray, high: AnyArray, below: AnyArray, xp: ModuleT
     level = xp.clip(xp.exp(log_share + below), 1e-37, 1 - xp.finfo(below.dtype).epsneg)
     # Far out, the tail is Rayleigh's to within 1%.
     far = -xp.sqrt(high**2 - 2 * log_share)
-    return xp.minimum(xp.where(log_share + below > -80, special(xp).ndtri(level), far), high)
+    near = scipy.special.ndtri(level) if xp is np else normal_quantile(jnp.asarray(level))
+    return xp.minimum(xp.where(log_share + below > -80, near, far), high)
 
 
 def draw(uniform: AnyArray, low: AnyArray, high: AnyArray, xp: ModuleType = jnp) -> AnyArray:

@@ -17,6 +17,7 @@ from scipy import sparse, special
 
 from numpyro_ibp.core.axes import ByRow, Features, Matrix, Numbers, Operand, Pair
 from numpyro_ibp.core.checks import is_traced
+from numpyro_ibp.core.elementary import log1p
 from numpyro_ibp.likelihoods.cells import (
     Cells,
     DenseCells,
@@ -109,7 +110,7 @@ def log_pmf(x: Numbers, rate: Array, overdispersion: Numbers | None = None) -> A
 def log_gain(x: Operand, rate: Array, step: Array, overdispersion: Numbers | None) -> Array:
     """What a cell gains when its rate takes a step, beyond what a zero would."""
     if overdispersion is None:
-        return x * jnp.log1p(step / rate)
+        return x * log1p(step / rate)
     change = log_pmf(x, rate + step, overdispersion) - log_pmf(x, rate, overdispersion)
     return jnp.where(x > 0, change + zero_slope(overdispersion) * step, 0)
 
@@ -118,7 +119,7 @@ def slope(x: Operand, rate: Array, overdispersion: Numbers | None) -> Array:
     """The derivative of `log_gain`. With overdispersion it is rough, and fit for proposals only."""
     if overdispersion is None:
         return x / rate
-    later = jnp.log1p(jnp.maximum(x - 1, 0) / (rate / overdispersion + 0.5)) / overdispersion
+    later = log1p(jnp.maximum(x - 1, 0) / (rate / overdispersion + 0.5)) / overdispersion
     return jnp.where(x > 0, 1 / rate + later, 0)
 
 
@@ -132,7 +133,7 @@ def observed_sums(missing: Side | None, other: Float[Array, "slots _"]) -> Float
     whole = other.sum(1, keepdims=True)
     if missing is None or missing.stored is None:
         return whole
-    if missing.block > 1:
+    if not isinstance(missing, Lines):
         return missing.project(1 - missing.stored, other)
     return jnp.maximum(whole - missing.project(missing.stored, other), 0)
 
@@ -146,6 +147,11 @@ def factors(held: Operand, A: Operand, background: Numbers, exposure: Operand) -
 def rates(side: Side, own: Factor, other: Factor, used: Array | None = None) -> Array:
     """The rate at each positive count, and 1 in the other cells."""
     return jnp.where(side.values > 0, positive(side.product(own, other, used)), 1)
+
+
+def row_rates(side: Side, held: Factor, features: Factor) -> Array:
+    """`rates` on the rows' side, at a cost that follows the entries of Z that are on."""
+    return jnp.where(side.values > 0, positive(side.held_product(held, features)), 1)
 
 
 def row_log_likelihood(
@@ -177,6 +183,4 @@ def varied_log_pmf(x: Numbers, rate: Array, variation: Numbers) -> Array:
 def varied_gain(x: Operand, rate: Array, step: Array, variation: Numbers) -> Array:
     """All that a cell gains when its rate takes a step, in a form in which nothing cancels."""
     size = 1 / variation
-    return x * jnp.log1p(step / rate * size / (rate + size + step)) - size * jnp.log1p(
-        step / (rate + size)
-    )
+    return x * log1p(step / rate * size / (rate + size + step)) - size * log1p(step / (rate + size))

@@ -15,30 +15,29 @@ from jax import Array, lax
 from jaxtyping import Float, Shaped
 
 from numpyro_ibp.core.axes import Pair, T, U
-from numpyro_ibp.likelihoods.cells import Lines, Side, dot, masked
+from numpyro_ibp.core.elementary import log1p
+from numpyro_ibp.likelihoods.cells import Grid, Lines, Side, dot, masked
 from numpyro_ibp.likelihoods.conjugate import Normal
 
 # (carry, slot, slope at zero, curvature) -> (carry, (the slot's new values, anything else))
 Draw = Callable[[T, Array, Array, Array], tuple[T, tuple[Array, U]]]
 
-
-def _overlaps(side: Side, weighted: Array, other: Array) -> Float[Array, "slots slots _"]:
-    """Σ precision · otherᵢ · otherⱼ over each line's cells. Unmasked, one stands for all."""
-    if side.stored is None:
-        return dot(weighted, other.T)[..., None]
-    i, j = np.triu_indices(len(other))
-    place = np.zeros((len(other),) * 2, int)
-    place[i, j] = place[j, i] = np.arange(len(i))
-    return side.project(side.stored, weighted[i] * other[j])[place]
+_BLOCK = 8  # dense slots to a pass over the residual; under a mask, each pair costs a product
 
 
 def _moments(side: Side, R: Array, other: Array, precision: Array) -> Pair:
-    """Each line's slopes and overlaps."""
+    """Each line's slopes, and its overlaps Σ precision · otherᵢ · otherⱼ for i ≤ j, row by row.
+
+    Without a mask, one line's overlaps stand for all.
+    """
     if isinstance(side, Lines) and precision.size == 1:
         cells = side.other(other[0])  # a gather is the main cost, and so is made once
         slope, curvature = (precision * side.total(x * cells) for x in (R, side.stored * cells))
-        return slope[None], curvature[None, None]
-    return side.project(R, other * precision), _overlaps(side, other * precision, other)
+        return slope[None], curvature[None]
+    (i, j), weighted = np.triu_indices(len(other)), other * precision
+    if side.stored is None:
+        return side.project(R, weighted), dot(weighted, other.T)[i, j, None]
+    return side.project(R, weighted), side.project(side.stored, weighted[i] * other[j])
 
 
 def scan(
@@ -62,26 +61,33 @@ def scan(
     Only the `wanted` slots are visited, and a few more to fill the last block. `others` has the
     second part of the draws for every slot, as it is before its visit.
     """
-    size = math.gcd(len(own), side.block)
+    size = math.gcd(len(own), _BLOCK) if isinstance(side, Grid) else 1
     wanted = jnp.ones(len(own), bool) if wanted is None else wanted
     order = jnp.argsort(~wanted, stable=True).reshape(-1, size)
+    starts = np.flatnonzero(np.equal(*np.triu_indices(size)))  # of each slot's overlaps
 
     def visit_block(b: Array, state: tuple[Array, T, tuple]) -> tuple[Array, T, tuple]:
         (R, carry, drawn), slots = state, order[b]
         old, lines = own[slots], other[slots]
         slopes, overlaps = total(_moments(side, R, lines, precisions[1]))
 
-        def visit(state: tuple[Array, T], j: Array) -> tuple[tuple[Array, T], U]:
-            (new, carry), curvature = state, overlaps[j, j]
-            # The last slot of a block is never earlier than another.
-            earlier = sum(overlaps[j, i] * (new[i] - old[i]) for i in range(size - 1))
-            slope = precisions[0] * (slopes[j] - earlier + curvature * old[j])
-            carry, (values, rest) = draw(carry, slots[j], slope, precisions[0] * curvature)
-            return (new.at[j].set(values), carry), rest
+        curvatures = overlaps[starts]
 
-        (new, carry), rest = lax.scan(visit, (old, carry), jnp.arange(size))
+        def visit(state: tuple[Array, Array, T], j: Array) -> tuple[tuple[Array, Array, T], U]:
+            slopes, steps, carry = state
+            moments = (precisions[0] * x[j] for x in (slopes, curvatures))
+            carry, (values, rest) = draw(carry, slots[j], *moments)
+            steps = steps.at[j].set(values)
+            # Before its own overlaps lie other slots', which touch only slopes that are done with.
+            row = lax.dynamic_slice_in_dim(overlaps, jnp.asarray(starts)[j] - j, size)
+            return (slopes - row * (steps[j] - old[j]), steps, carry), rest
+
+        first = slopes + curvatures * old, old, carry
+        (_, new, carry), rest = lax.scan(visit, first, jnp.arange(size))
         drawn = jax.tree.map(lambda x, y: x.at[slots].set(y), drawn, (new, rest))
-        # Given `new` itself, XLA would draw it again for each of a line's chunks.
+        if isinstance(side, Grid) and size > 1:
+            return R - masked(side, side.thin_product(new - old, lines)), carry, drawn
+        # Given `new` itself, XLA would draw it again for each of a line's cells.
         return R - masked(side, side.product(drawn[0][slots] - old, lines)), carry, drawn
 
     start = R, cast(T, carry), (own, others)
@@ -92,5 +98,5 @@ def slab(slope: Array, curvature: Array, prior: Normal, noise: Array) -> Pair:
     """The log likelihood gained over zero, with the value integrated out, and a posterior draw."""
     loc, scale = prior
     precision, rest = curvature + scale**-2, slope - curvature * loc
-    gain = loc * (slope + rest) + rest**2 / precision - jnp.log1p(curvature * scale**2)
+    gain = loc * (slope + rest) + rest**2 / precision - log1p(curvature * scale**2)
     return gain / 2, loc + rest / precision + noise * lax.rsqrt(precision)

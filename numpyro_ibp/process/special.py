@@ -14,6 +14,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from numpyro_ibp.core.axes import Num, Numbers, Weights
+from numpyro_ibp.core.elementary import log1p
 
 # Arguments are moved this far up, where the asymptotic series are good to about 1e-14.
 SHIFT = 8
@@ -84,7 +85,7 @@ def deviance(x: Array, mean: Array) -> Array:
     """x log(x / mean) + mean − x, for positive arguments, which may be huge and close."""
     gap = (mean - x) / x
     near = abs(gap) < 0.5  # farther out, a difference of logs does not cancel
-    log_ratio = jnp.where(near, jnp.log1p(jnp.where(near, gap, 0)), jnp.log(mean) - jnp.log(x))
+    log_ratio = jnp.where(near, log1p(jnp.where(near, gap, 0)), jnp.log(mean) - jnp.log(x))
     return mean - x - x * log_ratio
 
 

@@ -19,17 +19,17 @@ from numpyro_ibp.likelihoods.poisson import Data, Tokens
 from numpyro_ibp.samplers import poisson_gibbs, slots
 
 
-def split(seed: Seed, tokens: Lines, rate: Array, factors: Pair, used: BySlot) -> Pair:
+def split(seed: Seed, tokens: Lines, rate: Array, factors: Pair) -> Pair:
     """How many tokens each slot gets in each row, and in each column. The background is last."""
     held, features = factors
 
-    def count_down(k: Array, left: Array) -> Array:
+    def count_down(slots: Array, terms: Array, left: Array) -> Array:
         # Once it has run out, it holds minus the slot. XLA fuses a loop that has a single result.
-        less = left - tokens.own(held[k]) * tokens.other(features[k])
-        return jnp.where(left > 0, jnp.where(less > 0, less, -k), left)
+        return jnp.where(left > 0, jnp.where(left > terms, left - terms, -slots), left)
 
-    left = for_each(used, count_down, rng.uniform(seed, tokens.index.shape) * tokens.adopt(rate))
-    slot, ones = jnp.where(left > 0, len(used), -left).astype(int), tokens.stored.astype(int)
+    left = rng.uniform(seed, tokens.index.shape) * tokens.adopt(rate)
+    left = tokens.each_held(held, features, count_down, left)
+    slot, ones = jnp.where(left > 0, len(held) - 1, -left).astype(int), tokens.stored.astype(int)
 
     def totals(like: Array, line: Operand) -> Array:
         places = jnp.zeros(like.size, int).at[slot * like.shape[1] + line]
@@ -46,7 +46,7 @@ def step(
     counts, priors, _, odds, shard = given
     (held, features), seeds = poisson_gibbs.factors(data, parts), rng.stream(seed)
     side, missing, exposure = data.counts.rows, data.missing, data.exposure
-    opened = slots.open_slots(next(seeds), counts)
+    opened = slots.open_slots(next(seeds), given)
     weights = priors.V and Gamma(priors.V.shape, priors.V.rate / exposure)
 
     def fresh(k: Array, features: Array) -> Array:
@@ -71,9 +71,9 @@ def step(
 
         return for_each((on != old).any()[None], update, rate), held.at[k].add(change), counts
 
-    start: Arrays = poisson.rates(side, held, features, jnp.append(counts > 0, True)), held, counts
+    start: Arrays = poisson.row_rates(side, held, features), held, counts
     rate, held, counts = for_each(opened, on_whole_counts, start)
-    by_row, by_column = split(next(seeds), tokens.lines, rate, (held, features), counts > 0)
+    by_row, by_column = split(next(seeds), tokens.lines, rate, (held, features))
 
     def on_tokens(k: Array, held: Array) -> Array:
         """With the weights integrated out. The slot stays in use."""
@@ -90,14 +90,13 @@ def step(
     Z, costs = held[:-1] > 0, poisson.observed_sums(missing and missing.columns, held)
     counts = Z.sum(1, dtype=counts.dtype)
 
-    def feature(k: Array | int, features: Array, prior: Gamma = priors.A) -> Array:
+    def feature(k: Array | int, new: Array, prior: Gamma = priors.A) -> Array:
         law = Gamma(prior.shape + by_column[k], prior.rate + costs[k])
-        return features.at[k].set(law.renew(rng.fold(next(seeds), k), features[k]))
+        return new.at[k].set(law.renew(rng.fold(next(seeds), k), features[k]))
 
-    features = for_each(counts > 0, feature, features)
-    if priors.offset:
-        features = feature(len(counts), features, priors.offset)
-    rate = poisson.rates(side, held, features, jnp.append(counts > 0, True))
+    new = for_each(counts > 0, feature, features)
+    features = feature(len(counts), new, priors.offset) if priors.offset else new
+    rate = poisson.row_rates(side, held, features)
     total = (side.values * jnp.log(rate)).sum() - (features * costs).sum() - tokens.log_factorials
 
     parts = parts._replace(Z=Z.T, A=features[:-1], offset=features[-1])

@@ -1,6 +1,5 @@
 """What the sweeps share: their conditions, and the redrawing of one slot of Z."""
 
-import math
 from typing import Generic, NamedTuple
 
 import jax.numpy as jnp
@@ -12,7 +11,7 @@ from numpyro_ibp.core.parts import Priors
 from numpyro_ibp.core.shard import Shard
 from numpyro_ibp.process.odds import SlotOdds
 
-_OPEN = 0.25  # the chance that a sweep tries an empty slot
+_MOST_OPEN, _SPARE = 0.25, 4  # of the empty slots: a share, and a number beyond need
 
 
 class Conditions(NamedTuple, Generic[T]):
@@ -25,9 +24,17 @@ class Conditions(NamedTuple, Generic[T]):
     shard: Shard
 
 
-def open_slots(seed: Seed, counts: BySlot) -> BySlot:
+def open_chance(odds: SlotOdds, num_rows: int) -> Array:
+    """That a sweep tries an empty slot. It tries about twice as many as the prior would fill."""
+    slots = len(odds.birth)
+    wanted = num_rows * jnp.exp(odds.birth).sum() / (slots if odds.pooled else 1)
+    return jnp.minimum((2 * wanted + _SPARE) / slots, _MOST_OPEN)
+
+
+def open_slots(seed: Seed, given: Conditions[T]) -> BySlot:
     """Those in use, and a few of the empty ones at random. A sweep need visit no other."""
-    return (counts > 0) | (rng.uniform(seed, counts.shape) < _OPEN)
+    chance = open_chance(given.odds, given.shard.num_rows)
+    return (given.counts > 0) | (rng.uniform(seed, given.counts.shape) < chance)
 
 
 def redraw(
@@ -54,6 +61,7 @@ def redraw(
     born = jnp.sign(count) - jnp.sign(counts[k])
     log_ratio = jnp.where((born == 0) | (birth == logit), 0, born * (birth - logit))
     if opened is not None:
-        log_ratio = jnp.where(opened[k], log_ratio - born * math.log(_OPEN), -jnp.inf)
+        log_ratio -= born * jnp.log(open_chance(odds, shard.num_rows))
+        log_ratio = jnp.where(opened[k], log_ratio, -jnp.inf)
     accept = jnp.log(rng.uniform(next(seeds))) < log_ratio
     return jnp.where(accept, new, old), counts.at[k].set(jnp.where(accept, count, counts[k]))

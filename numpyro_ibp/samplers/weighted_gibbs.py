@@ -34,7 +34,7 @@ def _transposed(parts: Parts[Array]) -> bool:
 def residual(cells: Cells, parts: Parts[Array], shard: Shard) -> Array:
     """Laid out for the columns."""
     side, (held, features) = cells.columns, _factors(parts)
-    R = side.values - side.product(features, held, (parts.Z > 0).any(0))
+    R = side.values - side.adopt(cells.rows.held_product(held, features))
     if parts.offset is not None:
         R -= side.own(parts.offset)
     if parts.row_offset is not None:
@@ -83,7 +83,7 @@ def step(
     """Returns the parts, the slots' counts and `errors`. What the data cannot see is stale."""
     counts, priors, noise_scale, odds, shard = given
     (held, features), seeds, weights_prior = _factors(parts), rng.stream(seed), priors.V
-    opened = slots.open_slots(next(seeds), counts)
+    opened = slots.open_slots(next(seeds), given)
     precision, one = jnp.ravel(noise_scale**-2), jnp.ones(())
     by_row, by_column = (precision, one) if noise_scale.shape[1:] == (1,) else (one, precision)
 

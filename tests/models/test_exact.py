@@ -156,8 +156,15 @@ def test_it_catches_nominal_values_that_are_drawn_for_the_wrong_gaps(monkeypatch
 
 
 @slow
+def test_joint_distribution_where_alpha_sets_how_many_slots_are_open(monkeypatch):
+    monkeypatch.setattr(slots, "_SPARE", 0.2)
+    monkeypatch.setattr(slots, "_MOST_OPEN", 1.0)
+    assert joint_z("sparse_coding") < MAX_Z
+
+
+@slow
 def test_it_catches_slots_that_are_open_more_often_than_births_allow_for(monkeypatch):
-    monkeypatch.setattr(slots, "open_slots", lambda seed, counts: counts >= 0)
+    monkeypatch.setattr(slots, "open_slots", lambda seed, given: given.counts >= 0)
     assert joint_z("sparse_coding") > MAX_Z
 
 
