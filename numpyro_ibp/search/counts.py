@@ -13,6 +13,7 @@ from numpyro_ibp.search.start import Start
 _MAX_COUNTS = 2**18  # the search sees a sample of the rows of larger data
 _LARGE = 50  # a median count above which multiplicative updates are too rough
 _TRACES = 0.1, 0.03, 0.01, 0.003  # of a usual weight, below which weights are cut, in turn
+_FRESH = 5  # passes for which the observed share of each cost is kept, since it moves slowly
 _TINY = 1e-12  # keeps rates and costs off zero, far below one count
 
 
@@ -29,7 +30,7 @@ class _Table:
         H, A = H.astype(np.float32), A.astype(np.float32)
         for first in range(0, len(rates), 2048):
             part = slice(first, first + 2048)
-            rates[part] = np.einsum("ik,ik->i", H[rows[part]], A[columns[part]])
+            rates[part] = np.vecdot(H.take(rows[part], 0), A.take(columns[part], 0))
         return rates + _TINY
 
     def row_costs(self, A: Matrix) -> Matrix:
@@ -40,15 +41,19 @@ class _Table:
 
     def fit(self, H: Matrix, A: Matrix, passes: int, features: bool = True) -> None:
         """Multiplicative updates (Lee and Seung 2001). The last slot is the background."""
-        costs = self.row_costs(A)
-        for _ in range(passes):
-            ratios = self.like(self.X.data / self.rates(H, A))
-            H[:, :-1] *= (ratios @ A / costs)[:, :-1]
+        for turn in range(passes):
+            if not turn or (features and not turn % _FRESH):
+                by_row = self.row_costs(A) / (A.sum(0) + _TINY)
+                by_column = self.column_costs(H) / (H.sum(0) + _TINY) if features else 1
+            pulls = self._ratios(H, A) @ A.astype(np.float32)
+            H[:, :-1] *= (pulls / np.maximum(by_row * A.sum(0), _TINY))[:, :-1]
             H[H < _TINY] = 0
             if features:
-                ratios = self.like(self.X.data / self.rates(H, A))
-                A[:] = np.maximum(A * (ratios.T @ H) / self.column_costs(H), _TINY)
-                costs = self.row_costs(A)
+                A *= self._ratios(H, A).T @ H.astype(np.float32)
+                A[:] = np.maximum(A / np.maximum(by_column * H.sum(0), _TINY), _TINY)
+
+    def _ratios(self, H: Matrix, A: Matrix) -> sparse.csr_array:
+        return self.like((self.X.data / self.rates(H, A)).astype(np.float32))
 
     def refine(self, H: Matrix, A: Matrix, locked: bool) -> None:
         """A Newton step for each row and then each column, within their bounds.

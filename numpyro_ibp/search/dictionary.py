@@ -6,11 +6,12 @@ adding features from the residual and dropping those that do not pay for themsel
 """
 
 import copy
+import math
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import sparse
-from scipy.special import expit, rel_entr
+from scipy.special import expit
 
 from numpyro_ibp.core.axes import Matrix as Cells
 from numpyro_ibp.search.offers import from_residuals, room, whitened, with_offers
@@ -21,6 +22,7 @@ from numpyro_ibp.search.start import Outline, Start
 
 _MAX_CELLS = 2**20  # the search sees a sample of the rows of larger data
 _LEAST_ROWS = 4000  # of that sample, so that a feature of one row in a hundred shows
+_MUCH = 0.01  # nats a cell
 
 
 class _Bound:
@@ -39,12 +41,14 @@ class _Bound:
         self.by_row, self.by_column = np.ones(rows, np.float32), np.ones(columns, np.float32)
         self.feature_variance, self.value = 1.0, -np.inf
         self.shift()
-        self.fit_noise(np.zeros(rows), np.zeros(columns))
+        self.fit_noise()
 
     def subtract(self, H: ArrayLike, A: ArrayLike) -> None:
         H, A = np.asarray(H, np.float32), np.asarray(A, np.float32)
         if not sparse.issparse(self.R):
-            self.R -= (H.T @ A) * self.M
+            change = H.T @ A
+            change *= self.M
+            self.R -= change
             return
         for h, a in zip(H, A, strict=True):
             self.R.data -= h[self.cells[0]] * a[self.cells[1]]
@@ -61,10 +65,10 @@ class _Bound:
             self.row_offset = self.row_offset + step
             self.subtract([step], [np.ones(columns)])
 
-    def fit_noise(self, row_extra: Matrix, column_extra: Matrix) -> float:
+    def fit_noise(self, extra: Matrix | float = 0.0) -> float:
         """One noise for the rows, or nearly one. Returns the expected log likelihood."""
         axis = 1 if self.outline.noise[1:] else 0
-        errors = (self.R * self.R).sum(axis) + (row_extra if axis else column_extra)
+        errors = (self.R * self.R).sum(axis).astype(float) + extra
         cells = self.M.sum(axis)
         shared = errors.sum() / max(cells.sum(), 1) + 1e-7
         # A line with next to no noise would otherwise take over the whole fit.
@@ -73,32 +77,38 @@ class _Bound:
         setattr(self, "by_row" if axis else "by_column", (1 / variance).astype(np.float32))
         return -float((cells * np.log(variance) + errors / variance).sum()) / 2
 
-    def weigh(self, k: int, dense: bool, a_squares: Matrix) -> tuple[Matrix, Matrix, float]:
+    def sizes(self, variances: Matrix | float = 0.0) -> tuple[Matrix, Matrix]:
+        """For each slot and row: the weighted squares of the feature, and their expectation."""
+        squares = self.A**2 * self.by_column
+        return (self.M @ squares.T).T, (self.M @ (squares + variances * self.by_column).T).T
+
+    def weigh(
+        self, k: int, dense: bool, sizes: tuple[Matrix, Matrix]
+    ) -> tuple[Matrix, Matrix, float]:
         """Update who holds slot k. Returns the weights' means and variances, and Z's cost."""
-        a, weighted = self.A[k], self.A[k] * self.by_column
-        overlap, curvature = (self.M @ np.stack([a * weighted, a_squares * self.by_column], 1)).T
-        precision = 1 + self.by_row * curvature
-        slope = self.by_row * (self.R @ weighted + self.H[k] * overlap)
-        gain = (slope**2 / precision - np.log(precision)) / 2
-        share = np.clip(self.P[k].mean(), 0.5 / (len(gain) + 1), 1 - 0.5 / (len(gain) + 1))
-        self.P[k] = 1 if dense else expit(gain + np.log(share / (1 - share)))
-        P = self.P[k]
-        surprise = rel_entr(P, share).sum() + rel_entr(1 - P, 1 - share).sum()
-        return slope / precision, 1 / precision, 0.0 if dense else float(surprise)
+        precision = 1 + self.by_row * sizes[1][k]
+        slope = self.by_row * (self.R @ (self.A[k] * self.by_column) + self.H[k] * sizes[0][k])
+        if dense:
+            self.P[k] = 1
+            return slope / precision, 1 / precision, 0.0
+        gain, least = (slope**2 / precision - np.log(precision)) / 2, 0.5 / (len(slope) + 1)
+        share = min(max(float(self.P[k].sum()) / len(slope), least), 1 - least)
+        P = self.P[k] = expit(gain + math.log(share / (1 - share)))
+        surprise = P @ np.log(P / share + 1e-30) + (1 - P) @ np.log((1 - P) / (1 - share) + 1e-30)
+        return slope / precision, 1 / precision, float(surprise)
 
     def climb(self, passes: int, dense: bool = False) -> None:
         """Coordinate ascent. From the third pass on, slots that lower the bound are dropped."""
         variances = np.zeros_like(self.A)
         for turn in range(passes):
-            extras, cost = [np.zeros(size) for size in self.R.shape], 0.0
-            keep = np.ones(len(self.A), bool)
+            keep, cost, sizes = np.ones(len(self.A), bool), 0.0, self.sizes(variances)
+            H_squares = np.zeros_like(self.H)
             for k, (old_h, old_a) in enumerate(zip(self.H.copy(), self.A.copy(), strict=True)):
-                mean, variance, surprise = self.weigh(k, dense, old_a**2 + variances[k])
+                mean, variance, surprise = self.weigh(k, dense, sizes)
                 P, squares = self.P[k], mean**2 + variance
                 unit = np.sqrt((P @ squares + 1) / (P.sum() + 1))
                 h, h_squares = P * mean / unit, P * squares / unit**2
-                parts = np.stack([h * old_h, h_squares], 1) * self.by_row[:, None]
-                overlap, curvature = (self.M.T @ parts).T
+                overlap, curvature = (np.array([h * old_h, h_squares]) * self.by_row) @ self.M
                 slope = self.by_column * (self.R.T @ (h * self.by_row) + old_a * overlap)
                 precision = self.by_column * curvature + 1 / self.feature_variance
                 a, variances[k] = slope / precision, 1 / precision
@@ -109,19 +119,21 @@ class _Bound:
                 else:
                     size = (a**2 + variances[k]).sum() / self.feature_variance
                     cost += divergence + (size - len(a)) / 2
-                self.H[k], self.A[k] = h, a
+                self.H[k], H_squares[k], self.A[k] = h, h_squares, a
                 self.subtract([h, -old_h], [a, old_a])
-                H2, A2 = np.stack([h_squares, -(h**2)]), np.stack([a**2 + variances[k], a**2])
-                if self.outline.noise[1:]:
-                    extras[0] += ((self.M @ A2.T).T * H2).sum(0)
-                else:
-                    extras[1] += ((self.M.T @ H2.T).T * A2).sum(0)
+            # What the factors' uncertainty adds to the squared errors.
+            H2 = np.vstack([H_squares - self.H**2, H_squares])
+            A2 = np.vstack([self.A**2, variances])
+            if self.outline.noise[1:]:
+                extra = ((self.M @ A2.T).T * H2).sum(0)
+            else:
+                extra = ((H2 @ self.M) * A2).sum(0)
             self.H, self.P, self.A, variances = (
                 x[keep] for x in (self.H, self.P, self.A, variances)
             )
             self.feature_variance = float(((self.A**2 + variances).sum() + 0.1) / (self.A.size + 1))
             self.shift()
-            self.value = self.fit_noise(*extras) - cost
+            self.value = self.fit_noise(extra) - cost
 
     def replace(
         self, keep: ArrayLike, A: Matrix, H: Matrix | None = None, share: float = 1.0
@@ -169,7 +181,7 @@ def _rotate(rng: np.random.Generator, fit: _Bound, power: int) -> None:
 def _grow(rng: np.random.Generator, fit: _Bound, limit: int) -> None:
     """Offer the residuals of badly fitted rows as features, while the bound rises."""
     for _ in range(8):
-        before = fit.value
+        before, found = fit.value, len(fit.A)
         directions = fit.A / (np.linalg.norm(fit.A, axis=1, keepdims=True) + 1e-20)
         twins = np.triu(abs(directions @ directions.T), 1) > 0.95
         keep = np.flatnonzero(~twins.any(0))
@@ -177,7 +189,8 @@ def _grow(rng: np.random.Generator, fit: _Bound, limit: int) -> None:
         A = from_residuals(rng, fit.whitened(), count)
         fit.replace(keep, A / np.sqrt(fit.by_column * fit.by_row.mean()), share=0.05)
         fit.climb(8)
-        if fit.value < before + 5 or not count:
+        # With no new feature, a slow rise is only the polishing that the sampler does anyway.
+        if fit.value < before + (5 if len(fit.A) > found else _MUCH * fit.M.sum()) or not count:
             return
 
 
@@ -192,7 +205,7 @@ def _search(rng: np.random.Generator, empty: _Bound, limit: int) -> tuple[_Bound
         fit = max(fits, key=lambda each: each.value)
     rank, rotated = len(fit.A), fit.value
     _grow(rng, fit, limit)
-    if fit.value - rotated < 0.01 * empty.M.sum() or len(fit.A) <= rank + 1:
+    if fit.value - rotated < _MUCH * empty.M.sum() or len(fit.A) <= rank + 1:
         return fit, True
     # There are more features than dimensions. Rows themselves are then the better first guess.
     rows = empty.R[rng.permutation(empty.R.shape[0])[: min(limit, 4 * len(fit.A))]]
@@ -217,10 +230,11 @@ def extend(X: Cells, start: Start) -> Start:
         weighted = A * fit.by_column
         H = np.linalg.solve(weighted @ A.T + np.eye(len(A)), weighted @ fit.R.T)
         fit.replace([], A, H)
+        sizes = fit.sizes()
         for _ in range(6):
             for k, share in enumerate(start.Z.mean(0)):
                 fit.P[k] = share
-                h = fit.weigh(k, False, fit.A[k] ** 2)[0] * fit.P[k]
+                h = fit.weigh(k, False, sizes)[0] * fit.P[k]
                 fit.subtract([h - fit.H[k]], [fit.A[k]])
                 fit.H[k] = h
         parts.append(_weights(fit))

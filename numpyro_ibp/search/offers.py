@@ -35,7 +35,7 @@ def from_residuals(rng: np.random.Generator, R: Cells, count: int) -> Matrix:
     A = A.toarray() if sparse.issparse(A) else A
     for _ in range(3):
         scores = R @ (A / (np.linalg.norm(A, axis=1, keepdims=True) + 1e-20)).T
-        A = (R.T @ scores**3).T / ((scores**4).sum(0)[:, None] + 1e-20)
+        A = (R.T @ (scores * scores**2)).T / (((scores**2) ** 2).sum(0)[:, None] + 1e-20)
         A *= np.quantile(abs(scores), 0.98, axis=0)[:, None]
     return A
 
