@@ -47,6 +47,7 @@ class Family(Law, Generic[Data, Summary]):
     every_cell = True  # whether a sweep visits the cells that a sparse matrix lacks
     cell_bytes = 12, 8  # a rough peak for each cell that it visits: once, and for each chain
     run_length = 1.0  # its share of a sampler's default number of iterations
+    roomy = False  # whether an empty slot costs a sweep next to nothing
     few_cells = 0  # so many get them all, since compiling takes longer
     first_values: ClassVar[tuple[tuple[str, float], ...]] = ()  # where `fit` starts these sites
 

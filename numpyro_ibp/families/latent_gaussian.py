@@ -48,7 +48,7 @@ class LatentGaussian(Family[DenseCells, Array]):
     [[1.0]]
     """
 
-    linear = False
+    linear, roomy = False, True
 
     def cell(self, predictor: Array, scale: ArrayLike) -> Distribution:
         """The law of a cell whose hidden value is Normal(predictor, scale)."""

@@ -28,6 +28,8 @@ from numpyro_ibp.tracing.program import Trace
 
 
 class Weighted(NormalNoise[Cells]):
+    roomy = True
+
     def covers(self, fn: Distribution) -> bool:
         return type(fn) is GaussianFactors and fn.weights is not None
 

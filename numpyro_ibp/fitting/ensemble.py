@@ -105,10 +105,11 @@ class Ensemble:
             self._data = [self._place.put_data(plan, observed)] * len(states)
         arrays = {k: x for k, x in job.arguments.items() if np.ndim(x) and k not in job.by_row}
         self._arrays = {name: self._place.put(np.asarray(x)) for name, x in arrays.items()}
+        self.restarts = 0
         self.restart(states, truncation)
 
     def restart(self, states: list[State], truncation: int) -> None:
-        job, place = self._job, self._place
+        job, place, self.restarts = self._job, self._place, self.restarts + 1
         plan, program = self._variant(job.plan(truncation)), job.program(truncation)
         settings = tuple(sorted((k, x) for k, x in program.kwargs.items() if not np.ndim(x)))
         data = {"X": job.X, **job.by_row}

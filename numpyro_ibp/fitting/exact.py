@@ -6,20 +6,29 @@ from collections.abc import Callable
 import numpy as np
 from tqdm.auto import tqdm
 
+from numpyro_ibp.fitting import steadiness
 from numpyro_ibp.fitting.ensemble import Ensemble, Variant
 from numpyro_ibp.fitting.job import Job
-from numpyro_ibp.fitting.offers import appetite, offer, wanting, without_twins
+from numpyro_ibp.fitting.offers import appetite, in_use, offer, wanting, without_twins
 from numpyro_ibp.results.draws import MAX_DRAWS, WARN_ABOVE, Chain, lagging, pressure
 from numpyro_ibp.results.run import Progress, State
 
 _STAGE = 50  # iterations between looks at the truncation, and between chances to checkpoint
 _DRAW_BYTES = 2**28  # for all chains together: a quarter of what JAX itself takes
 _GROW_ABOVE = 0.02  # in warm-up; below `WARN_ABOVE`, since growing later throws the draws away
+_ROOMY, _FEW_LINES = 128, 4096  # slots, and the rows and columns up to which they are cheap
 
 
 def slots_for(features: float) -> int:
     """Room for three standard deviations of a count that is Poisson with a rate learned from it."""
     return max(16 * math.ceil((features + 3 * math.sqrt(2 * (features + 1))) / 16), 32)
+
+
+def first_slots(job: Job, states: list[State]) -> int:
+    """For small data, spare slots may cost less than compiling again would."""
+    small = job.placement.num_rows + job.X.shape[1] <= _FEW_LINES
+    least = _ROOMY if small and job.template.family.roomy else 0
+    return max(slots_for(max(state.slots for state in states)), least)
 
 
 def more_slots(slots: int, limit: int) -> int:
@@ -33,7 +42,8 @@ def thinning(job: Job, states: list[State], truncation: int, num_samples: int) -
     weights = sum(job.placement.gather(0 if V is None else V.size))
     rows, columns = job.placement.num_rows, job.X.shape[1]
     factors = 0 if states[0].parts.row_factor is None else rows
-    size = truncation * (rows / 8 + 4 * width) + 4 * (weights + factors + columns)
+    slots = min(np.mean([in_use(job, state).sum() for state in states]) + 8, truncation)
+    size = slots * (rows / 8 + 4 * width) + 4 * (weights + factors + columns)
     return math.ceil(num_samples / min(max(_DRAW_BYTES // (len(states) * size), 10), MAX_DRAWS))
 
 
@@ -49,8 +59,12 @@ def advance(
     bar: tqdm,
     due: Callable[[], bool] = lambda: False,
     save: Callable[[Progress], None] = lambda run: None,
+    planned_warmup: int | None = None,
 ) -> None:
-    """Finish a run. The draws that count all come from one truncation."""
+    """Finish a run. The draws that count all come from one truncation.
+
+    :param planned_warmup: its whole length, if each phase may end as soon as it is steady.
+    """
     ensemble = Ensemble(job, run.states, run.truncation, variant)
 
     def stage(phase: str, iterations: int, keep: dict[int, int]) -> list[Chain]:
@@ -103,7 +117,7 @@ def advance(
     while run.num_warmup or run.sampled < run.num_samples:
         if run.num_warmup:
             steps = min(run.num_warmup, _STAGE)
-            chains = stage("warming up", steps, {})
+            chains, restarts = stage("warming up", steps, {}), ensemble.restarts
             if steps < run.num_warmup:  # so that the copies have time to part
                 caught_up(chains)
                 merged()
@@ -111,18 +125,29 @@ def advance(
             run.num_warmup = max(run.num_warmup - steps, steps * again)
             if run.num_warmup > _STAGE:  # so that there is time to shed
                 appetites = fed(chains)
+            if (
+                planned_warmup is not None
+                and planned_warmup - run.num_warmup >= steadiness.LEAST_WARMUP
+                and ensemble.restarts == restarts
+                and steadiness.level(chains)
+            ):
+                run.num_warmup = 0
         else:
             run.thin = run.thin or thinning(job, ensemble.states(), run.truncation, run.num_samples)
             done, steps = run.sampled, min(run.num_samples - run.sampled, _STAGE)
             ends = (i for i in range(1, steps + 1) if (run.num_samples - done - i) % run.thin == 0)
             new = stage("sampling", steps, {i: done + i - 1 for i in ends})
             run.chains = list(map(_joined, run.chains, new)) if run.chains else new
-            if run.sampled == run.num_samples and grew(run.chains, WARN_ABOVE):
-                run.chains, run.num_warmup, run.thin = [], _STAGE, 0
+            early = planned_warmup is not None and steadiness.steady(run.chains, run.num_samples)
+            if early or run.sampled == run.num_samples:
+                if grew(run.chains, WARN_ABOVE):
+                    run.chains, run.num_warmup, run.thin = [], _STAGE, 0
+                else:
+                    run.num_samples = run.sampled
         if due():
             run.states = ensemble.states()
             save(run)
-    run.states = ensemble.states()
+    run.states, bar.total = ensemble.states(), bar.n
 
 
 def check_finite(chains: list[Chain]) -> None:

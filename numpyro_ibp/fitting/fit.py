@@ -78,7 +78,8 @@ def fit(
     :param truncation: a fixed number of slots. By default the number grows whenever it binds.
     :param max_truncation: how far it may grow.
     :param num_warmup: iterations of each chain to discard after the search, or optimiser steps.
-    :param num_samples: iterations of each chain to summarise, before any thinning.
+    :param num_samples: iterations of each chain to summarise, before any thinning. If neither
+        is given, "gibbs" ends each phase early once it is steady.
     :param num_chains: independent chains, each with a search of its own.
     :param seed: the same seed and data give the same result.
     :param progress_bar: whether to show progress.
@@ -142,6 +143,7 @@ def fit(
     shorter = np.clip((_FULL_LENGTH_CELLS / everyone) ** 0.5, 0.2, 1)
     own = max(family.run_length, (family.few_cells / everyone) ** 0.5)
     shorter = 1 if how.chains else min(shorter, own)
+    free = method == "gibbs" and num_warmup is None and num_samples is None
     quick = num_samples is not None and num_samples < _QUICK
     num_warmup = int(round(how.num_warmup * shorter) if num_warmup is None else num_warmup)
     num_samples = int(round(how.num_samples * shorter) if num_samples is None else num_samples)
@@ -164,13 +166,16 @@ def fit(
         run = saver.load() if saver else None
         if run is None:
             states = job.search(rng, num_chains, limit)
-            slots = truncation or exact.slots_for(max(state.slots for state in states))
+            needed = exact.slots_for(max(state.slots for state in states))
+            slots = truncation or (needed if how.chains else exact.first_slots(job, states))
             run = Progress(states, min(int(slots), limit), limit, num_warmup, num_samples)
         check_size(cells, X.shape, run.truncation)
         if how.chains:
             _approximate(job, run, how, rng, bar)
         else:
-            exact.advance(job, run, how.variant, bar, *((saver.due, saver.save) if saver else ()))
+            saving = (saver.due, saver.save) if saver else ()
+            planned = num_warmup if free else None
+            exact.advance(job, run, how.variant, bar, *saving, planned_warmup=planned)
 
         form, known = Form.of(plan), program.read(plan.known)._replace(X=X)
         if options.get("nonnegative"):  # a complement would have the other sign

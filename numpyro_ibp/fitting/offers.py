@@ -13,14 +13,14 @@ _LEVEL = 0.85  # of the features of the richest chain, below which another is of
 _TWINS, _LEAST_COLUMNS = 0.95, 8  # a cosine; with fewer columns it is high by chance
 
 
-def _used(job: Job, state: State) -> np.ndarray:
+def in_use(job: Job, state: State) -> np.ndarray:
     bits = np.bitwise_or.reduce(job.placement.gather(np.bitwise_or.reduce(state.parts.Z)))
     return np.unpackbits(bits, count=state.slots) > 0
 
 
 def appetite(job: Job, state: State) -> float:
     """The number of features from which this chain, after a stage, should be offered more."""
-    used = _used(job, state)
+    used = in_use(job, state)
     offered = 0 if state.parts.V is None else (used & ~state.parts.A.any(1)).sum()
     return used.sum() - (1 - _KEPT) * offered if offered else np.inf
 
@@ -33,7 +33,7 @@ def wanting(counts: np.ndarray, appetites: list[float], limit: int) -> np.ndarra
 
 def without_twins(job: Job, state: State) -> State:
     """An offer may become a copy of a feature, and take half its rows. They merge very slowly."""
-    slots, A, Y = np.flatnonzero(_used(job, state)), state.parts.A, state.parts.Y
+    slots, A, Y = np.flatnonzero(in_use(job, state)), state.parts.A, state.parts.Y
     A = A if Y is None else A * Y.T
     pairs = np.argwhere(np.triu(abs(cosines(A[slots], A[slots])), 1) > _TWINS)
     if not len(pairs) or A.shape[1] < _LEAST_COLUMNS:
@@ -49,7 +49,7 @@ def without_twins(job: Job, state: State) -> State:
 
 def offer(job: Job, state: State, limit: int) -> State:
     """Without its empty slots, and with new features from its residuals."""
-    parts, used, gather = state.unpack(state.slots), _used(job, state), job.placement.gather
+    parts, used, gather = state.unpack(state.slots), in_use(job, state), job.placement.gather
     assert parts.V is not None
     Y = None if parts.Y is None else parts.Y[:, used]
     start = Start(

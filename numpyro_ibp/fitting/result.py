@@ -39,6 +39,7 @@ from numpyro_ibp.results import (
     through_model,
 )
 from numpyro_ibp.results.diagnostics import Diagnostics, diagnose
+from numpyro_ibp.results.draws import traces_of
 from numpyro_ibp.results.format import read_fit, write_fit
 from numpyro_ibp.results.posterior import Posterior, Summary, summarise
 from numpyro_ibp.results.run import Origin
@@ -128,8 +129,7 @@ class Fit:
         if form.columns_hold:
             self.item_assignments = self._on(summary.columns_held.T, "column", "feature")
             self.row_offset = self._on(scale * np.asarray(mean.row_offset), "row")
-        chains, self.truncation = posterior.chains, posterior.truncation
-        self.traces = {k: np.array([chain.traces[k] for chain in chains]) for k in chains[0].traces}
+        self.truncation, self.traces = posterior.truncation, traces_of(posterior.chains)
 
     def _bounds(self, both: np.ndarray, axis: Axis) -> tuple[Labelled, Labelled]:
         return self._on(both[0], axis, "column"), self._on(both[1], axis, "column")

@@ -1,12 +1,13 @@
 """Whether to trust a fit, from quantities that ignore the order of the slots."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpyro.diagnostics import effective_sample_size, gelman_rubin
 from scipy import special
 
-from numpyro_ibp.results.draws import WARN_ABOVE, pressure
+from numpyro_ibp.results.draws import WARN_ABOVE, pressure, traces_of
 from numpyro_ibp.results.posterior import Posterior
 from numpyro_ibp.results.support import STABLE
 
@@ -96,10 +97,15 @@ def mixing(name: str, values: np.ndarray) -> tuple[float, float, float]:
         return float(r_hat) if r_hat == r_hat else np.inf, _size(bulk), float(tail)
 
 
+def judged(names: Iterable[str]) -> list[str]:
+    """The scalars that must mix."""
+    return [name for name in names if name not in (*_UNJUDGED, _COUNT, *_IDLE)]
+
+
 def diagnose(posterior: Posterior, truncation_argument: str) -> Diagnostics:
     chains, slots, alignment = posterior.chains, posterior.truncation, posterior.alignment
     members, agreeing, support = alignment.whole().members, alignment.agreeing, alignment.support
-    traces = {k: np.array([c.traces[k] for c in chains]) for k in chains[0].traces}
+    traces = traces_of(chains)
     found = {k: mixing(k, x) for k, x in traces.items() if k not in _UNJUDGED and x.shape[1] > 3}
     r_hat, ess, tail = ({name: each[i] for name, each in found.items()} for i in range(3))
 
@@ -138,8 +144,8 @@ def diagnose(posterior: Posterior, truncation_argument: str) -> Diagnostics:
             "started. Raise num_warmup, or use another start or sampler."
         )
     stable = np.ones(len(alignment.members), bool) if support is None else support > STABLE
-    judged = (name for name in r_hat if name not in (_COUNT, *_IDLE, *frozen))
-    unmixed = [k for k in judged if r_hat[k] > _MAX_R_HAT or np.fmin(ess[k], tail[k]) < _LEAST_ESS]
+    moving = judged(name for name in r_hat if name not in frozen)
+    unmixed = [k for k in moving if r_hat[k] > _MAX_R_HAT or np.fmin(ess[k], tail[k]) < _LEAST_ESS]
     if out := posterior.left_out:
         problems.append(
             f"The chains {out} are stuck far behind the best, and are left out of summaries and "

@@ -70,6 +70,11 @@ class Chain(NamedTuple):
     traces: dict[str, np.ndarray]  # the scalars, at every iteration
 
 
+def traces_of(chains: list[Chain]) -> dict[str, np.ndarray]:
+    """Each scalar, as (chains, iterations)."""
+    return {name: np.array([chain.traces[name] for chain in chains]) for name in chains[0].traces}
+
+
 def pressure(chains: list[Chain], truncation: int) -> float:
     """How hard the truncation binds: the prior's mass beyond it, or how often it is full."""
     full = np.mean([chain.traces["num_features"] == truncation for chain in chains])
