@@ -11,15 +11,21 @@ import subprocess
 import sys
 import time
 import warnings
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
+import jax
 import numpy as np
+from numpyro.infer import SVI
+from numpyro.optim import Adam
 from scipy import sparse
 from sklearn.decomposition import NMF
 
 from benchmarks.scale import peak_gigabytes
 from benchmarks.studies import row
-from benchmarks.timing import describe_machine
+from benchmarks.timing import describe_machine, side_by_side
+from numpyro_ibp import IBP_ELBO, AutoIBP, models
 from numpyro_ibp.results.diagnostics import mixing
 from tests.cases import Case
 from tests.fits import quiet
@@ -94,9 +100,26 @@ def nmf() -> None:
     row("KL-NMF", case.X.nnz, f"{found} of {len(case.A)}", round(time.perf_counter() - start))
 
 
+def _svi_steps(name: str, size: int, stored: int = 80_000) -> Callable[[], object]:
+    rng, model = np.random.default_rng(0), getattr(models, name)
+    cells = np.divmod(rng.choice(size**2, stored, replace=False), size)
+    X = sparse.csr_array((rng.integers(1, 4, stored).astype(float), cells), (size, size))
+    method = SVI(model, AutoIBP(model), Adam(0.01), IBP_ELBO())
+    state = method.init(jax.random.key(0), X, truncation=16)
+    return partial(jax.jit(lambda state: method.update(state, X, truncation=16)), state)
+
+
+def svi() -> None:
+    """The same number of stored cells, in a matrix of 16 times the cells."""
+    row("Template", "A step on 1000², in ms", "On 4000²", "Ratio")
+    for name in ("ratings", "poisson"):
+        small, large = side_by_side(*(_svi_steps(name, size) for size in (1000, 4000))) * 1e3
+        row(name, small, large, large / small)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["against", "nmf", "cells"])
+    parser.add_argument("part", choices=["against", "nmf", "cells", "svi"])
     parser.add_argument("--other", type=Path)
     parser.add_argument("--data", type=Path)
     parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES)
@@ -105,6 +128,8 @@ def main() -> None:
     print(describe_machine())
     if given.part == "nmf":
         nmf()
+    elif given.part == "svi":
+        svi()
     elif given.part == "cells":
         _ours(sparse_counts(10**5, 10**4, each=47))
     elif given.other and given.data:

@@ -153,13 +153,16 @@ class Factors(Distribution):
         value = jnp.where(observed, jnp.asarray(value, float), self._stand_in())
         return jnp.where(observed, self._cells(value, self.predictor()), 0)
 
+    def terms_along(self, value: Matrix, axis: int) -> Array:
+        """`cell_log_prob`, but a sparse matrix's sums keep this axis apart, if the law can."""
+        return self.cell_log_prob(value)
+
     def log_prob(self, value: Matrix) -> Array:
         return self._log_prob(as_data("value", value, self._absent))
 
     @validate_sample
     def _log_prob(self, value: Matrix) -> Array:
-        terms = Factors.cell_log_prob if sparse.issparse(value) else type(self).cell_log_prob
-        return terms(self, value).sum((-2, -1))
+        return self.cell_log_prob(value).sum((-2, -1))
 
 
 @promote_batch_shape.register

@@ -8,10 +8,11 @@ from jax import Array
 from scipy import sparse
 
 from numpyro_ibp.core.axes import Matrix
+from numpyro_ibp.data.containers import as_data
 from numpyro_ibp.distributions.factors import GaussianFactors
 from numpyro_ibp.likelihoods.cells import dot, from_sparse, masked
 
-_MAX_DENSE = 2**24  # cells; the terms then take 64 MB
+_DENSE_ABOVE = 0.1  # of the cells; matrix products are then faster than gathers and their gradients
 
 
 class RatingFactors(GaussianFactors):
@@ -36,16 +37,22 @@ class RatingFactors(GaussianFactors):
         biases = self.row_offset[..., None] + self.offset
         return dot(self._held(), self._features()) + biases + self._known()
 
-    def cell_log_prob(self, value: Matrix) -> Array:
+    def terms_along(self, value: Matrix, axis: int) -> Array:
         # Summed by person, the terms would hide that each item's row of Y has terms of its own.
-        if sparse.issparse(value) and math.prod(value.shape) <= _MAX_DENSE:
-            value = self.densified(value)
-        return super().cell_log_prob(value)
+        if not (axis and sparse.issparse(value)):
+            return self.cell_log_prob(value)
+        return self._sparse_lines(as_data("value", value, self._absent), 1)[None]
 
     def _sparse_rows(self, value: Matrix) -> Array:
-        side = from_sparse(value).rows
-        predictor = side.product(self._held().T, self._features())
-        predictor += side.own(self.row_offset) + side.other(self.offset)
+        return self._sparse_lines(value, 0)
+
+    def _sparse_lines(self, value: Matrix, axis: int) -> Array:
+        if value.nnz > _DENSE_ABOVE * math.prod(value.shape):
+            return self.cell_log_prob(self.densified(value)).sum(1 - axis)
+        side, order = from_sparse(value)[axis], slice(None, None, 1 - 2 * axis)
+        own, other = (self.row_offset, self.offset)[order]
+        predictor = side.product(*(self._held().T, self._features())[order])
+        predictor += side.own(own) + side.other(other)
         if self.covariates is not None and self.effects is not None:
-            predictor += side.product(self.covariates.T, self.effects)
+            predictor += side.product(*(self.covariates.T, self.effects)[order])
         return side.total(masked(side, self._cells(side.values, predictor)))

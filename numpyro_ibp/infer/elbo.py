@@ -176,7 +176,7 @@ class IBP_ELBO(ELBO):
                 return (all_terms(moved, sites) - all_terms(trace, sites)).sum(keepdims=True)
             total = jnp.zeros(rows)
             for k in sites:
-                terms = site_terms(moved[k]) - site_terms(trace[k])
+                terms = site_terms(moved[k], axes[k]) - site_terms(trace[k], axes[k])
                 sums = terms.sum([axis for axis in range(terms.ndim) if axis != axes[k]])
                 total = total + sums if index[k] is None else total.at[index[k]].add(sums)
             return total
@@ -266,7 +266,7 @@ def _feature_change(trace: Trace, draws: Trace, name: str) -> Array | float:
 def _row_index(trace: Trace, name: str, axis: int, rows: int) -> Array | None:
     """Which rows a site's terms belong to, if they are a minibatch."""
     site = trace[name]
-    size = site_terms(site).shape[axis]
+    size = site_terms(site, axis).shape[axis]
     if size == rows:
         return None
     plates = [

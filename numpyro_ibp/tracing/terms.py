@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cache
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpyro.distributions import Independent, MaskedDistribution
+from scipy import sparse
 
 from numpyro_ibp.core.checks import is_traced
 from numpyro_ibp.distributions.factors import Factors
@@ -18,13 +19,16 @@ from numpyro_ibp.tracing.program import Program, Site, Trace, Values
 _Point = dict[str, np.ndarray]
 
 
-def site_terms(site: Site) -> Array:
-    """A sample site's contribution to the log density, split as finely as its wrappers allow."""
+def site_terms(site: Site, axis: int = 0) -> Array:
+    """A sample site's contribution to the log density, split as finely as its wrappers allow.
+
+    A sparse matrix's terms are split along one `axis` only.
+    """
     fn, split = site["fn"], 0
     while type(fn) is Independent:
         fn, split = fn.base_dist, split + fn.reinterpreted_batch_ndims
     if type(fn).log_prob is Factors.log_prob:
-        terms, split = fn.cell_log_prob(site["value"]), split + 2
+        terms, split = fn.terms_along(site["value"], axis), split + 2
     else:
         terms = fn.log_prob(site["value"])
     if site["scale"] is not None:
@@ -36,7 +40,7 @@ def row_terms(trace: Trace, axes: Mapping[str, int]) -> Array:
     """The named sites' terms, summed over all but the given axis of each."""
     total = jnp.zeros(())
     for name, axis in axes.items():
-        terms = site_terms(trace[name])
+        terms = site_terms(trace[name], axis)
         total += terms.sum([other for other in range(terms.ndim) if other != axis])
     return total
 
@@ -79,7 +83,10 @@ class Probe:
             (program.args, program.kwargs),
         )
         self._program = replace(program, args=args, kwargs=kwargs)
-        self.rng = np.random.default_rng(0)
+        self.rng, self._terms = np.random.default_rng(0), cache(self._compile)
+        self._sparse = program.read(
+            lambda trace: {k for k, site in trace.items() if sparse.issparse(site["value"])}
+        )
         self.shapes = program.shapes()
         self.parents = parents(program)
         names = program.read(
@@ -110,24 +117,29 @@ class Probe:
         new = 1 - old if name in self.discrete else self.point()[name]
         return point | {name: np.where(where, new, old).astype(old.dtype)}
 
-    @cached_property
-    def _terms(self) -> Callable[[_Point], Values]:
+    def _compile(self, axis: int) -> Callable[[_Point], Values]:
         def terms(point: Values) -> dict[str, Array]:
             trace = self._program.trace(
                 {}, lambda site: sites.neutral_value(site, point[site["name"]])
             )
-            return {k: site_terms(trace[k]) for k in self.parents if k not in self.counted}
+            return {k: site_terms(trace[k], axis) for k in self.parents if k not in self.counted}
 
         return jax.jit(terms).lower(self.point()).compile()
 
-    def changed(self, before: _Point, after: _Point) -> dict[str, np.ndarray]:
+    def changed(self, before: _Point, after: _Point, axis: int = 0) -> dict[str, np.ndarray]:
         """For each site but the counted matrices, which of its terms differ."""
         with jax.core.eval_context():
-            old, new = jax.device_get([self._terms(before), self._terms(after)])
+            old, new = jax.device_get([self._terms(axis)(x) for x in (before, after)])
         return {k: (old[k] != new[k]) & ~(np.isnan(old[k]) & np.isnan(new[k])) for k in old}
 
     def row_axes(self, name: str) -> dict[str, int] | str:
         """The axis of each site along which `name`'s rows have their own terms, or why not."""
+        found = self._row_axes(name, 0)
+        if isinstance(found, str) and self._sparse.intersection(self.children(name)):
+            return other if isinstance(other := self._row_axes(name, 1), dict) else found
+        return found
+
+    def _row_axes(self, name: str, sparse_axis: int) -> dict[str, int] | str:
         shape = self.shapes[name].shape
         if not shape:
             return f"{name!r} is a single number"
@@ -142,10 +154,11 @@ class Probe:
                 chosen = (rows >> bit) % 2 == side
                 where = (chosen * (self.rng.random(shape[::-1]) < 0.7)).T
                 point = self.point(share)
-                changed = self.changed(point, self.vary(point, name, where))
+                changed = self.changed(point, self.vary(point, name, where), sparse_axis)
                 for site in names:
                     terms = changed[site]
                     fits = {a for a, size in enumerate(terms.shape) if size == len(rows)}
+                    fits &= {sparse_axis} if site in self._sparse else fits
                     if not fits:
                         return (
                             f"the density of {site!r} has shape {terms.shape}, with no axis for "
