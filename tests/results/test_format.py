@@ -14,17 +14,21 @@ from numpyro_ibp import Fit
 from numpyro_ibp.results import archive
 from numpyro_ibp.results.format import read_checkpoint, write_checkpoint
 from tests.fits import quiet
-from tests.results.saved import make
+from tests.results.saved import make, make_2
 
 SAVED = Path(__file__).parent / "saved" / "version_1"
 ANSWERS = dict(np.load(SAVED / "answers.npz"))
+SECOND = SAVED.with_name("version_2")
 
 
-def assert_answers(name, found):
-    expected = {k.split(".")[1]: x for k, x in ANSWERS.items() if k.startswith(f"{name}.")}
+def assert_answers(name, found, answers=ANSWERS):
+    expected = {k.split(".")[1]: x for k, x in answers.items() if k.startswith(f"{name}.")}
     assert expected.keys() == found.keys()
     for question, answer in found.items():
-        np.testing.assert_allclose(answer, expected[question], 1e-4, 1e-5, err_msg=question)
+        if expected[question].dtype.kind == "U":
+            np.testing.assert_array_equal(answer, expected[question], err_msg=question)
+        else:
+            np.testing.assert_allclose(answer, expected[question], 1e-4, 1e-5, err_msg=question)
 
 
 def flat(value, path=""):
@@ -38,13 +42,13 @@ def flat(value, path=""):
     return {path: (value.dtype, value.shape, value.tobytes()) if is_array else value}
 
 
-def assert_same_file(a, b, kind):
+def assert_same_file(a, b, kind, version=1):
     before, after = (flat(archive.read(path, kind, dict)) for path in (a, b))
     text = str(pd.Index(["text"]).dtype)  # pandas 2 holds text as objects
     assert after == {
         k: text if k.endswith("/dtype") and x == "str" else x for k, x in before.items()
     }
-    assert json.loads(zipfile.ZipFile(b).read("header.json"))["version"] == 1
+    assert json.loads(zipfile.ZipFile(b).read("header.json"))["version"] == version
 
 
 @pytest.mark.parametrize("name", make.FITS)
@@ -104,3 +108,31 @@ def test_the_writer_gives_the_same_fit_back(name, tmp_path):
 def test_the_writer_gives_the_same_checkpoint_back(name, tmp_path):
     write_checkpoint(tmp_path / "again", *read_checkpoint(SAVED / f"{name}.checkpoint"))
     assert_same_file(SAVED / f"{name}.checkpoint", tmp_path / "again", "checkpoint")
+
+
+@pytest.mark.parametrize("name", [*make_2.FITS, "own"])
+def test_a_fit_of_version_2_answers_and_is_written_back(name, tmp_path):
+    result = Fit.load(SECOND / f"{name}.fit")
+    assert_answers(name, make_2.answers(name, result), np.load(SECOND / "answers.npz"))
+    result.save(tmp_path / "again")
+    assert_same_file(SECOND / f"{name}.fit", tmp_path / "again", "fit", 2)
+
+
+@pytest.mark.parametrize("name", make_2.CHECKPOINTS)
+def test_a_checkpoint_of_version_2_is_written_back(name, tmp_path):
+    write_checkpoint(tmp_path / "again", *read_checkpoint(SECOND / f"{name}.checkpoint"))
+    assert_same_file(SECOND / f"{name}.checkpoint", tmp_path / "again", "checkpoint", 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", make_2.FITS)
+def test_a_run_of_version_2_goes_on(name, tmp_path):
+    (X, options), result = make_2.FITS[name], Fit.load(SECOND / f"{name}.fit")
+    old, new = (x.traces["log_likelihood"] for x in (result, result.resume(6, progress_bar=False)))
+    assert abs(new[:, 6] - old[:, -1]).max() < 5 * np.diff(new[:, 6:]).std() + np.ptp(old, 1).max()
+    if name in make_2.CHECKPOINTS:
+        path = shutil.copy(SECOND / f"{name}.checkpoint", tmp_path / "run")
+        (before,) = read_checkpoint(path)[2].chains
+        alpha = quiet(X, checkpoint=path, **make.LONGER | options).traces["alpha"]
+        assert alpha.shape == (1, 100)
+        np.testing.assert_array_equal(alpha[0, :50], before.traces["alpha"])

@@ -1,6 +1,6 @@
-"""Write the files of one format version, and what the release that wrote them answers.
+"""Write the files of format version 1, and what the release that wrote them answers.
 
-Run it with that release installed: `python tests/results/saved/make.py FOLDER`. Version 1 is from
+Run it with that release installed: `python tests/results/saved/make.py FOLDER`. That release is
 commit 7b9a7af. It uses public names alone, so that any release can run it.
 """
 
