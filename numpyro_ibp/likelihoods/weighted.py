@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Shaped
 
-from numpyro_ibp.core.axes import Pair, T, U
+from numpyro_ibp.core.axes import Arrays, Pair, T, U
 from numpyro_ibp.core.elementary import log1p
 from numpyro_ibp.likelihoods.cells import Grid, Lines, Side, dot, masked
 from numpyro_ibp.likelihoods.conjugate import Normal
@@ -73,21 +73,23 @@ def scan(
 
         curvatures = overlaps[starts]
 
-        def visit(state: tuple[Array, Array, T], j: Array) -> tuple[tuple[Array, Array, T], U]:
-            slopes, steps, carry = state
+        def visit(state: tuple[Arrays, T], j: Array) -> tuple[tuple[Arrays, T], U]:
+            (slopes, new, steps), carry = state
             moments = (precisions[0] * x[j] for x in (slopes, curvatures))
             carry, (values, rest) = draw(carry, slots[j], *moments)
-            steps = steps.at[j].set(values)
+            # Read back from `new`, the values are drawn once, and not in each loop that uses them.
+            new = new.at[j].set(values)
+            steps = steps.at[j].set(new[j] - old[j])
             # Before its own overlaps lie other slots', which touch only slopes that are done with.
             row = lax.dynamic_slice_in_dim(overlaps, jnp.asarray(starts)[j] - j, size)
-            return (slopes - row * (steps[j] - old[j]), steps, carry), rest
+            return ((slopes - row * steps[j], new, steps), carry), rest
 
-        first = slopes + curvatures * old, old, carry
-        (_, new, carry), rest = lax.scan(visit, first, jnp.arange(size))
+        first: Arrays = slopes + curvatures * old, old, jnp.zeros_like(old)
+        ((_, new, steps), carry), rest = lax.scan(visit, (first, carry), jnp.arange(size))
         drawn = jax.tree.map(lambda x, y: x.at[slots].set(y), drawn, (new, rest))
         if isinstance(side, Grid) and size > 1:
-            return R - masked(side, side.thin_product(new - old, lines)), carry, drawn
-        # Given `new` itself, XLA would draw it again for each of a line's cells.
+            return R - masked(side, side.thin_product(steps, lines)), carry, drawn
+        # XLA unrolls a scan of one slot, so its values must be read back again.
         return R - masked(side, side.product(drawn[0][slots] - old, lines)), carry, drawn
 
     start = R, cast(T, carry), (own, others)

@@ -65,9 +65,16 @@ def _active(parts: Parts[Array], counts: BySlot) -> dict[str, Array]:
     return active
 
 
+def _as_swept(part: str, *arrays: Array) -> list[Array]:
+    """The sweeps hold V as slots by rows, and XLA would transpose it for each use of the other."""
+    return [x.T if part == "V" else x for x in arrays]
+
+
 def _sums(parts: Parts[Array], counts: BySlot, summary: object, given: Conditions) -> _Sums:
     active = _active(parts, counts).items()
-    laws = {k: getattr(given.priors, k).sums(getattr(parts, k), on) for k, on in active}
+    laws = {
+        k: getattr(given.priors, k).sums(*_as_swept(k, getattr(parts, k), on)) for k, on in active
+    }
     if (factors := parts.row_factor) is not None and given.priors.row_factor:
         real = given.shard.real(jnp.ones(factors.shape, bool), False)
         laws["row_factor"] = given.priors.row_factor.sums(factors, real)
@@ -245,7 +252,8 @@ class TunedPlan:
         parts, sums = on_shards(
             sweep, data, self.parts(state.z), (next(seeds), prior.counts, fixed)
         )
-        flip_rate = (state.z[Z] != parts.Z).mean(dtype=float) if whole else jnp.zeros(())
+        flips = (state.z[Z] != parts.Z).sum(0) if whole else jnp.zeros(1)
+        flip_rate = flips.mean(dtype=float) / len(parts.Z)
         prior = prior._replace(counts=sums.counts.astype(int))
         if prior.sticks is not None:
             prior, order = prior.redraw_last_stick(next(seeds)).redraw_sticks(next(seeds))
@@ -278,8 +286,9 @@ class TunedPlan:
         for (part, on), own in zip(_active(parts, counts).items(), rng.stream(seed), strict=False):
             name, old = getattr(self.roles, part), getattr(parts, part)
             law = law_of(trace[name])
-            values[name] = jnp.where(on, old, law.draw(own, old.shape))
-            sums[part] = law.sums(values[name], jnp.array(True))
+            on, old = _as_swept(part, on, old)
+            new = jnp.where(on, old, law.draw(own, old.shape))
+            (values[name],), sums[part] = _as_swept(part, new), law.sums(new, jnp.array(True))
         return values, sums
 
     def _other_terms(self, trace: Trace) -> list[Array]:

@@ -118,10 +118,10 @@ def _block(
 
 
 def _project(data: Data, A: Features, offset: ByColumn) -> tuple[ByEntry, ByRow]:
-    """(X − offset) Aᵀ, and the squares of each row of X − offset, in one pass over X."""
-    both = dot(data.X, jnp.vstack([A, offset]).T)
-    squares = data.row_squares - 2 * both[:, -1] + dot(offset, offset)
-    return both[:, :-1] - dot(A, offset), squares
+    """(X − offset) Aᵀ, and the squares of each row of X − offset."""
+    # As one more row of A, the offset would double the product's time: it works in tiles of 32.
+    squares = data.row_squares - 2 * dot(data.X, offset) + dot(offset, offset)
+    return dot(data.X, A.T) - dot(A, offset), squares
 
 
 def _errors_at_rest(data: Data, factors: Factors, threshold: ByEntry) -> ByRow:

@@ -68,11 +68,14 @@ def _move(
 
     slopes = blocks.row_by_row(project, data.X, Z, data.observed)
     gram = products.sum(0) if data.observed is None else dot(data.observed, products)
-    steps = amounts[:, None] - old[:, None]  # so the present way gains exactly nothing
-    pulls = slopes[:, None] - (steps[..., None] * gram.reshape(-1, 1, 3, 3)).sum(-2) / 2
-    scores = (steps * pulls).sum(-1) / scales.noise**2 + (ways * logits[slots]).sum(1)
-    new = shard.real(ways[rng.categorical(shard.own(next(seeds)), scores[1])])
-    before, after = logsumexp(scores, axis=-1)
+    # With the rows last and the short sums spelled out, XLA makes one fast loop of all this.
+    gram = gram.reshape(-1, 3, 3)
+    steps = [amounts[..., i, None] - old[:, i] for i in range(3)]  # the present way gains exactly 0
+    pulls = [slopes[:, i] - sum(steps[m] * gram[:, i, m] for m in range(3)) / 2 for i in range(3)]
+    gains = sum(step * pull for step, pull in zip(steps, pulls, strict=True))
+    scores = gains / scales.noise**2 + (ways * logits[slots]).sum(1, keepdims=True)
+    new = shard.real(ways[rng.categorical(shard.own(next(seeds)), scores[1].T)])
+    before, after = logsumexp(scores, axis=1)
     gain, held = shard.sum((shard.real(after - before).sum(), new.sum(0)))
 
     new_pair, new_thirds = _chances(likeness(counts, new_A), j, k)
