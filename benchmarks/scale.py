@@ -6,9 +6,11 @@ Run `python -m benchmarks.scale` on an idle machine, or name some of its parts.
 import argparse
 import json
 import os
+import re
 import resource
 import subprocess
 import sys
+import tempfile
 import time
 from typing import Any
 from unittest import mock
@@ -17,11 +19,11 @@ import jax
 import numpy as np
 from numpyro.infer import MCMC, NUTS, DiscreteHMCGibbs
 
-from benchmarks.timing import describe_machine
+from benchmarks.timing import describe_machine, seconds
 from numpyro_ibp import bitwise
 from numpyro_ibp.fitting.ensemble import Ensemble
-from tests import cases
-from tests.fits import quiet
+from tests import cases, planted
+from tests.fits import empty_ensemble, quiet
 from tests.fitting.sharded import exchanged
 
 
@@ -108,6 +110,32 @@ def compilation() -> None:
     print(f"import numpyro_ibp adds {np.median(shares):.0%} to import numpyro")
 
 
+def first_fit() -> float:
+    X = cases.blocks(0).X
+    return seconds(lambda: quiet(X))
+
+
+def cache() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        cold, warm = (fresh("first_fit()", JAX_COMPILATION_CACHE_DIR=folder) for _ in range(2))
+    print(f"a first fit takes {cold:.1f} s, and {warm:.1f} s in the next process with JAX's cache")
+
+
+def kernels() -> None:
+    """In the compiled iteration. One inside a loop counts once."""
+    idle = "parameter|constant|tuple|get-tuple-element|bitcast|while|conditional|call"
+    for name, make in ({"gaussian": cases.flat} | planted.TEMPLATES).items():
+        lowered = empty_ensemble(name, make(0).X).lowered()
+        text, operations = lowered.compile().as_text(), lowered.as_text().count("= stablehlo.")
+        inner = set(
+            re.findall(r"(?:fusion\(.* calls|(?:reduce|sort|scatter).* to_apply)=(%[\w.-]+)", text)
+        )
+        bodies = re.findall(r"^(?:ENTRY )?(%\S+) .*?\{$(.*?)^\}", text, re.MULTILINE | re.DOTALL)
+        lines = [x for label, body in bodies if label not in inner for x in body.splitlines()]
+        count = sum(" = " in x and not re.search(rf" ({idle})\(", x) for x in lines)
+        print(f"{name}: {operations} operations lowered, {count} kernels compiled", flush=True)
+
+
 def bytes_exchanged(model: str) -> list[list[int]]:
     return [exchanged(model, count) for count in (10_000, 100_001)]
 
@@ -124,7 +152,7 @@ def traffic() -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (rows, compilation, traffic)}
+    parts = {part.__name__: part for part in (rows, compilation, cache, kernels, traffic)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default all")
     chosen = parser.parse_args().parts or parts

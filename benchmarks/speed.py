@@ -15,7 +15,7 @@ import numpy as np
 from numpyro.infer import NUTS, DiscreteHMCGibbs
 from scipy import sparse
 
-from benchmarks.timing import describe_machine, iterations, seconds, side_by_side
+from benchmarks.timing import describe_machine, effective, iterations, seconds, side_by_side
 from numpyro_ibp import IBPGibbs, bitwise, fit, models
 from numpyro_ibp.likelihoods.cells import dot
 from tests import planted
@@ -52,20 +52,30 @@ def sparse_products(X: sparse.csr_array) -> Callable[[], Any]:
     return lambda: [(X @ A, X.T @ Z) for _ in range(STEPS)]
 
 
+def _mixing(run: Callable[[], Any], milliseconds: float) -> str:
+    """Of the log likelihood, over 400 more iterations."""
+    trace = np.concatenate([run()[1] for _ in range(400 // STEPS)])
+    return (
+        f"{effective(trace[None]) / len(trace) / milliseconds * 1e3:.1f} effective samples a second"
+    )
+
+
 def template(name: str) -> None:
     X = planted.TEMPLATES[name](0, **SIZES[name]).X
     X = sparse.csr_array(X) if name == "poisson" else X
     floor = sparse_products(X) if sparse.issparse(X) else products(X)
     ours = iterations(IBPGibbs(getattr(models, name)), X, STEPS)
     low, whole = side_by_side(floor, ours, repeats=5) / STEPS * 1e3
-    print(f"{name}: products {low:.2f} ms, ours {whole:.1f} ms: {whole / low:.0f} times")
+    print(f"{name}: products {low:.2f} ms, ours {whole:.1f} ms: {whole / low:.1f} times")
+    print(f"  {_mixing(ours, whole)}")
 
 
 def gaussian(rows: int) -> None:
     X = flat(0, rows=rows).X
-    kernels = (iterations(IBPGibbs(models.gaussian), x, STEPS) for x in (X, hide(X)[0]))
+    kernels = [iterations(IBPGibbs(models.gaussian), x, STEPS) for x in (X, hide(X)[0])]
     floor, whole, missing = side_by_side(products(X), *kernels, repeats=7) / STEPS * 1e3
     print(f"N={rows}: products {floor:.2f} ms, ours {whole:.2f} ms: {whole / floor:.2f} times")
+    print(f"  {_mixing(kernels[0], whole)}")
     print(f"  with 20% missing {missing:.1f} ms: {missing / whole:.1f} times the complete one")
 
 

@@ -24,9 +24,8 @@ from sklearn.decomposition import NMF
 
 from benchmarks.scale import peak_gigabytes
 from benchmarks.studies import row
-from benchmarks.timing import describe_machine, side_by_side
+from benchmarks.timing import describe_machine, effective, side_by_side
 from numpyro_ibp import IBP_ELBO, AutoIBP, models
-from numpyro_ibp.results.diagnostics import mixing
 from tests.cases import Case
 from tests.fits import quiet
 
@@ -48,11 +47,6 @@ spent = time.perf_counter() - start
 print(json.dumps([spent, float(value), result.traces["log_likelihood"].tolist()]))
 """
 NAMES = "readme", "reuters", "movielens", "digits"
-
-
-def effective(traces: np.ndarray) -> float:
-    """Within each chain, since on real data the chains lie in different modes."""
-    return float(np.nansum([mixing("log_likelihood", x[None])[1] for x in traces]))
 
 
 def against(other: Path, data: Path, names: list[str]) -> None:

@@ -49,7 +49,8 @@ class RatingFactors(GaussianFactors):
     def _sparse_lines(self, value: Matrix, axis: int) -> Array:
         if value.nnz > _DENSE_ABOVE * math.prod(value.shape):
             return self.cell_log_prob(self.densified(value)).sum(1 - axis)
-        side, order = from_sparse(value)[axis], slice(None, None, 1 - 2 * axis)
+        cells, order = from_sparse(value), slice(None, None, -1 if axis else 1)
+        side = cells.columns if axis else cells.rows
         own, other = (self.row_offset, self.offset)[order]
         predictor = side.product(*(self._held().T, self._features())[order])
         predictor += side.own(own) + side.other(other)

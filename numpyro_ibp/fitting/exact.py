@@ -57,9 +57,9 @@ def advance(
     run: Progress,
     variant: Variant,
     bar: tqdm,
+    planned_warmup: int | None = None,
     due: Callable[[], bool] = lambda: False,
     save: Callable[[Progress], None] = lambda run: None,
-    planned_warmup: int | None = None,
 ) -> None:
     """Finish a run. The draws that count all come from one truncation.
 

@@ -174,8 +174,7 @@ def fit(
             _approximate(job, run, how, rng, bar)
         else:
             saving = (saver.due, saver.save) if saver else ()
-            planned = num_warmup if free else None
-            exact.advance(job, run, how.variant, bar, *saving, planned_warmup=planned)
+            exact.advance(job, run, how.variant, bar, num_warmup if free else None, *saving)
 
         form, known = Form.of(plan), program.read(plan.known)._replace(X=X)
         if options.get("nonnegative"):  # a complement would have the other sign

@@ -103,9 +103,7 @@ def test_every_token_goes_to_one_slot_that_its_row_holds():
     features = jnp.asarray(generator.random((5, 30)))
     seed, rate = rng.split(jax.random.key(0))[1], side.product(held, features)
     tokens = jax.device_put(cells.in_tokens(side))
-    by_row, by_column = count_splitting.split(
-        seed, tokens, rate, (held, features), held[:-1].any(1)
-    )
+    by_row, by_column = count_splitting.split(seed, tokens, rate, (held, features))
     np.testing.assert_array_equal(by_row.sum(0), X.sum(1))
     np.testing.assert_array_equal(by_column.sum(0), X.sum(0))
     assert not by_row[held == 0].any()
