@@ -7,7 +7,7 @@ births and deaths too.
 """
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from numpyro_ibp.core import rng
 from numpyro_ibp.core.axes import Arrays, BySlot, Operand, Pair, Seed
@@ -55,21 +55,25 @@ def step(
     features = for_each(opened & (counts == 0), fresh, features)
     costs = poisson.observed_sums(missing and missing.rows, features[:-1])
 
+    def slot(k: Array) -> poisson_gibbs.Slot:
+        return poisson_gibbs.Slot(side, side.other(features[k]), costs[k], None, shard)
+
     def on_whole_counts(k: Array, carry: Arrays) -> Arrays:
         (rate, held, counts), old = carry, carry[1][k] > 0
         spare = weights.draw(rng.fold(next(seeds), k), old.shape) if weights else exposure
-        slot = poisson_gibbs.Slot(side, side.other(features[k]), costs[k], None, shard)
         change = jnp.where(old, -held[k], spare)
-        gain = jnp.sign(change) * slot.gain(rate, change)
+        gain = jnp.sign(change) * slot(k).gain(rate, change)
         on, counts = slots.redraw(
             rng.fold(next(seeds), k), odds, counts, k, old, gain, shard, opened
         )
         change *= on != old
 
-        def update(_: Array, rate: Array) -> Array:
-            return rate + slot.step(rate, change)
+        def update(turn: Array, rate: Array) -> Array:
+            # The turn is 0. It keeps XLA from storing the feature's cells before it needs them.
+            return rate + slot(k + turn).step(rate, change)
 
-        return for_each((on != old).any()[None], update, rate), held.at[k].add(change), counts
+        rate = lax.fori_loop(0, 1 * (on != old).any(), update, rate)
+        return rate, held.at[k].add(change), counts
 
     start: Arrays = poisson.row_rates(side, held, features), held, counts
     rate, held, counts = for_each(opened, on_whole_counts, start)
