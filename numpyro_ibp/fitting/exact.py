@@ -127,9 +127,9 @@ def advance(
                 appetites = fed(chains)
             if (
                 planned_warmup is not None
-                and planned_warmup - run.num_warmup >= steadiness.LEAST_WARMUP
+                and 0 < run.num_warmup <= planned_warmup - steadiness.LEAST_WARMUP
                 and ensemble.restarts == restarts
-                and steadiness.level(chains)
+                and steadiness.warm(chains)
             ):
                 run.num_warmup = 0
         else:

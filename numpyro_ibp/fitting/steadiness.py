@@ -6,31 +6,39 @@ from numpyro_ibp.results.diagnostics import judged, mixing
 from numpyro_ibp.results.draws import Chain, traces_of
 
 LEAST_WARMUP, _LEAST_SAMPLES = 100, 200
-_WATCHED = "log_likelihood", "num_features"
 _DRIFT = 0.75  # deviations between two halves, which is a split R-hat of 1.08
-_MIXED, _ENOUGH = 1.05, 100  # an R-hat, and effective samples
-_APART = 2  # deviations within a chain between the chains' means: they would not meet in this run
+_WARM, _MIXED, _ENOUGH = 1.1, 1.05, 100  # R-hats, and effective samples
+_APART, _LATELY = 4, 50  # deviations within a chain between the chains' means, over so many draws
+
+_Traces = dict[str, np.ndarray]
 
 
-def level(chains: list[Chain]) -> bool:
+def _level(traces: _Traces) -> bool:
     """Whether the chains have stopped drifting, on the scale of their spread over all chains."""
-    traces = traces_of(chains)
-    values = np.array([traces[name] for name in _WATCHED], float)
+    values = np.array([traces["log_likelihood"], traces["num_features"]], float)
     early, late = np.array_split(values, 2, axis=2)
     return bool((abs(late.mean((1, 2)) - early.mean((1, 2))) <= _DRIFT * values.std((1, 2))).all())
 
 
-def steady(chains: list[Chain], planned: int) -> bool:
-    """Whether the rest of the planned draws would add little.
+def _apart(traces: _Traces) -> bool:
+    """Whether each keeps to a mode of its own. No more draws would lessen their differences."""
+    fits = traces["log_likelihood"][:, -_LATELY:].astype(float)
+    return bool(fits.mean(1).var() > _APART**2 * fits.var(1).mean())
 
-    Either the chains have mixed, or each keeps to a mode of its own. The differences between those
-    modes are then most of the error, and no more draws would lessen them.
-    """
-    traces = traces_of(chains)
-    if traces["log_likelihood"].shape[1] < max(planned / 2, _LEAST_SAMPLES) or not level(chains):
-        return False
-    watched = (traces[name].astype(float) for name in _WATCHED)
-    if any(x.mean(1).var() > _APART**2 * x.var(1).mean() for x in watched):
-        return True
+
+def _mixed(traces: _Traces, most: float, least: float) -> bool:
     found = (mixing(name, traces[name]) for name in judged(traces))
-    return not any(r_hat > _MIXED or np.fmin(bulk, tail) < _ENOUGH for r_hat, bulk, tail in found)
+    return not any(r_hat > most or np.fmin(bulk, tail) < least for r_hat, bulk, tail in found)
+
+
+def warm(stage: list[Chain]) -> bool:
+    """Whether warm-up may end. Chains that overlap but have not mixed may still gain from it."""
+    traces = traces_of(stage)
+    return _level(traces) and (_apart(traces) or _mixed(traces, _WARM, 0))
+
+
+def steady(chains: list[Chain], planned: int) -> bool:
+    """Whether the rest of the planned draws would add little."""
+    traces = traces_of(chains)
+    enough = traces["log_likelihood"].shape[1] >= max(planned / 2, _LEAST_SAMPLES)
+    return enough and _level(traces) and (_apart(traces) or _mixed(traces, _MIXED, _ENOUGH))

@@ -24,17 +24,20 @@ RISE, MODES = np.linspace(0, 4, 250), np.arange(4)[:, None]
         ({}, True),
         ({"log_likelihood": RISE}, False),
         ({"num_features": -RISE}, False),
-        ({"alpha": 2 * np.sin(RISE * 3 + MODES)}, False),
+        ({"alpha": MODES}, False),
         ({"log_likelihood": MODES}, False),  # they overlap, and may yet mix
+        ({"num_features": 10 * MODES, "alpha": MODES}, False),  # spare features may yet be shed
         ({"log_likelihood": 10 * MODES}, True),
         ({"log_likelihood": 10 * MODES, "num_features": RISE}, False),
     ],
 )
 def test_chains_are_steady_once_they_have_mixed_or_settled_apart(more, expected):
     assert steadiness.steady(chains(**more), planned=500) == expected
+    assert steadiness.warm(chains(**more)) == expected
 
 
-def test_at_least_half_the_draws_are_made():
+def test_at_least_half_the_draws_are_made_and_enough_effective_ones():
+    assert not steadiness.steady(chains(alpha=2 * np.sin(RISE * 3 + MODES)), planned=500)
     assert not steadiness.steady(chains(), planned=600)
     assert not steadiness.steady(chains(150), planned=250)
 
