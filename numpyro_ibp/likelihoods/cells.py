@@ -100,9 +100,13 @@ class Lines:
         return _take(x, self.index)
 
     def total(self, cells: Operand) -> Operand:
+        return self.totals(cells)[0]
+
+    def totals(self, *cells: Operand) -> Array:
+        """Several at once, which share one scatter."""
         # A reduction would go to XLA's library, with the logs before it, at thrice the cost.
-        chunks = reduce(jnp.add, list(cells))
-        return jax.ops.segment_sum(chunks, self.owner, self.size, indices_are_sorted=True)
+        chunks = jnp.stack([reduce(jnp.add, list(x)) for x in cells], -1)
+        return jax.ops.segment_sum(chunks, self.owner, self.size, indices_are_sorted=True).T
 
     def product(self, own: Factor, other: Factor, used: Array | None = None) -> Array:
         # Slot by slot, so that memory does not grow as cells times slots.

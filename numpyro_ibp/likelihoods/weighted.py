@@ -32,7 +32,7 @@ def _moments(side: Side, R: Array, other: Array, precision: Array) -> Pair:
     """
     if isinstance(side, Lines) and precision.size == 1:
         cells = side.other(other[0])  # a gather is the main cost, and so is made once
-        slope, curvature = (precision * side.total(x * cells) for x in (R, side.stored * cells))
+        slope, curvature = precision * side.totals(R * cells, side.stored * cells**2)
         return slope[None], curvature[None]
     (i, j), weighted = np.triu_indices(len(other)), other * precision
     if side.stored is None:
