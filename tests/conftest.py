@@ -4,6 +4,8 @@ import functools
 import re
 import typing
 
+# Imported before the workers start, which would race to write its daily stamp file.
+import arviz  # noqa: F401
 import jax
 import jaxtyping
 import pytest
