@@ -31,14 +31,17 @@ def _mixed(traces: _Traces, most: float, least: float) -> bool:
     return not any(r_hat > most or np.fmin(bulk, tail) < least for r_hat, bulk, tail in found)
 
 
+def _settled(traces: _Traces, most: float, least: float) -> bool:
+    return _level(traces) and (_apart(traces) or _mixed(traces, most, least))
+
+
 def warm(stage: list[Chain]) -> bool:
     """Whether warm-up may end. Chains that overlap but have not mixed may still gain from it."""
-    traces = traces_of(stage)
-    return _level(traces) and (_apart(traces) or _mixed(traces, _WARM, 0))
+    return _settled(traces_of(stage), _WARM, 0)
 
 
 def steady(chains: list[Chain], planned: int) -> bool:
     """Whether the rest of the planned draws would add little."""
     traces = traces_of(chains)
     enough = traces["log_likelihood"].shape[1] >= max(planned / 2, _LEAST_SAMPLES)
-    return enough and _level(traces) and (_apart(traces) or _mixed(traces, _MIXED, _ENOUGH))
+    return enough and _settled(traces, _MIXED, _ENOUGH)
