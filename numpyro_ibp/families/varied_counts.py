@@ -82,7 +82,7 @@ class Varied(Poisson):
         def find(X: sparse.csr_array) -> Start:
             return search.varied_counts.find(rng, X, missing, exposure, outline.slots)
 
-        return search.covariates.around_counts(rng, find, X, missing, observed.covariates)
+        return search.covariates.around_counts(rng, find, X, missing, exposure, observed.covariates)
 
     def extend(self, observed: Observed, start: Start) -> Start:
         X, missing = poisson.split(observed.X)

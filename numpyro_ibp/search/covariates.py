@@ -17,6 +17,12 @@ _KNOWN = 0.8  # a feature with so much of its variance explained by the covariat
 _PARALLEL = 0.9  # the cosine of two features that are amounts of one
 _CLIP = 6.0  # times the 90% quantile of the residuals, beyond which a cell is drawn in
 _RIDGE = 10.0  # cells' worth
+_PASSES, _STILL = (
+    200,
+    1e-3,
+)  # of the effects on counts: at most so many, or until they move so little
+_SETTLED_LOGS = 0.03  # as `_SETTLED`, in those effects
+_HELD = 0.5  # of a slot's usual amount; less may be only a trace
 
 
 def regress(X: Matrix, design: Matrix) -> Matrix:
@@ -103,18 +109,35 @@ def _rescaled(rng: np.random.Generator, X: sparse.csr_array, logs: Matrix) -> sp
     return X
 
 
+def _level(amounts: Matrix, C: Matrix) -> Matrix:
+    """The effect on all columns alike, from each row's counts of each slot.
+
+    Free weights take it up, and a search would then see it as features or as depths.
+    """
+    gram, moments = np.eye(C.shape[1]), np.zeros(C.shape[1])
+    for x in amounts.T:
+        usual = x @ x / (x.sum() + 1e-12) + 1e-12
+        weights = usual * np.minimum(x / (_HELD * usual), 1) ** 2
+        centred = C - weights @ C / (weights.sum() + 1e-12)
+        gram += centred.T * weights @ centred
+        moments += centred.T * weights @ np.log(x + 1e-12)
+    return np.linalg.solve(gram, moments)[:, None]
+
+
 def _count_effects(X: Matrix, seen: Matrix, C: Matrix, H: Matrix, A: Matrix, B: Matrix) -> Matrix:
     """Fisher scoring of log-linear effects, in turn with multiplicative updates of the factors."""
-    for _ in range(25):
-        factors = seen * np.exp(C @ B)
+    factors, B = seen * np.exp(C @ B), B.copy()
+    for _ in range(_PASSES):
         H = H * ((X / (H @ A + 1e-12)) @ A.T) / (factors @ A.T + 1e-12)
         A = A * (H.T @ (X / (H @ A + 1e-12))) / (H.T @ factors + 1e-12)
+        rate, old = H @ A * factors, B.copy()
         for p, c in enumerate(C.T):
-            rate = H @ A * factors
             step = ((c @ (X - rate) - B[p]) / (c**2 @ rate + 1)).clip(-0.5, 0.5)
-            B[p] += step
-            factors *= np.exp(np.outer(c, step))
-    return B
+            change = np.exp(np.outer(c, step))
+            B[p], factors, rate = B[p] + step, factors * change, rate * change
+        if ((B - old) ** 2).mean() < _STILL**2:
+            break
+    return B + _level(H * A.sum(1), C)
 
 
 def around_counts(
@@ -122,20 +145,22 @@ def around_counts(
     find: Callable[[sparse.csr_array], Start],
     X: sparse.csr_array,
     missing: sparse.csr_array,
+    exposure: Matrix,
     C: Matrix | None,
 ) -> Start:
     if C is None:
         return find(X)
     rows = rng.permutation(len(C))[: max(2**19 // X.shape[1], 1000)]
-    sample = X[rows].toarray(), 1 - missing[rows].toarray(), C[rows]
+    sample = X[rows].toarray(), (1 - missing[rows].toarray()) * exposure[rows, None], C[rows]
     H, A = np.ones((len(rows), 1)), sample[0].mean(0)[None] + 1e-3
-    B = np.zeros((C.shape[1], X.shape[1]))
-    for _ in range(2):
-        B = _count_effects(*sample, H, A, B)
-        start = find(_rescaled(rng, X, C @ B))
-        H = np.column_stack([start.held + 0.02, np.ones(len(C))])[rows]
-        A = np.vstack([start.A, start.offset])
-    return start._replace(effects=B)
+    new = _count_effects(*sample, H, A, np.zeros((C.shape[1], X.shape[1])))
+    for _ in range(_ROUNDS):
+        start = find(_rescaled(rng, X, C @ (old := new)))
+        H = (np.column_stack([start.held + 0.02, np.ones(len(C))]) * start.row_factor)[rows]
+        new = _count_effects(*sample, H, np.vstack([start.A, start.offset]), old)
+        if (C[rows] @ (new - old)).std(0).mean() < _SETTLED_LOGS:
+            break
+    return start._replace(effects=old)
 
 
 def removed_from_counts(X: sparse.csr_array, C: Matrix | None, start: Start) -> sparse.csr_array:

@@ -103,7 +103,8 @@ def of_counts(
     if not (varied_counts.depths_differ(start) or _overdispersed(x, rate, start)):
         # With enough rows, the search has spent a feature on each column that varies much.
         excess = refit().noise_scale * (rate**2).sum() / (rate.sum() + 1e-30)
-        if len(refit().A) >= len(start.A) - 1 or excess <= _OVERDISPERSED:
+        spent = len(refit().A) < len(start.A) - 1 and excess > _OVERDISPERSED
+        if not (spent or (len(start.A) and varied_counts.has_depths(refit()))):
             return False
     if X.nnz > (1 - _ZEROS) * seen.sum():
         return True

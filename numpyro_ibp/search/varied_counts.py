@@ -109,17 +109,26 @@ def _pruned(fit: _Fit, least: float) -> _Fit:
     return fit
 
 
-def _with_depths(fit: _Fit, least: float) -> _Fit:
-    """If a feature is the background in disguise, then its weights are the depths."""
-    shares = fit.H * fit.A.sum(1) / (fit.H @ fit.A.sum(1))[:, None]
-    k = int(np.quantile(shares[:, :-1] + shares[:, -1:], 0.1, axis=0).argmax())
+def _with_depths(fit: _Fit, exposure: Matrix, least: float, differ: bool) -> _Fit | None:
+    """If a feature is the background in disguise: without it, and with its weights as the depths.
+
+    Any feature in that place would fit about as well, but with depths that differ far more. Unless
+    depths are known to `differ`, they must do so less than the rows' totals.
+    """
+    amounts = fit.H * fit.A.sum(1) / exposure[:, None]
+    spreads = np.log(amounts[:, :-1] + amounts[:, -1:]).var(0)
+    if not len(spreads) or not (differ or spreads.min() < np.log(amounts.sum(1)).var()):
+        return None
+    k = int(spreads.argmin())
     H, A, sizes = np.delete(fit.H, k, 1), np.delete(fit.A, k, 0), fit.A.sum(1)
     H[:, -1] += fit.H[:, k] * sizes[k] / sizes[-1]
     A[-1] = (fit.H[:, [k, -1]].sum(0) @ fit.A[[k, -1]]) / H[:, -1].sum()
     merged = fit._replace(H=H, A=A).climbed(100, free_depths=True)
-    share = merged.H[:, -1] * merged.A[-1].sum() / merged.rate.sum(1)
-    everywhere = np.quantile(share, 0.05) > 0.1 * np.median(share)
-    return merged if everywhere and merged.value > fit.value - least else fit
+    share, bar = merged.H[:, -1] * merged.A[-1].sum() / merged.rate.sum(1), merged.value + least
+    if np.quantile(share, 0.05) <= 0.1 * np.median(share) or fit.value > bar:
+        return None
+    # A true feature has a direction that free depths cannot supply.
+    return None if fit.climbed(100, free_depths=True).value > bar else merged
 
 
 def _narrowed(fit: _Fit, least: float, free_depths: bool) -> _Fit:
@@ -188,13 +197,16 @@ def refit(X: sparse.csr_array, missing: sparse.csr_array, exposure: Matrix, star
     fit = _Fit(X.toarray(), 1 - missing.toarray(), H, np.vstack([start.A, start.offset]), 1.0)
     least = _MARGIN * np.sqrt(X.shape).sum() ** 2 / 2
     fit = _pruned(fit.with_variation().climbed(40), least).climbed(60)
-    fit = _with_depths(fit, least) if differ and len(fit.A) > 1 else fit
-    fit = _narrowed(fit, least, differ)
+    merged = _with_depths(fit, exposure, least, differ)
+    fit = _narrowed(merged or fit, least, differ or merged is not None)
     return _start(fit.thinned().climbed(20).thinned().with_variation(), exposure)
+
+
+def has_depths(start: Start) -> bool:
+    return bool(np.ptp(np.asarray(start.row_factor)) > 1e-6)
 
 
 def extend(X: sparse.csr_array, missing: sparse.csr_array, exposure: Matrix, start: Start) -> Start:
     """Z, V and the depths for these rows, with the features held."""
-    differ = np.ptp(np.asarray(start.row_factor)) > 1e-6
-    depths = np.divide(*totals(X, missing, exposure)) if differ else np.ones(X.shape[0])
+    depths = np.divide(*totals(X, missing, exposure)) if has_depths(start) else np.ones(X.shape[0])
     return counts.extend(X, missing, exposure * depths, start)._replace(row_factor=depths[:, None])
