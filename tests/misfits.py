@@ -1,5 +1,7 @@
 """Planted features under noise that breaks the plain templates, for tests and benchmarks."""
 
+from functools import partial
+
 import numpy as np
 
 from tests.cases import Case
@@ -87,6 +89,14 @@ def _depths(seed, rows=300):
     return Case(rng.poisson(rate * rng.lognormal(0, 0.7, (rows, 1))), Z, A, 0.9)
 
 
+def scaled_rows(seed, rows=300, share=0.3, spread=0.4, size=1e4, features=6):
+    """A background and features without weights. One more feature could pass for the depths."""
+    rng = np.random.default_rng(seed)
+    Z, A = rng.random((rows, features)) < share, rng.gamma(0.5, 20, (features, 60))
+    rate = (Z @ A + rng.gamma(2, 2.5, 60)) * rng.lognormal(0, spread, (rows, 1))
+    return Case(rng.poisson(rate * rng.gamma(size, 1 / size, rate.shape)), Z, A, 0.9)
+
+
 # Each with its template.
 MISFITS = {
     "student": (_real(_student), "gaussian"),
@@ -104,4 +114,7 @@ MISFITS = {
     "weighted_student": (_real(_student, True), "sparse_coding"),
     "weighted_gross": (_real(_gross, True), "sparse_coding"),
     "depths": (_depths, "poisson"),
+    "mild_depths": (partial(scaled_rows, spread=0.2), "poisson"),
+    "rare_depths": (partial(scaled_rows, share=0.12), "poisson"),
+    "varied_depths": (partial(scaled_rows, size=10), "poisson"),
 }

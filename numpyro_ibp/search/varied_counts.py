@@ -109,17 +109,14 @@ def _pruned(fit: _Fit, least: float) -> _Fit:
     return fit
 
 
-def _with_depths(fit: _Fit, exposure: Matrix, least: float, differ: bool) -> _Fit | None:
+def _with_depths(fit: _Fit, exposure: Matrix, least: float) -> _Fit | None:
     """If a feature is the background in disguise: without it, and with its weights as the depths.
 
-    Any feature in that place would fit about as well, but with depths that differ far more. Unless
-    depths are known to `differ`, they must do so less than the rows' totals.
+    Any feature in that place would fit about as well. The one in disguise is the largest part of
+    the sum of weights that differs least between rows.
     """
-    amounts = fit.H * fit.A.sum(1) / exposure[:, None]
-    spreads = np.log(amounts[:, :-1] + amounts[:, -1:]).var(0)
-    if not len(spreads) or not (differ or spreads.min() < np.log(amounts.sum(1)).var()):
-        return None
-    k = int(spreads.argmin())
+    weights = fit.H[:, :-1] / exposure[:, None]
+    k = int((np.linalg.lstsq(weights, np.ones(len(weights)))[0] * weights.mean(0)).argmax())
     H, A, sizes = np.delete(fit.H, k, 1), np.delete(fit.A, k, 0), fit.A.sum(1)
     H[:, -1] += fit.H[:, k] * sizes[k] / sizes[-1]
     A[-1] = (fit.H[:, [k, -1]].sum(0) @ fit.A[[k, -1]]) / H[:, -1].sum()
@@ -142,14 +139,44 @@ def _narrowed(fit: _Fit, least: float, free_depths: bool) -> _Fit:
     return cut if cut.value > fit.value - allowed else fit
 
 
-def depths_differ(start: Start) -> bool:
-    """Whether a row's weights rise and fall together. Small ones are mostly error."""
-    Z, pairs = start.held > 0.3, np.triu_indices(len(start.A), 1)
-    logs = np.log(np.where(Z, start.held, 1))
+def _evened(fit: _Fit, exposure: Matrix) -> _Fit:
+    """Features that carry some background fit as well, if their holders seem shallower for it.
+
+    Each gives it back, as far as it has any, until the depths do not depend on who holds it.
+    """
+    H, A, weights = fit.H.copy(), fit.A.copy(), fit.H / exposure[:, None]
+    holds = (H[:, :-1] > 0) - (H[:, :-1] > 0).mean(0)
+    carried = np.linalg.lstsq(holds.T @ weights[:, :-1], -holds.T @ weights[:, -1])[0]
+    carried = carried.clip(0, np.quantile(A[:-1] / A[-1], 0.1, axis=1))
+    H[:, -1] += H[:, :-1] @ carried
+    A[:-1] = np.maximum(A[:-1] - np.outer(carried, A[-1]), 0.02 * A[:-1])
+    return fit._replace(H=H, A=A).climbed(20, free_depths=True)
+
+
+def _log_weights(held: Matrix) -> tuple[np.ndarray, Matrix]:
+    """Who clearly holds each feature, and their standardised logs. Small weights are errors."""
+    Z = held > 0.3
+    logs = np.log(np.where(Z, held, 1))
     logs = Z * (logs - logs.sum(0) / np.maximum(Z.sum(0), 1))
-    logs /= np.sqrt((logs**2).sum(0) / np.maximum(Z.sum(0), 1)) + 1e-12
-    products, together = (logs.T @ logs)[pairs].sum(), (1.0 * Z.T @ Z)[pairs].sum()
-    return bool(products > max(0.2 * together, 5 * np.sqrt(together)))
+    return Z, logs / (np.sqrt((logs**2).sum(0) / np.maximum(Z.sum(0), 1)) + 1e-12)
+
+
+def _correlated(products: float, count: float) -> bool:
+    return bool(products > max(0.2 * count, 5 * np.sqrt(count)))
+
+
+def depths_differ(start: Start) -> bool:
+    """Whether a row's weights rise and fall together."""
+    (Z, logs), pairs = _log_weights(start.held), np.triu_indices(len(start.A), 1)
+    return _correlated((logs.T @ logs)[pairs].sum(), (1.0 * Z.T @ Z)[pairs].sum())
+
+
+def _follow_depths(start: Start) -> bool:
+    """Whether a row's amounts of the features rise and fall with that of the background."""
+    depths = np.asarray(start.row_factor)
+    amounts = start.held * depths
+    Z, logs = _log_weights(amounts / (amounts.sum(0) / start.Z.sum(0)))
+    return _correlated((logs * _log_weights(depths)[1]).sum(), Z.sum())
 
 
 def totals(
@@ -197,9 +224,20 @@ def refit(X: sparse.csr_array, missing: sparse.csr_array, exposure: Matrix, star
     fit = _Fit(X.toarray(), 1 - missing.toarray(), H, np.vstack([start.A, start.offset]), 1.0)
     least = _MARGIN * np.sqrt(X.shape).sum() ** 2 / 2
     fit = _pruned(fit.with_variation().climbed(40), least).climbed(60)
-    merged = _with_depths(fit, exposure, least, differ)
-    fit = _narrowed(merged or fit, least, differ or merged is not None)
-    return _start(fit.thinned().climbed(20).thinned().with_variation(), exposure)
+
+    def finished(fit: _Fit, free_depths: bool) -> Start:
+        fit = _narrowed(fit, least, free_depths)
+        fit = _evened(fit, exposure) if free_depths else fit
+        return _start(fit.thinned().climbed(20).thinned().with_variation(), exposure)
+
+    if len(fit.A) > 1 and (merged := _with_depths(fit, exposure, least)):
+        found = finished(merged, True)
+        # Otherwise it is a feature that all rows hold, and no depth.
+        if differ or _follow_depths(found):
+            return found
+    found = finished(fit, differ)
+    # Features that the Poisson search had mixed may show the depths only now.
+    return refit(X, missing, exposure, found) if not differ and depths_differ(found) else found
 
 
 def has_depths(start: Start) -> bool:

@@ -8,9 +8,9 @@ from numpyro_ibp.data.observed import Observed
 from numpyro_ibp.fitting.noise import needs_robust, outline_of
 from numpyro_ibp.fitting.placement import Placement
 from numpyro_ibp.models import TEMPLATES
-from tests import cases
+from tests import cases, tables
 from tests.fits import CASES
-from tests.misfits import MISFITS
+from tests.misfits import MISFITS, scaled_rows
 
 # The features explain these two, in pieces that the test of replication then discards.
 ABSORBED = {"correlated", "graded"}
@@ -43,6 +43,38 @@ def test_a_misfit_is_noticed_and_its_features_found(name):
     assert chosen(case.X, model)
     start = start_of(case.X, model)
     assert case.found(start.A).all() and len(start.A) <= len(case.A) + 2
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"spread": 0.2}, {"share": 0.12}, {"share": 0.6, "features": 4}]
+)
+def test_no_feature_stands_in_for_the_depths(options):
+    case = scaled_rows(0, **options)
+    start = start_of(case.X, "poisson")
+    assert len(start.A) == len(case.A) and case._replace(threshold=0.98).found(start.A).all()
+    depths = case.X.sum(1) / (case.Z @ case.A.sum(1) + 300)
+    assert np.corrcoef(np.log(depths), np.log(start.row_factor[:, 0]))[0, 1] > 0.7
+
+
+def test_a_feature_of_every_row_is_not_taken_for_the_depths():
+    rng = np.random.default_rng(0)
+    Z, A = rng.random((200, 4)) < [1, 0.3, 0.3, 0.3], rng.gamma(0.5, 20, (4, 60))
+    start = start_of(rng.poisson(Z * rng.gamma(4, 1 / 4, Z.shape) @ A), "poisson")
+    assert len(start.A) == 4 and np.ptp(start.row_factor) < 1e-6
+
+
+@pytest.mark.parametrize("level", [0.0, 0.8])
+def test_effects_on_counts_are_told_from_features_depths_and_exposure(level):
+    case = tables.planted_batches(3, "poisson")
+    C, rng = 1.0 * (case.batch[:, None] == ["b", "c"]), np.random.default_rng(0)
+    exposure = np.where(case.batch == "c", 0.5, 1.0)
+    X = rng.binomial(case.X, exposure[:, None] * np.exp(-level * C[:, :1]))
+    family = TEMPLATES["poisson"].robust.family
+    observed = Observed(family.read("X", 1.0 * X), exposure, covariates=C - C.mean(0))
+    start = family.search(rng, observed, outline_of(TEMPLATES["poisson"], X.shape[1]))
+    errors = start.effects - case.effects + np.array([[level], [0]])
+    assert errors.std() < 0.1 and abs(errors.mean(1)).max() < 0.1
+    assert len(start.A) == 4 and np.corrcoef(case.Z.T, start.held.T)[:4, 4:].max(1).min() > 0.9
 
 
 def test_one_gross_error_is_noticed_beyond_the_sample_and_a_long_matrix_is_assigned():
