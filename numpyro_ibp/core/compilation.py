@@ -16,24 +16,29 @@ _GRAPHS: dict[str, object] = {"xla_gpu_graph_min_graph_size": 1}
 # Trying out kernels is most of the compilation, and pays only for products along a long axis.
 _UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 _LONG_AXIS = 4096
-# On a CPU, small data takes longer to compile for than to sample. These save a third of that,
-# but would slow a sweep that takes logs of every cell by half or more.
-_PLAIN: dict[str, object] = {
-    "xla_cpu_use_fusion_emitters": False,
-    "xla_backend_optimization_level": 1,
-}
+# On a CPU, small data takes about as long to compile for as to sample. This saves up to half of
+# that, and slows a sweep by at most a tenth.
+_BRIEF: dict[str, object] = {"xla_backend_optimization_level": 1}
+# This saves more, but would slow a sweep that takes logs of every cell by half or more.
+_PLAIN = _BRIEF | {"xla_cpu_use_fusion_emitters": False}
 _FEW_CELLS = 2**16
 # Where a CPU has 512-bit vectors, they halve the cost of random draws.
 _WIDE: dict[str, object] = {"xla_cpu_prefer_vector_width": 512}
 
 
-def options(shape: tuple[int, ...], light: bool = True) -> dict[str, object]:
-    """`compiler_options` for a sampler on data of this shape, whose sweep may be `light`."""
+def options(
+    shape: tuple[int, ...], light: bool = True, stored: float = math.inf
+) -> dict[str, object]:
+    """`compiler_options` for a sampler on data of this shape, whose sweep may be `light`.
+
+    :param stored: how many of the cells hold data, if that is known.
+    """
     wanted: dict[str, object] = {}
     if jax.default_backend() == "gpu":
         wanted = _GRAPHS | (_UNTUNED if max(shape) < _LONG_AXIS else {})
     elif jax.default_backend() == "cpu":
-        wanted = _PLAIN if light and math.prod(shape) < _FEW_CELLS else _WIDE
+        wanted = _WIDE | (_BRIEF if stored < 2 * _FEW_CELLS else {})
+        wanted = _PLAIN if light and math.prod(shape) < _FEW_CELLS else wanted
     return {name: value for name, value in wanted.items() if _is_known(name, value)}
 
 

@@ -145,9 +145,8 @@ class Ensemble:
         return list(map(packed, self._states))
 
     def lowered(self, index: int = 0) -> jax.stages.Lowered:
-        advance = _jitted(
-            **compilation.options(self._loop.by_row[0][1], self._loop.plan.family.light)
-        )
+        shape, family = self._loop.by_row[0][1], self._loop.plan.family
+        advance = _jitted(**compilation.options(shape, family.light, self._job.cells))
         return advance.lower(
             self._loop, self._states[0], self._data[index], self._arrays, np.int32(0)
         )

@@ -28,6 +28,8 @@ def test_no_call_to_the_host_and_no_product_at_low_precision(model, missing):
 def test_options_follow_the_device_and_the_size_and_skip_those_that_xla_lacks(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
     assert compilation.options((10, 10)) != compilation.options((10**5, 10))
+    few, many = (compilation.options((1000, 1000), stored=x) for x in (10**4, 10**6))
+    assert few != many == compilation.options((1000, 1000))
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     small, large = compilation.options((10, 10)), compilation.options((10**5, 10))
     assert large and large.keys() < small.keys()
