@@ -20,9 +20,10 @@ from benchmarks.timing import describe_machine, seconds
 from numpyro_ibp.fitting import fit as fitting
 from tests import cases, planted
 from tests.fits import quiet
-from tests.misfits import MISFITS, counts
+from tests.misfits import MISFITS, counts, scaled_rows
 
 CLEAN = {make.__name__: (make, "gaussian") for make in (cases.blocks, cases.buffet)}
+HARD = {"common_depths": (partial(scaled_rows, share=0.6), "poisson")}
 
 
 def cost() -> None:
@@ -51,13 +52,15 @@ def cost() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path)
-    parser.add_argument("--only", nargs="+", choices=MISFITS | CLEAN, default=list(MISFITS))
+    parser.add_argument(
+        "--only", nargs="+", choices=MISFITS | HARD | CLEAN, default=[*MISFITS, *HARD]
+    )
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--first-seed", type=int, default=100, help="the tests use those from 0")
     parser.add_argument("--times", type=int, default=1, help="so many times the rows")
     parser.add_argument("--cost", action="store_true")
     arguments = parser.parse_args()
-    every = MISFITS | CLEAN
+    every = MISFITS | HARD | CLEAN
     if arguments.data:
         known = np.load(arguments.data / "signatures.npz")["known"]
         every["counts"] = partial(counts, known=known), "poisson"

@@ -17,11 +17,8 @@ _KNOWN = 0.8  # a feature with so much of its variance explained by the covariat
 _PARALLEL = 0.9  # the cosine of two features that are amounts of one
 _CLIP = 6.0  # times the 90% quantile of the residuals, beyond which a cell is drawn in
 _RIDGE = 10.0  # cells' worth
-_PASSES, _STILL = (
-    200,
-    1e-3,
-)  # of the effects on counts: at most so many, or until they move so little
-_SETTLED_LOGS = 0.03  # as `_SETTLED`, in those effects
+_SETTLED_LOGS = 0.03  # as `_SETTLED`, for effects on the log of a rate
+_PASSES, _STILL = 200, 1e-3  # their fit ends after so many, or when they move so little
 _HELD = 0.5  # of a slot's usual amount; less may be only a trace
 
 
