@@ -149,8 +149,8 @@ def around_counts(
         return find(X)
     rows = rng.permutation(len(C))[: max(2**19 // X.shape[1], 1000)]
     sample = X[rows].toarray(), (1 - missing[rows].toarray()) * exposure[rows, None], C[rows]
-    H, A = np.ones((len(rows), 1)), sample[0].mean(0)[None] + 1e-3
-    new = _count_effects(*sample, H, A, np.zeros((C.shape[1], X.shape[1])))
+    rank_one = np.ones((len(rows), 1)), sample[0].mean(0)[None] + 1e-3
+    new = _count_effects(*sample, *rank_one, np.zeros((C.shape[1], X.shape[1])))
     for _ in range(_ROUNDS):
         start = find(_rescaled(rng, X, C @ (old := new)))
         H = (np.column_stack([start.held + 0.02, np.ones(len(C))]) * start.row_factor)[rows]
