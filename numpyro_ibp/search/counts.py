@@ -113,6 +113,11 @@ def _scores(rng: np.random.Generator, table: _Table, exposure: Matrix, limit: in
     return np.maximum(scores - np.median(scores, axis=0), 0)[:, :limit]
 
 
+def usual(amounts: Matrix) -> Matrix:
+    """Each slot's mean amount, weighted by itself so that zeros and traces hardly count."""
+    return (amounts**2).sum(0) / (amounts.sum(0) + _TINY)
+
+
 def _with_background(H: Matrix, exposure: Matrix) -> Matrix:
     return np.column_stack([H, np.ones(len(H))]) * np.reshape(exposure, (-1, 1))
 
@@ -156,7 +161,7 @@ def find(
         # A slightly wider cone of features fits as well, with a trace of each in every row.
         # Larger counts show fainter traces.
         for trace in _TRACES[: 1 + max(int(np.log10(np.median(X.data))) - 3, 0)]:
-            H[:, :-1] *= H[:, :-1] > trace * ((H**2).sum(0) / (H.sum(0) + _TINY))[:-1]
+            H[:, :-1] *= H[:, :-1] > trace * usual(H[:, :-1])
             for turn in range(30):
                 table.refine(H, A, locked=turn < 20)
             table.thin(H, A)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy import sparse
 
+from numpyro_ibp.search import counts
 from numpyro_ibp.search.score import Matrix
 from numpyro_ibp.search.start import Start
 
@@ -69,6 +70,22 @@ def _less(X: sparse.csr_array, C: Matrix, found: Matrix) -> sparse.csr_array:
     return sparse.csr_array((values, X.indices, X.indptr), X.shape)
 
 
+def _in_rounds(
+    first: Matrix,
+    search: Callable[[Matrix], Start],
+    refit: Callable[[Start, Matrix], Matrix],
+    settled: Callable[[Start, Matrix], bool],
+) -> Start:
+    """The last search, with the effects that were taken out for it. `settled` sees their change."""
+    start = search(taken := first)
+    for _ in range(_ROUNDS - 1):
+        new = refit(start, taken)
+        if settled(start, new - taken):
+            break
+        start = search(taken := new)
+    return start._replace(effects=taken)
+
+
 def around(
     find: Callable[[Matrix], Start], X: Matrix, C: Matrix | None, transposed: bool = False
 ) -> Start:
@@ -79,14 +96,19 @@ def around(
         found = _sparse_effects(X, C)
         return find(_less(X, C, found))._replace(effects=found)
     X, C = np.asarray(X.T if transposed else X, float), np.asarray(C, float)
-    new = effects(X, C)
-    for _ in range(_ROUNDS):
-        rest = X - C @ (old := new)
-        start = find(rest.T if transposed else rest)
-        new = effects(X, C, *((start.A.T, start.held.T) if transposed else (start.held, start.A)))
-        if np.linalg.norm((new - old) / np.ravel(start.noise_scale), 2) < _SETTLED:
-            break
-    return start._replace(effects=old)
+
+    def search(taken: Matrix) -> Start:
+        rest = X - C @ taken
+        return find(rest.T if transposed else rest)
+
+    def refit(start: Start, _: Matrix) -> Matrix:
+        held, A = (start.A.T, start.held.T) if transposed else (start.held, start.A)
+        return effects(X, C, held, A)
+
+    def settled(start: Start, change: Matrix) -> bool:
+        return bool(np.linalg.norm(change / np.ravel(start.noise_scale), 2) < _SETTLED)
+
+    return _in_rounds(effects(X, C), search, refit, settled)
 
 
 def removed(X: Matrix, C: Matrix | None, start: Start) -> Matrix:
@@ -112,8 +134,7 @@ def _level(amounts: Matrix, C: Matrix) -> Matrix:
     Free weights take it up, and a search would then see it as features or as depths.
     """
     gram, moments = np.eye(C.shape[1]), np.zeros(C.shape[1])
-    for x in amounts.T:
-        usual = x @ x / (x.sum() + 1e-12) + 1e-12
+    for x, usual in zip(amounts.T, counts.usual(amounts) + 1e-12, strict=True):
         weights = usual * np.minimum(x / (_HELD * usual), 1) ** 2
         centred = C - weights @ C / (weights.sum() + 1e-12)
         gram += centred.T * weights @ centred
@@ -150,14 +171,17 @@ def around_counts(
     rows = rng.permutation(len(C))[: max(2**19 // X.shape[1], 1000)]
     sample = X[rows].toarray(), (1 - missing[rows].toarray()) * exposure[rows, None], C[rows]
     rank_one = np.ones((len(rows), 1)), sample[0].mean(0)[None] + 1e-3
-    new = _count_effects(*sample, *rank_one, np.zeros((C.shape[1], X.shape[1])))
-    for _ in range(_ROUNDS):
-        start = find(_rescaled(rng, X, C @ (old := new)))
+
+    def refit(start: Start, taken: Matrix) -> Matrix:
         H = (np.column_stack([start.held + 0.02, np.ones(len(C))]) * start.row_factor)[rows]
-        new = _count_effects(*sample, H, np.vstack([start.A, start.offset]), old)
-        if (C[rows] @ (new - old)).std(0).mean() < _SETTLED_LOGS:
-            break
-    return start._replace(effects=old)
+        return _count_effects(*sample, H, np.vstack([start.A, start.offset]), taken)
+
+    return _in_rounds(
+        _count_effects(*sample, *rank_one, np.zeros((C.shape[1], X.shape[1]))),
+        lambda taken: find(_rescaled(rng, X, C @ taken)),
+        refit,
+        lambda _, change: (C[rows] @ change).std(0).mean() < _SETTLED_LOGS,
+    )
 
 
 def removed_from_counts(X: sparse.csr_array, C: Matrix | None, start: Start) -> sparse.csr_array:

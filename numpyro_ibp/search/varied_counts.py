@@ -131,8 +131,7 @@ def _with_depths(fit: _Fit, exposure: Matrix, least: float) -> _Fit | None:
 def _narrowed(fit: _Fit, least: float, free_depths: bool) -> _Fit:
     """Features that lack some background fit as well, if every row has a trace of each."""
     shares = (fit.H * fit.A.sum(1) / fit.rate.sum(1, keepdims=True))[:, :-1]
-    usual = (shares**2).sum(0) / (shares.sum(0) + 1e-30)
-    H = fit.H * np.column_stack([shares > _TRACE * usual, np.ones(len(shares))])
+    H = fit.H * np.column_stack([shares > _TRACE * counts.usual(shares), np.ones(len(shares))])
     cut, fit = fit._replace(H=H).climbed(200, free_depths), fit.thinned().climbed(20, free_depths)
     # Each weight that is gone had fitted half a nat of noise.
     allowed = least + (np.count_nonzero(fit.H) - np.count_nonzero(H))

@@ -8,6 +8,7 @@ from numpyro_ibp.data.observed import Observed
 from numpyro_ibp.fitting.noise import needs_robust, outline_of
 from numpyro_ibp.fitting.placement import Placement
 from numpyro_ibp.models import TEMPLATES
+from numpyro_ibp.search import varied_counts
 from tests import cases, tables
 from tests.fits import CASES
 from tests.misfits import MISFITS, scaled_rows
@@ -60,7 +61,7 @@ def test_a_feature_of_every_row_is_not_taken_for_the_depths():
     rng = np.random.default_rng(0)
     Z, A = rng.random((200, 4)) < [1, 0.3, 0.3, 0.3], rng.gamma(0.5, 20, (4, 60))
     start = start_of(rng.poisson(Z * rng.gamma(4, 1 / 4, Z.shape) @ A), "poisson")
-    assert len(start.A) == 4 and np.ptp(start.row_factor) < 1e-6
+    assert len(start.A) == 4 and not varied_counts.has_depths(start)
 
 
 @pytest.mark.parametrize("level", [0.0, 0.8])
