@@ -11,6 +11,7 @@ from numpyro_ibp.likelihoods import hidden, nominal
 from numpyro_ibp.likelihoods.mixed import Law
 from numpyro_ibp.search import candidates, covariates, dictionary, linear, robust
 from numpyro_ibp.search.score import Matrix
+from numpyro_ibp.search.spectral import leading
 from numpyro_ibp.search.start import Outline, Start
 
 _MAX_CELLS, _LEAST_ROWS = 2**18, 4000  # the search sees a sample of larger data
@@ -22,6 +23,7 @@ _ECHOES = 0.1  # of the variance, in features that are parallel to others
 _SPARSE = 0.6  # of the rows, on average, at most hold such features
 _WILD = 6.0  # deviations
 _LEFT = 2.0  # times what noise has in its largest direction: the most that they may leave
+_REFILLS = 30  # of the missing cells, before principal components are taken
 SHARES = np.array([0.97, 0.02, 0.008, 0.002])  # of the sizes of noise, at the start
 
 
@@ -108,6 +110,21 @@ def _sparse(rng: np.random.Generator, Y: Matrix, rank: int, slots: int) -> Start
     return start if sizes @ start.Z.mean(0) <= _SPARSE * sizes.sum() else None
 
 
+def _completed(rng: np.random.Generator, Y: Matrix, rank: int) -> Matrix:
+    """With its missing cells from ever more principal components, each shrunk by the next.
+
+    With means in its place, a missing view gets components of its own, and a sampler keeps them.
+    """
+    missing = np.isnan(Y)
+    filled = np.where(missing, linear.column_means(Y), Y)
+    for count in np.geomspace(1, rank, _REFILLS).round().astype(int):
+        centre = filled.mean(0)
+        U, values, directions = leading(rng, filled - centre, count + 1)
+        shrunk = values - values[-1] ** 2 / (values + 1e-30)
+        filled = np.where(missing, centre + U * shrunk @ directions, Y)
+    return filled
+
+
 def _dense(Y: Matrix, vectors: Matrix) -> Start:
     """Principal components, which every row holds."""
     offset, held = linear.column_means(Y), vectors * np.sqrt(len(Y))
@@ -126,7 +143,8 @@ def _features(rng: np.random.Generator, X: Matrix, C: Matrix, slots: int) -> Sta
     (tame, deviations), (Y, noise) = _tamed(X), robust.cleaned(X)
     Y = Y / (unit := np.maximum(noise, np.median(noise) / 3))
     # With few rows that noise is ill known. With many, uneven noise would show as signal.
-    values, vectors, rank = _spectrum(Y if len(X) >= 2 * X.shape[1] else tame / deviations)
+    even, scale = (Y, unit) if len(X) >= 2 * X.shape[1] else (tame / deviations, deviations)
+    values, vectors, rank = _spectrum(even)
     # Where the signal fades into the noise, a careful search gains nothing over the sampler.
     clear = np.flatnonzero(values[:rank] > _GAP * values[1 : rank + 1]).max(initial=-1) + 1
     signal = values[:rank] ** 2 - values[rank] ** 2
@@ -136,7 +154,11 @@ def _features(rng: np.random.Generator, X: Matrix, C: Matrix, slots: int) -> Sta
             keep = robust.worthwhile(Y, start, False) & start.A.any(1)
             Z, A, V = start.Z[:, keep], start.A[keep] * unit, start.held[:, keep]
             return Start(Z, A, start.offset * unit, V, noise_scale=noise)
-    start = _dense(tame, vectors[:, : min(rank, slots * 3 // 4 or 1)])
+    rank, filled = min(rank, slots * 3 // 4 or 1), tame
+    if rank and (missing := np.isnan(X)).any():
+        even = _completed(rng, even, rank)
+        vectors, filled = _spectrum(even)[1], np.where(missing, even * scale, tame)
+    start = _dense(filled, vectors[:, :rank])
     return start._replace(noise_scale=_tamed(robust.residual(tame, start))[1])
 
 
