@@ -156,8 +156,8 @@ def _features(rng: np.random.Generator, X: Matrix, C: Matrix, slots: int) -> Sta
             return Start(Z, A, start.offset * unit, V, noise_scale=noise)
     rank, filled = min(rank, slots * 3 // 4 or 1), tame
     if rank and (missing := np.isnan(X)).any():
-        even = _completed(rng, even, rank)
-        vectors, filled = _spectrum(even)[1], np.where(missing, even * scale, tame)
+        whole = _completed(rng, even, rank)
+        vectors, filled = _spectrum(whole)[1], np.where(missing, whole * scale, tame)
     start = _dense(filled, vectors[:, :rank])
     return start._replace(noise_scale=_tamed(robust.residual(tame, start))[1])
 
