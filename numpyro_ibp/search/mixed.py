@@ -114,6 +114,7 @@ def _completed(rng: np.random.Generator, Y: Matrix, rank: int) -> Matrix:
     """With its missing cells from ever more principal components, each shrunk by the next.
 
     With means in its place, a missing view gets components of its own, and a sampler keeps them.
+    So does `linear.fill`, which starts at the full rank.
     """
     missing = np.isnan(Y)
     filled = np.where(missing, linear.column_means(Y), Y)
