@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-exact test-slow test-docs lint package benchmark device-check
+.PHONY: demo test test-exact test-slow test-docs test-ci lint package benchmark device-check
 
 demo: .venv/.examples
 	$(BIN)/python examples/digits.py
@@ -13,10 +13,14 @@ test-exact: .venv/.dev
 	$(BIN)/pytest -n 2 --dist worksteal -m exact
 
 test-slow: .venv/.dev
-	$(BIN)/pytest -n 2 --dist worksteal -m slow
+	XLA_FLAGS= $(BIN)/pytest -n 2 --dist worksteal -m slow
 
 test-docs: .venv/.dev
 	$(BIN)/pytest -n 2 --dist worksteal -m docs
+
+# All that `test`, `test-exact` and `test-docs` run, in one start of pytest.
+test-ci: .venv/.dev
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -31,7 +35,7 @@ benchmark: .venv/.dev
 
 # The samplers against exact answers, and then the timings, on whatever device JAX finds.
 device-check: .venv/.dev
-	$(BIN)/pytest -m "not docs" -k "not at_length" tests/infer/test_tuned_exact.py \
+	XLA_FLAGS="$$XLA_FLAGS" $(BIN)/pytest -m "not docs" -k "not at_length" tests/infer/test_tuned_exact.py \
 		tests/models/test_exact.py tests/samplers/test_assignments.py
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.scale

@@ -12,7 +12,7 @@ import numpyro
 from numpyro.infer.mcmc import MCMCKernel
 
 from numpyro_ibp.core import compilation
-from numpyro_ibp.results.diagnostics import mixing
+from numpyro_ibp.results.mixing import mixing
 
 
 def describe_machine() -> str:

@@ -1,16 +1,19 @@
 """A scikit-learn transformer over `fit`. It needs the `sklearn` extra."""
 
 import numpy as np
+from scipy.sparse import issparse
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import Tags, check_array, check_random_state
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted, check_non_negative, validate_data
 
 from numpyro_ibp.core.axes import Matrix
 from numpyro_ibp.data.containers import check_storage, unmasked
-from numpyro_ibp.data.tables import Table, in_columns, is_anndata, read_table
+from numpyro_ibp.data.joining import in_columns
+from numpyro_ibp.data.tables import Table, is_anndata, read_table
+from numpyro_ibp.families.probit import Bernoulli
 from numpyro_ibp.fitting.fit import fit
 from numpyro_ibp.fitting.placement import Devices
-from numpyro_ibp.models import template_of
+from numpyro_ibp.models import TEMPLATES, template_of
 from numpyro_ibp.models.priors import Prior
 from numpyro_ibp.models.template import Template
 
@@ -70,6 +73,8 @@ class IBPTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         values = check_array(
             unmasked(values), formats, ensure_all_finite="allow-nan", estimator=self, input_name="X"
         )
+        if self.__sklearn_tags__().input_tags.positive_only:
+            check_non_negative(np.nan_to_num(values.data if issparse(values) else values), "X")
         named = labels.kind not in (None, "xarray") and not is_anndata(X)
         if reset:
             self._labels = labels
@@ -119,4 +124,8 @@ class IBPTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.input_tags.sparse = True
+        family = getattr(TEMPLATES.get(self.model, self.model), "family", None)
+        tags.input_tags.positive_only = isinstance(family, Bernoulli) or bool(
+            family and family.counts
+        )
         return tags

@@ -1,10 +1,26 @@
-"""Every call into the mathematics has its types and named axes checked, in tests only."""
+"""The tests' own settings. Every call into the mathematics has its types and named axes checked."""
 
 import functools
+import os
 import re
+import subprocess
+import sys
 import typing
+from pathlib import Path
 
-# Imported before the workers start, which would race to write its daily stamp file.
+# Compiling is most of the tests' time. So the workers, and the processes that tests start, share
+# one cache, and XLA optimises as little as it can. JAX reads these variables as it starts, and dies
+# of an option that it does not know, so another process tries that first.
+QUICK = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
+if "XLA_FLAGS" not in os.environ:
+    trial = [sys.executable, "-c", "import jax; jax.devices()"]
+    fails = subprocess.run(trial, env=os.environ | {"XLA_FLAGS": QUICK}, capture_output=True)
+    os.environ["XLA_FLAGS"] = "" if fails.returncode else QUICK
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".jax_cache"))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # each core has a worker
+
+# ArviZ is imported before the workers start, which would race to write its daily stamp file.
 import arviz  # noqa: F401
 import jax
 import jaxtyping

@@ -61,3 +61,31 @@ def rewired(case, seed):
     return 1.0 * (
         _links(np.random.default_rng(seed), degrees, np.eye(1) / degrees.sum(), False) > 0
     )
+
+
+BLOCK = np.arange(60) // 20
+WITHIN = BLOCK[:, None] == BLOCK
+
+
+def _symmetric(X):
+    return np.triu(X, 1) + np.triu(X, 1).T
+
+
+def blocks(seed):
+    """Three clear blocks of 20 nodes."""
+    return _symmetric(1.0 * (np.random.default_rng(seed).random((60, 60)) < 0.04 + 0.46 * WITHIN))
+
+
+WEIGHTS = {
+    "equal": lambda rng, X: 5 * X,
+    "uniform": lambda rng, X: X * rng.uniform(0.5, 1.5, X.shape),
+    "lognormal": lambda rng, X: X * rng.lognormal(size=X.shape),
+    "one heavy": lambda rng, X: X * (1 + 999 * (X.cumsum().reshape(X.shape) == 7)),
+    "faint everywhere": lambda rng, X: X + 0.01 * rng.random(X.shape),
+    "similarities": lambda rng, X: rng.normal(0.4 + 0.2 * WITHIN, 0.08),
+    "only in the weights": lambda rng, X: (rng.random(X.shape) < 0.4) * (1 + 9 * WITHIN),
+}
+
+
+def weighted(seed, name):
+    return _symmetric(WEIGHTS[name](np.random.default_rng([seed, 1]), blocks(seed)))

@@ -123,7 +123,7 @@ def test_for_ratings_a_stored_zero_is_a_rating_and_an_absent_cell_is_missing():
 )
 def test_what_is_wrong_is_named(X, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        quiet(X)
+        quiet(X, "gaussian")
 
 
 def test_a_stated_limit_on_memory():

@@ -132,7 +132,7 @@ def test_a_truncation_that_binds_warns(argument):
 def test_data_without_noise():
     X = BLOCKS.Z @ BLOCKS.A
     with pytest.warns(UserWarning, match="upper bound"):
-        result = fit(X, progress_bar=False)
+        result = fit(X, "gaussian", progress_bar=False)
     assert result.num_features == 4
     np.testing.assert_allclose(result.impute(), X, atol=1e-4)
     with pytest.warns(UserWarning, match="upper bound"):
@@ -165,7 +165,7 @@ def test_one_row():
         (np.ones((0, 3)), {}, "X is empty"),
         ([[1.0, 2.0], [3.0, -np.inf]], {}, "infinite in row 1, column 1"),
         (np.full((2, 2), np.nan), {}, "nothing to fit"),
-        ([["a", "b"]], {}, "real numbers"),
+        ([["a", "b"]], {"model": "gaussian"}, "real numbers"),
         ([[1.0], [1.0, 2.0]], {}, "rectangular"),
         (np.ones((2, 2)) * 1j, {}, "real numbers"),
         (BLOCKS.X, {"model": "normal"}, "model must be one of"),

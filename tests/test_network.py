@@ -114,7 +114,7 @@ def test_containers_give_the_same_matrix():
     [
         (np.ones((3, 4)), {}, "must be a square adjacency matrix"),
         (pd.DataFrame(np.ones((2, 2)), ["a", "b"], ["a", "c"]), {}, r"labels differ.*\['b'\]"),
-        (np.full((3, 3), 0.5), {}, "whole number from 0 to 1000"),
+        (np.full((3, 3), -0.5), {}, "must be 0 or more"),
         (np.eye(3), {}, "no link"),
         (np.roll(np.eye(3), 1, 0), {"directed": False}, "not symmetric"),
         (np.ones((3, 3)), {"devices": 1}, "cannot be sharded"),

@@ -28,6 +28,7 @@ def test_notebook_runs(path, tmp_path, monkeypatch):
     spec = {"argv": argv, "display_name": "Under test", "language": "python"}
     (kernel / "kernel.json").write_text(json.dumps(spec))
     monkeypatch.setenv("JUPYTER_PATH", str(tmp_path))
+    monkeypatch.delenv("XLA_FLAGS")  # a notebook's data is large enough to repay optimising
 
     notebook = nbformat.read(path, as_version=4)
     NotebookClient(notebook, kernel_name=kernel.name, timeout=600).execute(cwd=str(tmp_path))

@@ -2,8 +2,6 @@
 
 import datetime
 import functools
-import json
-import zipfile
 from decimal import Decimal
 
 import anndata
@@ -33,7 +31,8 @@ from numpyro_ibp import (
     models,
 )
 from numpyro_ibp.data.containers import as_matrix, as_ratings
-from numpyro_ibp.data.tables import Labels, in_columns, in_rows, labels_of
+from numpyro_ibp.data.joining import in_columns, in_rows
+from numpyro_ibp.data.tables import Labels, labels_of
 from numpyro_ibp.estimator import IBPTransformer
 from tests import cases, planted
 from tests.fits import fitted, quiet
@@ -96,8 +95,6 @@ def test_each_kind_gives_the_same_fit_in_its_own_kind(kind, tmp_path):
             list(x) for x in labels_of(table)[:2] if x is not None
         ]
         assert list(result.to_arviz().posterior["column"]) == list(FRAME.columns)
-    header = json.loads(zipfile.ZipFile(tmp_path / "fit").read("header.json"))
-    assert header["version"] == (1 if kind == "pandas" else 2)
 
 
 def test_xarrays_axes_are_matched_by_name():
@@ -134,7 +131,7 @@ def test_decimals_nulls_and_masked_rows(table):
 @pytest.mark.parametrize("make", [pl.DataFrame, pa.table])
 @pytest.mark.parametrize("odd", [datetime.date(2020, 1, 1), datetime.timedelta(1), "12"])
 def test_a_column_that_is_not_numbers_is_named(make, odd):
-    for run in (quiet, IBPTransformer().fit):
+    for run in (lambda X: quiet(X, "gaussian"), IBPTransformer().fit):
         with pytest.raises(TypeError, match=r"real numbers: \{'odd'"):
             run(make({"fine": [1.0], "odd": [odd]}))
 

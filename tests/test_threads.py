@@ -1,6 +1,7 @@
 """Fits share their process with other threads."""
 
 import os
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -32,6 +33,32 @@ def test_searches_that_overlap_leave_blas_as_it_was():
             first.__exit__(None, None, None)
             assert threads() == {1}
         assert threads() == {2}
+
+
+def test_the_limit_is_lifted_when_the_thread_that_set_it_leaves_first():
+    def overlap(entered, leave):
+        with one_blas_thread():
+            entered.set()
+            assert leave.wait(30)
+
+    def threads():
+        return [pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"]
+
+    with ThreadPoolExecutor(1) as other:  # a thread that has ended no longer controls BLAS
+        original = other.submit(threadpool_limits, 2, "blas").result()
+    before, runs = threads(), []
+    with ThreadPoolExecutor(2) as pool:
+        for _ in range(2):
+            entered, leave = threading.Event(), threading.Event()
+            runs.append((pool.submit(overlap, entered, leave), leave))
+            assert entered.wait(30)
+        during = threads()
+        for run, leave in runs:
+            leave.set()
+            run.result()
+        after = threads()
+    original.restore_original_limits()
+    assert set(during) == {1} and set(before) == set(after) == {2}
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs processor affinity")

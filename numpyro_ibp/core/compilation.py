@@ -27,25 +27,36 @@ _WIDE: dict[str, object] = {"xla_cpu_prefer_vector_width": 512}
 
 
 def options(
-    shape: tuple[int, ...], light: bool = True, stored: float = math.inf
+    shape: tuple[int, ...], light: bool = True, stored: float = math.inf, arguments: object = ()
 ) -> dict[str, object]:
     """`compiler_options` for a sampler on data of this shape, whose sweep may be `light`.
 
     :param stored: how many of the cells hold data, if that is known.
+    :param arguments: those of the sampler, which decide its device.
     """
+    device = _device_of(arguments)
     wanted: dict[str, object] = {}
-    if jax.default_backend() == "gpu":
+    if device.platform == "gpu":
         wanted = _GRAPHS | (_UNTUNED if max(shape) < _LONG_AXIS else {})
-    elif jax.default_backend() == "cpu":
+    elif device.platform == "cpu":
         wanted = _WIDE | (_BRIEF if stored < 2 * _FEW_CELLS else {})
         wanted = _PLAIN if light and math.prod(shape) < _FEW_CELLS else wanted
     return {name: value for name, value in wanted.items() if _is_known(name, value)}
 
 
+def _device_of(arguments: object) -> jax.Device:
+    """Where JAX would compute on them: with any that were put on a device, or on its default."""
+    leaves = jax.tree.leaves(arguments)
+    placed = [x for x in leaves if isinstance(x, jax.Array) and not is_traced(x) and x.committed]
+    with jax.ensure_compile_time_eval():
+        return next(iter((placed[0] if placed else jnp.asarray(0)).devices()))
+
+
 def jit_for(arguments: object, function: Callable[..., T]) -> Callable[..., T]:
     """`jax.jit`, with the options for a model of these arguments. Inside a jit it can have none."""
     cells = max((math.prod(getattr(x, "shape", ())) for x in jax.tree.leaves(arguments)), default=0)
-    inner, outermost = jax.jit(function), jax.jit(function, compiler_options=options((cells,)))
+    inner = jax.jit(function)
+    outermost = jax.jit(function, compiler_options=options((cells,), arguments=arguments))
     return lambda *args: (inner if is_traced(jnp.zeros(1)) else outermost)(*args)
 
 

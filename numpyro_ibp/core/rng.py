@@ -19,10 +19,15 @@ from numpyro_ibp.core.axes import Arrays, Seed, Shape
 from numpyro_ibp.core.elementary import log1p, normal_quantile
 
 
+def seed_of(key: Array) -> Seed:
+    """From a JAX key of any kind, some of which have four words."""
+    return jax.random.key_data(key)[:2]
+
+
 def split(key: Array) -> tuple[Array, Seed]:
     """The next JAX key, and a seed."""
     key, other = jax.random.split(key)
-    return key, jax.random.key_data(other)[:2]
+    return key, seed_of(other)
 
 
 def _mix(x: Array) -> Array:

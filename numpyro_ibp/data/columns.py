@@ -10,7 +10,6 @@ import narwhals.stable.v2 as nw
 import numpy as np
 from scipy import sparse
 
-from numpyro_ibp.core.memory import check_memory
 from numpyro_ibp.data.containers import as_matrix, unmasked
 from numpyro_ibp.data.tables import (
     Labelled,
@@ -35,10 +34,21 @@ class Type(NamedTuple):
     ordered: bool = False
 
 
+def fractional(held: Type) -> Type:
+    """The type of floats in the same package."""
+    return Type("Float64" if held.dtype[0].isupper() else "float64")
+
+
 class Column(NamedTuple):
     values: np.ndarray  # numbers, or places among the labels; NaN where missing
     labels: list[object] | None
     type: Type
+
+    @property
+    def is_text(self) -> bool:
+        """Whether it holds text that its type does not declare to be labels."""
+        declared = self.type.categories is not None or self.type.dtype == "Categorical"
+        return not declared and any(isinstance(x, str) for x in self.labels or ())
 
     def labelled(self) -> "Column":
         """With its numbers as labels, in their order."""
@@ -78,7 +88,7 @@ def _from_objects(name: str, values: Sequence[object], held: Type) -> Column:
     if (numbers := column.numbers()) is not None:
         truth = labels and all(isinstance(x, bool) for x in labels)
         return Column(numbers, [False, True] if truth else None, held)
-    if odd := {type(x).__name__ for x in labels if not isinstance(x, str)}:
+    if odd := {type(x).__name__ for x in labels if not isinstance(x, str | Real | Decimal)}:
         raise TypeError(
             f"{name} holds {sorted(odd)} and not only numbers or only text. Convert it to one of "
             "those, with NaN or None where it is missing, or drop it."
@@ -119,7 +129,11 @@ def _from_narwhals(name: str, x: nw.Series) -> Column:
     if x.dtype not in (nw.String, nw.Categorical, nw.Enum):
         raise _refuse(name, x.dtype)
     ordered = nw.is_ordered_categorical(x)
-    categories = x.cat.get_categories().to_list() if ordered else None
+    if x.implementation.is_pyarrow() and x.dtype == nw.Categorical:
+        # Narwhals would list only the categories that the first chunk has.
+        categories = x.to_native().combine_chunks().dictionary.to_pylist()
+    else:
+        categories = x.cat.get_categories().to_list() if ordered else None
     return _from_objects(name, x.to_list(), Type(dtype, False, categories, ordered))
 
 
@@ -132,8 +146,6 @@ def _from_array(name: str, X: Table, layer: str | None) -> list[Column]:
         return [_from_objects(f"Column {j} of {name}", x, Type("object")) for j, x in each]
     matrix = as_matrix(name, X, True, layer=layer)[0]
     if sparse.issparse(matrix):
-        fix = 'Keep fewer rows or columns, or use "poisson", which keeps counts sparse.'
-        check_memory(f"{name} as a table", 100.0 * matrix.shape[0] * matrix.shape[1], fix)
         matrix = matrix.toarray()
     held = Type(str(dtype), dtype.kind in "iub")
     return [Column(x, [False, True] if dtype.kind == "b" else None, held) for x in 1.0 * matrix.T]
@@ -195,6 +207,14 @@ def _to_pandas(column: Column) -> "Series":
 
 def _to_narwhals(name: str, column: Column, backend: str) -> nw.Series:
     values, held = _plain(column), column.type
+    if backend == "pyarrow" and held.dtype == "Categorical":  # Narwhals knows only unordered text
+        import pyarrow
+
+        categories = held.categories or column.labels or []
+        places = {label: i for i, label in enumerate(categories)}
+        indices = pyarrow.array([places.get(x) for x in values.tolist()], pyarrow.int32())
+        array = pyarrow.DictionaryArray.from_arrays(indices, categories, ordered=held.ordered)
+        return nw.from_native(pyarrow.chunked_array([array]), series_only=True).alias(name)
     if column.labels is None:
         series = nw.Series.from_numpy(name, values, backend=backend).fill_nan(None)  # type: ignore[arg-type]
     else:
@@ -216,6 +236,9 @@ def write_columns(columns: list[Column], labels: Labels) -> Labelled:
         names = list(map(str, names_of(labels, len(columns))))
         each = {k: _to_narwhals(k, x, labels.kind) for k, x in zip(names, columns, strict=True)}
         return nw.from_dict(each).to_native()
-    matrix, dtype = np.column_stack(list(map(_plain, columns))), columns[0].type.dtype
+    matrix = np.column_stack(list(map(_plain, columns)))
+    dtype = (
+        "object" if matrix.dtype == object and columns[0].labels is None else columns[0].type.dtype
+    )
     missing = dtype != "object" and any(np.isnan(x.values).any() for x in columns)
     return labels.on(matrix.astype(float if missing else dtype), "row", "column")

@@ -8,7 +8,7 @@ from scipy import sparse
 from numpyro_ibp.core.axes import Matrix
 from numpyro_ibp.core.checks import is_traced
 from numpyro_ibp.data.cells import check_data, refuse_cells
-from numpyro_ibp.data.tables import Labels, Table, has_text, read_table
+from numpyro_ibp.data.tables import Labels, NotNumbers, Table, has_text, read_table
 
 
 def unmasked(X: Table) -> Table:
@@ -22,10 +22,22 @@ def unmasked(X: Table) -> Table:
     return X
 
 
+def _once(X: Matrix) -> Matrix:
+    """A truth value that is stored twice is still true, and not 2."""
+    if sparse.issparse(X) and X.dtype == bool and not getattr(X, "has_canonical_format", True):
+        X = X.copy()
+        X.sum_duplicates()
+    return X
+
+
 def _floats(name: str, X: Table) -> Matrix:
     try:
-        array: Matrix = sparse.coo_array(X) if sparse.issparse(X) else np.asarray(unmasked(X))
-        if array.dtype.kind in "cUSTmM" or (array.dtype == object and has_text(array.flat)):
+        array: Matrix = (
+            sparse.coo_array(_once(X)) if sparse.issparse(X) else np.asarray(unmasked(X))
+        )
+        if array.dtype.kind == "U" or (array.dtype == object and has_text(array.flat)):
+            raise NotNumbers(f"its type is {array.dtype}")
+        if array.dtype.kind in "cSTmM":
             raise TypeError(f"its type is {array.dtype}")
         if sparse.issparse(X):
             return sparse.coo_array((array.data.astype(float), array.coords), array.shape)
@@ -33,7 +45,8 @@ def _floats(name: str, X: Table) -> Matrix:
             array = np.where(array.astype(str) == "<NA>", np.nan, array)
         return np.asarray(array, np.float32 if array.dtype == np.float32 else np.float64, "C")
     except (TypeError, ValueError) as cause:
-        raise TypeError(
+        text = isinstance(cause, NotNumbers)
+        raise (NotNumbers if text else TypeError)(
             f"{name} must be a rectangular matrix of real numbers ({cause}). Convert or drop the "
             'other columns, and use NaN for missing cells. For text, use the template "mixed".'
         ) from None
@@ -69,7 +82,7 @@ def as_data(name: str, X: Table, absent: float = 0.0) -> Matrix:
     plain = isinstance(X, Array) or (type(X) is np.ndarray and X.dtype.kind in "biuf")
     if plain or sparse.issparse(X):
         check_storage(name, X, absent)
-        return X
+        return _once(X)
     return jnp.asarray(X) if is_traced(X) else _floats(name, read_table(name, X, absent)[0])
 
 

@@ -10,17 +10,22 @@ from numpyro_ibp.core.axes import Matrix
 from numpyro_ibp.core.checks import optional
 from numpyro_ibp.data.cells import refuse_cells
 from numpyro_ibp.data.containers import as_matrix
-from numpyro_ibp.data.tables import Labels, Table, positions, read_table
+from numpyro_ibp.data.joining import counts_from, positions
+from numpyro_ibp.data.tables import Labels, Table, read_table
 
-MOST_LINKS = 1000  # in one pair, since each is traced to a pair of features
+
+def check_links(name: str, X: Matrix) -> None:
+    fix = "A link's weight must be 0 or more, or NaN if unknown. Drop the negative links."
+    refuse_cells(name, X, lambda x: x < 0, "{}", fix)
 
 
-def check_links(name: str, X: Matrix, most: int = MOST_LINKS) -> None:
-    fix = (
-        f"A pair must be a whole number from 0 to {most}, or NaN if unknown. Round or rescale the "
-        f"weights, or keep only whether there is a link: {name} > 0."
-    )
-    refuse_cells(name, X, lambda x: (x < 0) | (x % 1 > 0) | (x > most), "{}", fix)
+def is_networkx(X: object) -> bool:
+    return "networkx" in sys.modules and isinstance(X, sys.modules["networkx"].Graph)
+
+
+def directions(X: Table, directed: object) -> object:
+    """The user's word on whether X is directed, or else a graph's own."""
+    return True if directed is None and is_networkx(X) and X.is_directed() else directed  # type: ignore[union-attr]
 
 
 def _from_networkx(graph: Table) -> tuple[Matrix, Labels]:
@@ -35,10 +40,18 @@ def _in_one_order(X: Matrix, labels: Labels) -> tuple[Matrix, Labels]:
     if rows is None or columns is None or list(rows) == list(columns):
         return X, labels
     order = positions(rows, columns)
+    unlabelled = counts_from(rows, 0)
     if sorted(order) == numbered:
-        return sparse.csc_array(X)[:, order], labels._replace(columns=rows)
-    if list(rows) == numbered and max(order) < 0:  # pandas' default index
+        turned = sparse.csc_array(X)[:, order]
+        if not unlabelled or not is_directed(turned):
+            return turned, labels._replace(columns=rows)
+    if unlabelled and (max(order) < 0 or not is_directed(X)):
         return X, labels._replace(rows=columns)
+    if unlabelled:
+        raise ValueError(
+            "X has the default index, and its columns have other numbers, so nothing says which "
+            "node a row is. Give the index the nodes' labels and a name, or pass X.to_numpy()."
+        )
     raise ValueError(
         "The rows and the columns of X must be the same nodes, each once, but their labels differ: "
         f"the columns lack {[x for x, j in zip(rows, order, strict=True) if j < 0][:5]}. Use "
@@ -78,7 +91,7 @@ def read_graph(X: Table, directed: object, layer: str | None) -> tuple[Matrix, L
     """If it has no directions, the result is symmetric."""
     if not isinstance(directed, bool | np.bool_ | None):
         raise TypeError(f"directed must be True, False or None, but got {directed!r}.")
-    if "networkx" in sys.modules and isinstance(X, sys.modules["networkx"].Graph):
+    if is_networkx(X):
         X, labels = _from_networkx(X)
     else:
         X, labels = read_table("X", X, layer=layer)

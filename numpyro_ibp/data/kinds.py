@@ -6,12 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from numpyro_ibp.data import codes
 from numpyro_ibp.data.columns import Column, Type
+from numpyro_ibp.data.joining import positions
 
 KINDS = ("real", "positive", "count", "binary", "ordinal", "nominal")
 MOST_LEVELS = 100  # each level of a nominal column costs as much as a column
 _MOST_COUNTS = 1e9
 _SKEWED = 1.5  # times as far from the median to the 95% quantile as to the 5% one
+_WIDE = 4  # the ratio of those two quantiles below which a logarithm is much like a line
+_SMALL = 10  # among whole numbers that reach below this, the rounding and the bound at zero matter
 _FEWEST_DISTINCT = 8  # cells of text; fewer may all differ by chance
 
 
@@ -21,13 +25,14 @@ class Variable(NamedTuple):
     kind: str  # one of `KINDS`, or "constant" if it has fewer than two values
     levels: list[object] | None  # its labels, in the model's order
     type: Type
+    codes: Sequence[object] = ()  # values that were set aside as missing
 
     @property
     def width(self) -> int:
         return len(self.levels or ()) if self.kind == "nominal" else 1
 
 
-def _guess(column: Column) -> str:
+def guess(column: Column) -> str:
     """By the type and, among floats, by what no change of unit alters but being whole."""
     x = column.values[~np.isnan(column.values)]
     if len(np.unique(x)) == 2:
@@ -36,12 +41,13 @@ def _guess(column: Column) -> str:
         return "ordinal" if column.type.ordered else "nominal"
     if not len(x) or x.min() < 0:
         return "real"
-    if not (x % 1).any() and x.max() <= _MOST_COUNTS:
-        return "count"
     low, middle, high = np.quantile(x, [0.05, 0.5, 0.95])
-    # Over a narrower range, a logarithm would mend little of the skew.
-    skewed = high - middle > _SKEWED * (middle - low) and high > 4 * low
-    return "positive" if low == 0 or skewed else "real"
+    wide = high > _WIDE * low
+    # Heights and dates are whole too, but far from zero a count is as good as a real number.
+    if not (x % 1).any() and x.max() <= _MOST_COUNTS and (wide or low < _SMALL):
+        return "count"
+    skewed = high - middle > _SKEWED * (middle - low)
+    return "positive" if low == 0 or (skewed and wide) else "real"
 
 
 def checked_numbers(name: str, column: Column, kind: str) -> np.ndarray:
@@ -62,18 +68,23 @@ def checked_numbers(name: str, column: Column, kind: str) -> np.ndarray:
     return x
 
 
+def _places(column: Column, levels: Sequence[object]) -> tuple[np.ndarray, list[object]]:
+    """Each cell's place among these levels, or -1; and the labels that have none."""
+    column = column.labelled()
+    labels = column.labels or []
+    places = column.recoded(np.array(positions(labels, levels)))
+    return places, [labels[int(i)] for i in np.unique(column.values[places < 0])]
+
+
 def coded(name: str, column: Column, levels: Sequence[object]) -> np.ndarray:
     """Each cell's place among these levels."""
-    column, places = column.labelled(), {label: i for i, label in enumerate(levels)}
-    labels = column.labels or []
-    codes = column.recoded(np.array([places.get(label, -1) for label in labels]))
-    if (codes < 0).any():
-        new = [labels[int(i)] for i in np.unique(column.values[codes < 0])]
+    places, new = _places(column, levels)
+    if new:
         raise ValueError(
             f"{name} has the labels {new[:5]}, which are not among the known {list(levels)[:12]}. "
             "Change them to known ones or to missing, or fit again with rows that have them."
         )
-    return codes
+    return places
 
 
 def _levels(name: str, column: Column, kind: str) -> list[object]:
@@ -93,13 +104,25 @@ def _levels(name: str, column: Column, kind: str) -> list[object]:
     return [(labels or [])[int(i)] for i in found]
 
 
+def _measured(name: str, column: Column, wanted: object) -> tuple[Column, list[object]]:
+    """The column without its codes for missing cells, and those. Labels have none."""
+    if isinstance(wanted, list | tuple) or wanted == "nominal":
+        return column, []
+    column, found = codes.numbers_in_text(name, column, wanted is not None)
+    if (x := column.numbers()) is None or (column.labels and not column.type.ordered):
+        return column, found
+    far = [int(value) if value % 1 == 0 else value for value in codes.far_values(x).tolist()]
+    return codes.without(column, far), found + far
+
+
 def classify(name: str, column: Column, wanted: object = None) -> tuple[Variable, np.ndarray]:
     """A column's description, and its numbers or the places of its labels."""
+    column, aside = _measured(name, column, wanted)
     if isinstance(wanted, list | tuple):
         column = column._replace(values=coded(name, column, wanted), labels=list(wanted))
         kind = "ordinal"
     elif wanted is None or (isinstance(wanted, str) and wanted in KINDS):
-        kind = wanted or _guess(column)
+        kind = wanted or guess(column)
         if kind == "ordinal" and column.numbers() is None and column.type.categories is None:
             warnings.warn(
                 f"{name} is text, which has no order, so it is taken as nominal. To make it "
@@ -118,4 +141,55 @@ def classify(name: str, column: Column, wanted: object = None) -> tuple[Variable
         values = coded(name, column, levels := _levels(name, column, kind))
         kind = "binary" if len(levels) == 2 else kind
     varies = np.fmax.reduce(values, initial=-np.inf) > np.fmin.reduce(values, initial=np.inf)
-    return Variable(kind if varies else "constant", levels, column.type), values
+    return Variable(kind if varies else "constant", levels, column.type, aside), values
+
+
+def _nearest(variable: Variable, label: object) -> float:
+    """The place of the level that is nearest in order to a new label; NaN if there is no order."""
+    levels = variable.levels or []
+    declared = variable.type.categories or ()
+    if variable.kind == "nominal":
+        return np.nan
+    if all(isinstance(x, int | float) for x in (label, *levels)):
+        return float(abs(np.array(levels, float) - label).argmin())
+    ranks = np.array(positions([label, *levels], declared))
+    return (
+        abs(ranks[1:] - ranks[0]).argmin() if variable.type.ordered and min(ranks) >= 0 else np.nan
+    )
+
+
+def conform(
+    name: str, column: Column, variable: Variable, fitted: np.ndarray
+) -> tuple[np.ndarray, list[object]]:
+    """New cells of a fitted column as `classify` gives them, and the values that it could not read.
+
+    Those are missing, or the nearest level. A cell's reading depends on no other new cell.
+    """
+    levels = variable.levels
+    numeric = variable.kind != "nominal" and all(isinstance(x, int | float) for x in levels or ())
+    unread: list[object] = []
+    if numeric and column.numbers() is None:
+        numbers, unread = codes.parsed(column)
+        column = column if np.isnan(numbers.values).all() and len(numbers.values) > 1 else numbers
+    if numeric and (x := column.numbers()) is not None:
+        known = fitted if levels is None else Column(fitted, levels, variable.type).numbers()
+        assert known is not None
+        far = np.isin(x, [code for code in variable.codes if isinstance(code, int | float)])
+        far |= np.isin(x, codes.far_from(known, x))
+        far |= (x < 0) & (variable.kind in ("positive", "count"))
+        unread += np.unique(x[far]).tolist()
+        column = Column(np.where(far, np.nan, x), None, column.type)
+    if levels is None:
+        return checked_numbers(name, column, "real"), unread
+    places, new = _places(column, levels)
+    undeclared = min(positions(new, variable.type.categories or ()), default=0) < 0
+    if (
+        undeclared
+        and column.labels
+        and (places < 0).sum() >= _FEWEST_DISTINCT
+        and not (places >= 0).any()
+    ):
+        coded(name, column, levels)  # no cell is known, so the whole column is spelled otherwise
+    column = column.labelled()
+    nearest = [_nearest(variable, x) if x in new else np.nan for x in column.labels or ()]
+    return np.where(places < 0, column.recoded(np.array(nearest, float)), places), unread + new

@@ -1,16 +1,21 @@
 """A mixed table, or several views, as one matrix with a column for each hidden one, and back."""
 
+import math
 import warnings
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from numpyro_ibp.core.memory import check_memory
 from numpyro_ibp.data.cells import doubts
-from numpyro_ibp.data.columns import Column, names_of, read_columns, write_columns
-from numpyro_ibp.data.kinds import Variable, checked_numbers, classify, coded
-from numpyro_ibp.data.tables import Labelled, Labels, Table, in_columns, is_anndata
+from numpyro_ibp.data.columns import Column, fractional, names_of, read_columns, write_columns
+from numpyro_ibp.data.joining import in_columns
+from numpyro_ibp.data.kinds import Variable, classify, conform
+from numpyro_ibp.data.tables import Labelled, Labels, Table
 from numpyro_ibp.data.views import Read, read_views, views_of
+
+_CELL_BYTES = 100.0  # a rough peak over the copies that reading and fitting make
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,8 @@ class View:
 class Schema:
     views: list[View]
     cells: np.ndarray  # (rows, columns of all views): numbers, or places among the levels
+    # (2, count): the rows and columns of the cells that held codes, and are missing above
+    set_aside: np.ndarray = field(default_factory=lambda: np.zeros((2, 0), int))
 
     @property
     def several(self) -> bool:
@@ -41,6 +48,11 @@ class Schema:
 
     def columns(self) -> Iterator[tuple[View, object, Variable]]:
         return ((x, *pair) for x in self.views for pair in zip(x.names, x.variables, strict=True))
+
+    @property
+    def names(self) -> list[object]:
+        """Of the columns: with views, pairs of a view and a column."""
+        return [k if view.name is None else (view.name, k) for view, k, _ in self.columns()]
 
     @property
     def variables(self) -> list[Variable]:
@@ -65,6 +77,8 @@ class Schema:
         X, wide = np.repeat(self.cells, widths, axis=1), np.repeat(widths > 1, widths)
         level = np.arange(widths.sum()) - np.repeat(self.starts[:-1], widths)
         X[:, wide] = np.where(np.isnan(X[:, wide]), np.nan, X[:, wide] == level[wide])
+        counts = np.repeat([x.kind == "count" for x in self.variables], widths)
+        X[:, counts] = X[:, counts].round()  # a new row's need not be whole
         return X
 
     def from_matrix(self, X: np.ndarray) -> np.ndarray:
@@ -109,13 +123,17 @@ class Schema:
         return Labels(rows, columns, "pandas", schema=self)
 
 
-def _read(name: str, X: Table, layer: str | None) -> Mapping[str | None, Read]:
+def _read(
+    name: str, X: Table, layer: str | Mapping[str, str | None] | None, max_memory: float | None
+) -> Mapping[str | None, Read]:
     views = views_of(X)
-    return (
-        {None: read_columns(name, X, layer)}
-        if views is None
-        else dict(read_views(name, views, layer).items())
-    )
+    shapes = (getattr(x, "shape", None) or (0,) for x in ([X] if views is None else views.values()))
+    fix = 'Keep fewer rows or columns, or use "poisson", which keeps counts sparse.'
+    check_memory(f"{name} as a table", _CELL_BYTES * sum(map(math.prod, shapes)), fix, max_memory)
+    if views is not None:
+        return dict(read_views(name, views, layer).items())
+    assert not isinstance(layer, Mapping)
+    return {None: read_columns(name, X, layer)}
 
 
 def _wanted(kinds: object, names: dict[str | None, list[object]]) -> list[list[object]]:
@@ -140,8 +158,22 @@ def _wanted(kinds: object, names: dict[str | None, list[object]]) -> list[list[o
     ]
 
 
+def _listed(schema: Schema, values: Sequence[Sequence[object]]) -> str:
+    """Some values of each column that has any, in words."""
+    found = [f"{list(x[:5])} in {k!r}" for k, x in zip(schema.names, values, strict=True) if x]
+    return ", ".join(found[:10]) + f", and more in {len(found) - 10} columns" * (len(found) > 10)
+
+
 def _warn(schema: Schema) -> None:
-    names = [k if view.name is None else (view.name, k) for view, k, _ in schema.columns()]
+    names = schema.names
+    if codes := _listed(schema, [x.codes for x in schema.variables]):
+        warnings.warn(
+            "X has values that are far from all others in their column, or are text among "
+            f"numbers: {codes}. These {schema.set_aside.shape[1]} cells are taken for codes, and "
+            "set aside as missing. If they are measurements, take the column's logarithm, or list "
+            "its values in order as its kind.",
+            stacklevel=2,
+        )
     idle = np.array([x.kind == "constant" for x in schema.variables])
     empty = np.isnan(schema.cells).all(0)
     if idle.all():
@@ -158,54 +190,71 @@ def _warn(schema: Schema) -> None:
         warnings.warn(doubt, stacklevel=2)
 
 
-def read_schema(X: Table, kinds: object = None, layer: str | None = None) -> Schema:
-    found = _read("X", X, layer)
+def read_schema(
+    X: Table, kinds: object = None, layer: str | None = None, max_memory: float | None = None
+) -> Schema:
+    found = _read("X", X, layer, max_memory)
     names = {view: names_of(labels, len(columns)) for view, (columns, labels) in found.items()}
-    views, cells = [], []
+    views, cells, aside = [], [], []
     for (name, (columns, labels)), wanted in zip(found.items(), _wanted(kinds, names), strict=True):
         views.append(view := View(name, labels, []))
         for label, column, kind in zip(names[name], columns, wanted, strict=True):
             variable, values = classify(view.title(label, "X"), column, kind)
             view.variables.append(variable)
             cells.append(values)
+            aside.append(np.isnan(values) & ~np.isnan(column.values))
     if not len(cells[0]):
         raise ValueError("X is empty. It needs a row and a column.")
-    _warn(schema := Schema(views, np.column_stack(cells)))
+    schema = Schema(views, np.column_stack(cells), np.argwhere(np.column_stack(aside)).T)
+    _warn(schema)
     return schema
 
 
-def _in_view(name: str, view: View, columns: list[Column], labels: Labels) -> list[np.ndarray]:
+def _in_view(name: str, view: View, columns: list[Column], labels: Labels) -> list[Column]:
+    """In the fitted order."""
     whole = name if view.name is None else f"View {view.name!r} of {name}"
     order = in_columns(whole, np.arange(len(columns))[None], labels, view.labels)[0][0]
     if len(order) != (width := len(view.variables)):
         raise ValueError(f"{whole} must have the fit's {width} columns, but has {len(order)}.")
-    return [
-        checked_numbers(view.title(label, name), columns[j], x.kind)
-        if x.levels is None
-        else coded(view.title(label, name), columns[j], x.levels)
-        for j, label, x in zip(order, view.names, view.variables, strict=True)
-    ]
+    return [columns[j] for j in order]
 
 
-def read_like(name: str, X: Table, fitted: Schema, layer: str | None) -> Schema:
+def read_like(
+    name: str, X: Table, fitted: Schema, layer: str | None, max_memory: float | None = None
+) -> Schema:
     """New rows of the fitted columns. They may lack whole views."""
     known = [view.name for view in fitted.views]
     if fitted.several != (views_of(X) is not None):
         form = f"a dict with some of the views {known}" if fitted.several else "one table"
         raise TypeError(f"{name} must be {form}, as X was, but it is a {type(X).__name__}.")
-    layers = (view.labels.layer for view in fitted.views if view.labels.layer)
-    if layer is None and any(map(is_anndata, (views_of(X) or {}).values())):
-        layer = next(layers, None)
-    found = _read(name, X, layer)
+    layers = {x.name: x.labels.layer for x in fitted.views if x.name is not None}
+    found = _read(name, X, layers if layer is None and fitted.several else layer, max_memory)
     if unknown := [view for view in found if view not in known]:
         raise ValueError(f"{name} has the views {unknown}, but the fit's are {known}. Rename them.")
     length = len(next(iter(found.values()))[0][0].values)
     rows = next((labels.rows for _, labels in found.values() if labels.rows is not None), None)
     views: list[View] = []
-    cells: list[np.ndarray] = []
+    cells, unread, aside, old = [], [], [], iter(fitted.cells.T)
     for view in fitted.views:
-        lacking = [np.full(length, np.nan)] * len(view.variables)
-        cells += _in_view(name, view, *found[view.name]) if view.name in found else lacking
+        columns = [Column(np.full(length, np.nan), None, x.type) for x in view.variables]
+        columns = _in_view(name, view, *found[view.name]) if view.name in found else columns
+        variables = []
+        for label, column, x in zip(view.names, columns, view.variables, strict=True):
+            values, others = conform(view.title(label, name), column, x, next(old))
+            cells.append(values)
+            unread.append(others)
+            aside.append(np.isnan(values) & ~np.isnan(column.values))
+            widened = x.type.whole and (values % 1 > 0).any()
+            variables.append(x._replace(type=fractional(x.type)) if widened else x)
         labelled = view.labels.kind in ("pandas", "xarray")
-        views.append(replace(view, labels=view.labels._replace(rows=rows if labelled else None)))
-    return Schema(views, np.column_stack(cells))
+        labels = view.labels._replace(rows=rows if labelled else None)
+        views.append(View(view.name, labels, variables))
+    schema = Schema(views, np.column_stack(cells), np.argwhere(np.column_stack(aside)).T)
+    if listed := _listed(schema, unread):
+        warnings.warn(
+            f"{name} has values that the fit never saw, or set aside as codes: {listed}. One that "
+            "has a place in its column's order is read as the nearest known level, and any other "
+            "as missing. To learn what they mean, fit again with rows that have them.",
+            stacklevel=2,
+        )
+    return schema

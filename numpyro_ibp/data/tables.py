@@ -32,6 +32,10 @@ _CONVERT = (
 )
 
 
+class NotNumbers(TypeError):
+    """A table holds text or categories, where numbers were needed."""
+
+
 class Labels(NamedTuple):
     """What a table has besides its numbers."""
 
@@ -42,6 +46,7 @@ class Labels(NamedTuple):
     layer: str | None = None  # of an AnnData
     schema: "Schema | None" = None  # of a mixed table, whose hidden columns these are
     design: "Design | None" = None  # of the covariates
+    weights: Matrix | None = None  # of a network's links, which the model sees as counts
 
     def along(self, axis: Axis) -> Names:
         return {"row": self.rows, "column": self.columns, "feature": None}[axis]
@@ -59,6 +64,9 @@ class Labels(NamedTuple):
             return self._data_array(values, axes)
         if len(axes) == 1:
             return nw.Series.from_numpy("", values, backend=self.kind).to_native()  # type: ignore[arg-type]
+        if not values.shape[1]:  # a table keeps its rows only if its last column is dropped
+            blank = nw.from_numpy(np.zeros((len(values), 1)), ["none"], backend=self.kind)  # type: ignore[arg-type]
+            return blank.drop("none").to_native()
         schema = names[1] or [f"feature_{k}" for k in range(values.shape[1])]
         return nw.from_numpy(values, schema, backend=self.kind).to_native()  # type: ignore[arg-type]
 
@@ -106,7 +114,7 @@ def check_names(name: str, columns: "Index") -> None:
 
 def _refuse_columns(name: str, wrong: dict[object, str]) -> None:
     if wrong:
-        raise TypeError(f"These columns of {name} do not hold real numbers: {wrong}. {_CONVERT}")
+        raise NotNumbers(f"These columns of {name} do not hold real numbers: {wrong}. {_CONVERT}")
 
 
 def _from_pandas(name: str, X: "DataFrame", absent: float) -> Matrix:
@@ -163,11 +171,27 @@ def _from_anndata(name: str, X: "AnnData", layer: str | None) -> Table:
     return values[:] if X.isbacked else values
 
 
-def as_narwhals(X: Table) -> nw.DataFrame | None:
+def _with_index(X: Table) -> tuple[nw.DataFrame | None, list[str]]:
+    """A table, and the columns in which pandas stored its index on the way to Arrow or Parquet."""
+    stored: list[object] = []
     if hasattr(X, "__arrow_c_stream__") and hasattr(X, "num_columns"):  # Arrow's record batch too
-        return nw.from_arrow(X, backend="pyarrow")
-    table = nw.from_native(X, eager_only=True, pass_through=True)
-    return table if isinstance(table, nw.DataFrame) else None
+        table = nw.from_arrow(X, backend="pyarrow")
+        stored = (table.to_native().schema.pandas_metadata or {}).get("index_columns", [])
+    elif not isinstance(
+        table := nw.from_native(X, eager_only=True, pass_through=True), nw.DataFrame
+    ):
+        return None, []
+    return table, [k for k in table.columns if k in stored or str(k).startswith("__index_level_")]
+
+
+def as_narwhals(X: Table) -> nw.DataFrame | None:
+    table, index = _with_index(X)
+    return table.drop(index) if table is not None and index else table
+
+
+def stored_index(X: Table) -> list[tuple] | None:
+    table, index = _with_index(X)
+    return table.select(index).rows() if table is not None and index else None
 
 
 def labels_of(X: Table) -> Labels:
@@ -202,60 +226,3 @@ def read_table(
         return _from_pandas(name, X, absent), labels
     table = as_narwhals(X)
     return X if table is None else _from_narwhals(name, table), labels
-
-
-def positions(wanted: Iterable[object], held: Iterable[object]) -> list[int]:
-    """Where each wanted label is held, or -1. One that became text, as in Polars, still matches."""
-    places = {label: j for j, label in enumerate(held)}
-    texts = {str(label): j for label, j in places.items()}
-    return [places[x] if x in places else texts.get(str(x), -1) for x in wanted]
-
-
-def in_columns(name: str, X: Matrix, given: Labels, fitted: Labels) -> tuple[Matrix, Labels]:
-    """X with the fitted columns in their order: by name if both have names, else by position."""
-    if given.kind == fitted.kind == "xarray" and given.dims == fitted.dims[::-1]:
-        X, given = X.T, Labels(given.columns, given.rows, "xarray", fitted.dims)
-    if given.columns is None or fitted.columns is None:
-        return X, given
-    order = positions(fitted.columns, given.columns)
-    lacking, used = [x for x, j in zip(fitted.columns, order, strict=True) if j < 0], set(order)
-    unknown = [x for j, x in enumerate(given.columns) if j not in used]
-    if lacking or unknown:
-        raise ValueError(
-            f"{name} must have the columns that were fitted, but it lacks {lacking} and has the "
-            f"unknown {unknown}. Rename them, or drop the unknown ones and add the lacking ones as "
-            f"missing: in pandas, {name}.reindex(columns=fit.columns)."
-        )
-    X = X.take(order, axis=1) if isinstance(X, np.ndarray) else X.tocsc()[:, order].tocoo()
-    return X, given._replace(columns=fitted.columns)
-
-
-def in_rows(name: str, value: "ArrayLike | Labelled | None", labels: Labels) -> Labelled:
-    """What has an entry for each row of X, in X's order: by label if both have labels."""
-    if nw.dependencies.is_pandas_series(value) or nw.dependencies.is_pandas_dataframe(value):
-        own = Labels(value.index, value.columns if value.ndim == 2 else None)
-    elif is_data_array(value) and value.ndim:
-        own = labels_of(value)._replace(rows=value.indexes.get(value.dims[0]))
-    else:
-        return value
-    values = np.asarray(value)
-    if values.ndim == 2 and values.shape[1] > 1:
-        values = in_columns(name, values, own, labels)[0]
-    return values[row_order(name, own.rows, labels.rows)]
-
-
-def row_order(name: str, own: Names, wanted: Names) -> np.ndarray | slice:
-    """What puts rows with their own labels in the order of X's."""
-    if own is None or wanted is None or list(own) == list(wanted):
-        return slice(None)
-    order = np.array(positions(wanted, own))
-    if (order < 0).all() and list(own) == list(range(len(order))):  # pandas' default index
-        return slice(None)
-    if (order < 0).any() or len(set(own)) < len(own):
-        lacking = [x for x, j in zip(wanted, order, strict=True) if j < 0]
-        problem = f"lacks the rows {lacking[:5]}" if lacking else "repeats a label"
-        raise ValueError(
-            f"{name} is matched to X's rows by label, but it {problem}. Give it X's labels, or "
-            f"pass {name}.to_numpy() to match by position."
-        )
-    return order

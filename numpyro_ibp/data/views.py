@@ -1,6 +1,5 @@
 """Several tables of the same rows, joined by their labels."""
 
-import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, cast
 
@@ -8,7 +7,8 @@ import numpy as np
 from scipy import sparse
 
 from numpyro_ibp.data.columns import Column, read_columns
-from numpyro_ibp.data.tables import Labels, Table, is_anndata, is_mudata
+from numpyro_ibp.data.joining import check_joinable
+from numpyro_ibp.data.tables import Labels, Table, is_anndata, is_mudata, stored_index
 
 if TYPE_CHECKING:
     from pandas import Index
@@ -19,6 +19,12 @@ Read = tuple[list[Column], Labels]
 def views_of(X: Table) -> Mapping[str, Table] | None:
     """The views of a dict or a MuData. Anything else has none."""
     if is_mudata(X):
+        if X.axis == 1:
+            raise ValueError(
+                "X is a MuData with axis=1, so its modalities are different samples of the same "
+                "variables, and not views of the same rows. Stack them with anndata.concat, and "
+                "pass each row's modality as covariates."
+            )
         return dict(X.mod)
     return X if isinstance(X, Mapping) and not sparse.issparse(X) else None
 
@@ -48,21 +54,37 @@ def _joined_rows(name: str, rows: dict[str, "Index | None"]) -> "Index":
                 f"{own[:3].tolist()}. Give all views the same labels, of the same type."
             )
         first = first.append(own[~own.isin(first)]).set_names(first.names)
-    if all(list(x) == list(range(len(x))) for x in labelled):
-        warnings.warn(
-            f"The views of {name} differ in length and are all numbered from 0, so the shorter "
-            "are taken to lack the last rows. If they lack others, index them by sample.",
-            stacklevel=2,
-        )
+    titled = {f"View {view!r} of {name}": own for view, own in indexes.items()}
+    check_joinable(titled, "Or, if they have the same rows in the same order, reset each index.")
     return first
 
 
-def read_views(name: str, views: Mapping[str, Table], layer: str | None) -> dict[str, Read]:
-    """Each view with all the rows, missing where it lacks them."""
+def _layers(name: str, views: Mapping[str, Table], layer: str | None) -> dict[str, str | None]:
+    """The layer of each view that has it. The others give their X."""
+    layers = {view: list(x.layers) for view, x in views.items() if is_anndata(x)}
+    if layer is not None and not layers:
+        raise TypeError(f"layer is for an AnnData, but no view of {name} is one. Drop it.")
+    if layer is not None and not any(layer in own for own in layers.values()):
+        raise ValueError(f"No view of {name} has a layer {layer!r}. Their layers are {layers}.")
+    return {view: layer for view, own in layers.items() if layer in own}
+
+
+def read_views(
+    name: str, views: Mapping[str, Table], layer: str | Mapping[str, str | None] | None
+) -> dict[str, Read]:
+    """Each view with all the rows, missing where it lacks them.
+
+    :param layer: of all views that have it, or of each.
+    """
     if not views:
         raise ValueError(f"{name} has no view. Give it at least one table.")
-    if layer is not None and not any(map(is_anndata, views.values())):
-        raise TypeError(f"layer is for an AnnData, but no view of {name} is one. Drop it.")
+    layers = layer if isinstance(layer, Mapping) else _layers(name, views, layer)
+    stored = [index for index in map(stored_index, views.values()) if index is not None]
+    if any(index != stored[0] for index in stored):
+        raise ValueError(
+            f"The views of {name} hold pandas indexes that differ, but tables of Arrow or Polars "
+            "are joined by position. Pass them as pandas tables."
+        )
     for view, table in views.items():
         if len(shape := getattr(table, "shape", None) or np.shape(table)) != 2:
             raise ValueError(
@@ -70,7 +92,9 @@ def read_views(name: str, views: Mapping[str, Table], layer: str | None) -> dict
                 "A dict holds views. To give columns, make a DataFrame of it."
             )
     found = {
-        view: read_columns(f"view {view!r} of {name}", x, layer if is_anndata(x) else None)
+        view: read_columns(
+            f"view {view!r} of {name}", x, layers.get(view) if is_anndata(x) else None
+        )
         for view, x in views.items()
     }
     rows = _joined_rows(name, {view: labels.rows for view, (_, labels) in found.items()})

@@ -7,6 +7,7 @@ from jax.typing import ArrayLike
 from numpyro.distributions import constraints
 from numpyro.distributions.util import promote_shapes
 
+from numpyro_ibp.core import rng
 from numpyro_ibp.core.axes import BySlot
 from numpyro_ibp.core.checks import check_broadcast, check_positive, check_process
 from numpyro_ibp.distributions.arguments import as_array, positive_parameters
@@ -88,7 +89,7 @@ class IBP(BinaryMatrix):
         return self.alpha, self.beta, self.discount
 
     def slot_odds(self, key: Array, counts: BySlot) -> odds.SlotOdds:
-        return odds.ibp(jax.random.key_data(key), counts, self.num_rows, *self.buffet())
+        return odds.ibp(rng.seed_of(key), counts, self.num_rows, *self.buffet())
 
     def next_row(self, counts: BySlot) -> NextRow:
         return next_row_at(counts, self.num_rows, *as_floats(*self.buffet()))
@@ -205,7 +206,7 @@ class FiniteIBP(BinaryMatrix):
         return self.alpha, self.beta, 0.0
 
     def slot_odds(self, key: Array, counts: BySlot) -> odds.SlotOdds:
-        return odds.finite(jax.random.key_data(key), counts, self.num_rows, self.alpha, self.beta)
+        return odds.finite(rng.seed_of(key), counts, self.num_rows, self.alpha, self.beta)
 
     def next_row(self, counts: BySlot) -> NextRow:
         a = self.alpha * self.beta / self.truncation

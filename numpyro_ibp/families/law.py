@@ -10,6 +10,7 @@ import numpy as np
 from scipy import sparse, special
 
 from numpyro_ibp.core.axes import Matrix, T
+from numpyro_ibp.core.pickling import ByName
 from numpyro_ibp.data.observed import Observed
 
 Numbers = np.ndarray | float
@@ -42,7 +43,7 @@ class Description(NamedTuple, Generic[T]):
 Parameters = Description[np.ndarray]
 
 
-class Law:
+class Law(ByName):
     """A law of which nothing is known. Subclasses answer what they can."""
 
     linear = True  # whether the mean is the predictor

@@ -36,7 +36,7 @@ class Network(Family[Graph, Array]):
     cell_bytes, run_length, few_cells = (150, 40), 0.2, 2**15
 
     def read(self, name: str, X: Matrix) -> Matrix:
-        graphs.check_links(name, X, graphs.MOST_LINKS if self.counted else 1)
+        graphs.check_links(name, X)
         return sparse.csr_array(X, dtype=float)
 
     def in_rows(

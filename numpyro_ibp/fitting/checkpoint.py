@@ -10,6 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from numpyro_ibp.core.axes import Matrix
+from numpyro_ibp.fitting.fingerprint import same_model
 from numpyro_ibp.fitting.job import Job
 from numpyro_ibp.fitting.placement import Placement
 from numpyro_ibp.models import name_of
@@ -47,7 +48,7 @@ class Checkpoint:
         archive.check_writable("checkpoint", path)
         self._paths = _paths(path, job.placement)
         described = {"X": job.X, **job.arguments}
-        self._settings = settings | {
+        self._settings: dict = settings | {
             "model": name_of(job.template),
             "prior": job.prior if isinstance(job.prior, str) else "a function",
             "devices": list(getattr(job.placement, "sizes", ())),
@@ -61,8 +62,12 @@ class Checkpoint:
         found = {}
         for path in (path for path in self._paths if path.exists()):
             number, settings, found[number] = read_checkpoint(path)
-            names = settings.keys() | self._settings.keys()
-            if other := sorted(k for k in names if settings.get(k) != self._settings.get(k)):
+            names = (settings.keys() | self._settings.keys()) - {"fingerprint"}
+            other = sorted(k for k in names if settings.get(k) != self._settings.get(k))
+            prints = [x.get("fingerprint") for x in (settings, self._settings)]
+            if not other and not same_model(prints[0], prints[1], f"The checkpoint {str(path)!r}"):
+                other = ["the log density of its prior or model"]
+            if other:
                 raise ValueError(
                     f"The checkpoint {str(path)!r} is of a run that differs in {other}. Call fit "
                     "as it was called then, or name another file."

@@ -10,8 +10,9 @@ from scipy import sparse, special
 from numpyro_ibp.core.axes import Matrix
 from numpyro_ibp.core.checks import check_count
 from numpyro_ibp.data.containers import as_matrix
-from numpyro_ibp.data.covariates import read_design
-from numpyro_ibp.data.tables import Labelled, Table, in_rows
+from numpyro_ibp.data.covariates import read_by_row, read_design
+from numpyro_ibp.data.joining import in_rows
+from numpyro_ibp.data.tables import Labelled, Table
 from numpyro_ibp.families.probit import Bernoulli
 from numpyro_ibp.fitting.fit import fit
 from numpyro_ibp.models import template_of
@@ -82,8 +83,8 @@ def compare(
                 "Two of models have one name. Pass a dict from names to arguments of fit."
             )
         models = named
-    calls = {str(name): {**options, **own} for name, own in models.items()}
-    templates = [template_of(call.get("model", "gaussian")) for call in calls.values()]
+    calls = {str(name): {"model": "gaussian", **options, **own} for name, own in models.items()}
+    templates = [template_of(call["model"]) for call in calls.values()]
     if own := [x.name for x in templates if not x.reads_matrix]:
         raise ValueError(
             f"compare does not take {own}, whose cells are not a matrix's. Leave it out."
@@ -107,8 +108,11 @@ def compare(
     for (name, call), whole in zip(calls.items(), discrete, strict=True):
         if "exposure" in call:
             call["exposure"] = in_rows("exposure", call["exposure"], labels)
+        if (groups := call.get("groups")) is not None:
+            call["groups"] = read_by_row("groups", groups, labels, X.shape[0])[0][0].values
         if (known := call.get("covariates")) is not None:
-            call["covariates"] = read_design(known, labels, X.shape[0])[0]
+            counts = template_of(call["model"]).family.counts
+            call["covariates"] = read_design(known, labels, X.shape[0], X, counts)[0]
         with warnings.catch_warnings(record=True) as caught:
             result = fit(X, **{"seed": seed, **call})
         for warning in caught:

@@ -176,6 +176,7 @@ def expectation_propagation(
         f'method="ep" on X of shape {task.job.X.shape} with {task.truncation} slots',
         6 * task.job.X.nbytes * task.truncation,
         'It keeps three numbers for each cell and slot. Use method="variational".',
+        task.job.max_memory,
     )
 
     def refine(problem: Problem, beliefs: Beliefs, _: BinaryMatrix) -> Beliefs:

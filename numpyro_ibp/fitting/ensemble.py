@@ -146,7 +146,8 @@ class Ensemble:
 
     def lowered(self, index: int = 0) -> jax.stages.Lowered:
         shape, family = self._loop.by_row[0][1], self._loop.plan.family
-        advance = _jitted(**compilation.options(shape, family.light, self._job.cells))
+        placed = self._data[index], self._states[0]
+        advance = _jitted(**compilation.options(shape, family.light, self._job.cells, placed))
         return advance.lower(
             self._loop, self._states[0], self._data[index], self._arrays, np.int32(0)
         )

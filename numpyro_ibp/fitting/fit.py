@@ -3,7 +3,6 @@
 import math
 import os
 import warnings
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,16 +15,20 @@ from numpyro_ibp.core.memory import at_once, check_memory
 from numpyro_ibp.data.cells import doubts, nothing_observed
 from numpyro_ibp.data.containers import as_matrix
 from numpyro_ibp.data.covariates import read_design
+from numpyro_ibp.data.groups import read_groups
+from numpyro_ibp.data.joining import in_rows
 from numpyro_ibp.data.observed import Observed, checked_exposure
-from numpyro_ibp.data.tables import Labels, Table, in_rows
+from numpyro_ibp.data.tables import Labels, Table
 from numpyro_ibp.families.base import Family
 from numpyro_ibp.fitting import exact
 from numpyro_ibp.fitting.approximate import Task
 from numpyro_ibp.fitting.checkpoint import Checkpoint
+from numpyro_ibp.fitting.choice import choose_method, choose_template
+from numpyro_ibp.fitting.fingerprint import fingerprint
 from numpyro_ibp.fitting.job import Job
-from numpyro_ibp.fitting.methods import METHODS, Method
+from numpyro_ibp.fitting.methods import Method
 from numpyro_ibp.fitting.noise import choose_noise
-from numpyro_ibp.fitting.placement import Devices, check_shardable, place
+from numpyro_ibp.fitting.placement import Devices, Placement, check_shardable, place
 from numpyro_ibp.fitting.replication import with_support
 from numpyro_ibp.fitting.result import Fit
 from numpyro_ibp.models import is_ours, name_of, template_of
@@ -44,11 +47,12 @@ _FULL_LENGTH_CELLS = 5e5  # the posterior of larger data is narrower, and gets f
 @in_turn()
 def fit(
     X: Table,
-    model: str | Template = "gaussian",
+    model: str | Template | None = None,
     method: str = "gibbs",
     *,
     prior: Prior = "ibp",
     layer: str | None = None,
+    groups: "Table | None" = None,
     truncation: int | None = None,
     max_truncation: int = 128,
     num_warmup: int | None = None,
@@ -68,13 +72,17 @@ def fit(
         Polars, Arrow or xarray, or an AnnData. NaN marks a missing cell. "mixed" also takes text
         and categories, and views: a dict of such tables, or a MuData. "network" takes a square
         adjacency matrix, or a NetworkX graph.
-    :param model: the name of a template in `numpyro_ibp.models`, or a `Template`.
+    :param model: the name of a template in `numpyro_ibp.models`, or a `Template`. By default it
+        follows the kind of data: "binary" for 0 and 1, "poisson" for counts, "mixed" for categories
+        or views, "network" for a graph, and else "gaussian".
     :param method: "gibbs" is exact. docs/methods.md compares the others, and lists the defaults of
         `num_warmup`, `num_samples` and `num_chains` for each.
     :param prior: "ibp", "two_parameter", "three_parameter", "stick_breaking" or "finite", each of
         which learns its parameters; or a function `(num_rows, truncation) -> distribution`, which
         may sample its own.
     :param layer: of an AnnData, in place of its `X`.
+    :param groups: a label for each row, such as its donor. The test of replication keeps each
+        group together, so a stable feature is one that other groups would show again.
     :param truncation: a fixed number of slots. By default the number grows whenever it binds.
     :param max_truncation: how far it may grow.
     :param num_warmup: iterations of each chain to discard after the search, or optimiser steps.
@@ -100,22 +108,26 @@ def fit(
     >>> fit(X, progress_bar=False).features.shape
     (2, 36)
     """
-    template = template_of(model)
-    family, how = template.family, _choose(template, method, options, checkpoint)
     limit = check_count("max_truncation", max_truncation)
     limit = limit if truncation is None else check_count("truncation", truncation)
-    num_chains = check_count("num_chains", how.num_chains if num_chains is None else num_chains)
     rng = np.random.default_rng(check_count("seed", seed, minimum=0))
     check_between("checkpoint_seconds", checkpoint_seconds, 0, math.inf)
     if max_memory is not None:
         check_positive("max_memory", max_memory)
+    if model is None:
+        model = choose_template(X, layer, method, options, checkpoint, devices)
+    template = template_of(model)
+    family = template.family
+    options = dict(template.defaults(X, options))
+    how = choose_method(template, method, options, checkpoint)
+    num_chains = check_count("num_chains", how.num_chains if num_chains is None else num_chains)
 
     def check_size(cells: int, shape: Shape, slots: int) -> None:
         needed = _bytes(family, cells, shape, slots, num_chains)
         fix = "Use fewer rows, chains or slots, or split the rows over machines with devices."
         check_memory(f"Fitting X of shape {shape} with {slots} slots", needed, fix, max_memory)
 
-    X, labels = template.table(X, layer, options)
+    X, labels = template.table(X, layer, options, max_memory)
     if len(shape := getattr(X, "shape", ())) == 2:
         check_size(_cells(family, X), shape, truncation or min(32, limit))
     X, _ = as_matrix("X", X, absent=family.absent)
@@ -129,7 +141,8 @@ def fit(
     for name, value, least in (("num_warmup", num_warmup, 0), ("num_samples", num_samples, 1)):
         check_count(name, 1 if value is None else value, minimum=least)
 
-    arguments, observed, labels = _companions(X, labels, options, how)
+    arguments, observed, labels = _companions(X, labels, options, how, family)
+    grouped = None if groups is None else _groups(groups, labels, X.shape[0], family, placement)
     if placement.distributed and (labels.schema or labels.design):
         raise ValueError(
             'Each process would code its own labels and units, so "mixed" and covariates take only '
@@ -150,17 +163,21 @@ def fit(
 
     X, units, scaled = template.scaled(observed, labels, placement.gather)
     del observed  # with it would stay a copy of X
-    job = Job(template, prior, X, {**chosen, **scaled}, placement)
+    job = Job(template, prior, X, {**chosen, **scaled}, placement, grouped, max_memory)
     plan, program = job.plan(limit), job.program(limit)
     check_shardable(devices, method, plan)
     program.read(lambda trace: how.check_prior(method, trace[plan.roles.Z]["fn"]))
     if not is_ours(template):
         job.check_priors(limit)
-    settings = {"method": method, "truncation": truncation and limit, "max_truncation": limit}
+    settings: dict[str, object] = {
+        "method": method,
+        "truncation": truncation and limit,
+        "max_truncation": limit,
+    }
     settings |= {"num_warmup": num_warmup, "num_samples": num_samples, "num_chains": num_chains}
-    saver = checkpoint and Checkpoint(
-        checkpoint, checkpoint_seconds, job, settings | {"seed": int(seed)}
-    )
+    marks = fingerprint(job)
+    settings |= {"seed": int(seed), "fingerprint": marks}
+    saver = checkpoint and Checkpoint(checkpoint, checkpoint_seconds, job, settings)
 
     with tqdm(total=1, desc="searching", disable=not progress_bar) as bar:
         run = saver.load() if saver else None
@@ -183,12 +200,12 @@ def fit(
         alignment = align(run.chains, form, placement.gather)
         posterior = Posterior(
             form, known, units, labels, run.chains, alignment, run.truncation, rows
-        )
+        )._replace(max_memory=max_memory)
         # A quick look is not made to wait for its support, which then comes when it is asked for.
         summary = None
         if placement.distributed or (method == "gibbs" and not quick):
             posterior, summary = with_support(job, posterior, bar, int(seed))
-    how_run = job.arguments, truncation is not None, run.thin, run.states
+    how_run = job.arguments, truncation is not None, run.thin, run.states, grouped, marks
     origin = Origin(name_of(template), template, method, prior, *how_run)
     result = Fit(posterior, origin, summary)
     for problem in result.diagnostics().problems:
@@ -197,44 +214,32 @@ def fit(
 
 
 def _companions(
-    X: Matrix, labels: Labels, options: Kwargs, how: Method
+    X: Matrix, labels: Labels, options: Kwargs, how: Method, family: Family
 ) -> tuple[Kwargs, Observed, Labels]:
     """The model's arguments, with those that follow the rows checked and in X's order."""
     arguments = {k: x for k, x in options.items() if k not in (*how.options, "kinds")}
     exposure = checked_exposure(in_rows("exposure", arguments.get("exposure"), labels), X.shape[0])
     if (known := arguments.pop("covariates", None)) is not None:
-        known, design = read_design(known, labels, X.shape[0])
+        known, design = read_design(known, labels, X.shape[0], X, family.counts)
         labels = labels._replace(design=design)
     observed = Observed(X, exposure, covariates=known)
     return arguments | observed.companions(), observed, labels
 
 
-def _choose(template: Template, method: str, options: Kwargs, checkpoint: object) -> Method:
-    """The method, with its own options checked and bound."""
-    if method not in [*METHODS]:
-        raise ValueError(f"method must be one of {list(METHODS)}, but got {method!r}.")
-    how, model = METHODS[method], name_of(template)
-    if unknown := sorted(set(options) - {*template.options, *how.options}):
-        raise TypeError(
-            f"fit has no argument {unknown[0]!r} for model={model!r}, whose own options are "
-            f"{list(template.options)}, or for method={method!r}, whose are {list(how.options)}."
-        )
-    if how.needs and template.robust and options.get("noise") == "robust":
-        raise ValueError(f'method={method!r} covers only plain noise. Use method="gibbs".')
-    if how.needs and model != "gaussian":
+def _groups(
+    groups: Table, labels: Labels, rows: int, family: Family, placement: Placement
+) -> np.ndarray:
+    if family.coupled:
         raise ValueError(
-            f'method={method!r} covers only model="gaussian", not {model!r}. Use method="gibbs".'
+            "A network is tested on halves of its links, not of its rows. Drop groups."
         )
-    if method != "gibbs" and (not template.reads_matrix or options.get("covariates") is not None):
+    found = read_groups(groups, labels, rows)
+    if len(np.unique(np.concatenate(placement.gather(np.unique(found))))) < 2:
         raise ValueError(
-            f'method={method!r} covers neither "mixed", "network" nor covariates. Use "gibbs".'
+            "groups has one label for all rows, so no other group could show a feature again. "
+            "Give two or more, or drop it."
         )
-    if checkpoint is not None and how.chains:
-        raise ValueError(f'method={method!r} has no checkpoint. Use method="gibbs", or drop it.')
-    own = {
-        name: check(name, options[name]) for name, check in how.options.items() if name in options
-    }
-    return how._replace(chains=how.chains and partial(how.chains, **own))
+    return found
 
 
 def _cells(family: Family, X: Matrix) -> int:

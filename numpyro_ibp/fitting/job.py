@@ -35,6 +35,8 @@ class Job:
     X: Matrix  # this process's rows
     arguments: Kwargs  # the model's others
     placement: Placement
+    groups: np.ndarray | None = None  # of the rows, which the test of replication keeps together
+    max_memory: float | None = None
     _plans: dict[int, TunedPlan] = field(default_factory=dict)
 
     def program(self, truncation: int) -> Program:
@@ -59,7 +61,7 @@ class Job:
     def on(self, X: Matrix, by_row: Kwargs) -> "Job":
         """The same model of other rows, on one device."""
         arguments, placement = {**self.arguments, **by_row}, Placement(X.shape[0])
-        return Job(self.template, self.prior, X, arguments, placement, self._plans)
+        return Job(self.template, self.prior, X, arguments, placement, _plans=self._plans)
 
     @property
     def by_row(self) -> Kwargs:

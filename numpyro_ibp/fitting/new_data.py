@@ -6,12 +6,14 @@ import numpy as np
 
 from numpyro_ibp.core.axes import Matrix
 from numpyro_ibp.data import covariates
-from numpyro_ibp.data.cells import nothing_observed
+from numpyro_ibp.data.cells import nothing_observed, refuse_cells
 from numpyro_ibp.data.containers import as_matrix
+from numpyro_ibp.data.joining import in_columns, in_rows
 from numpyro_ibp.data.observed import Observed, checked_exposure, checked_offset
 from numpyro_ibp.data.schema import read_like
-from numpyro_ibp.data.tables import Labels, Table, in_columns, in_rows, is_anndata
+from numpyro_ibp.data.tables import Labels, Table, is_anndata
 from numpyro_ibp.results.posterior import Posterior
+from numpyro_ibp.search.weights import counted_like
 from numpyro_ibp.tracing.program import Kwargs
 
 
@@ -39,10 +41,20 @@ def companions(posterior: Posterior, X: Matrix, labels: Labels, given: Kwargs) -
 def _mixed(posterior: Posterior, X_new: Table, layer: str | None) -> tuple[Matrix, Labels]:
     fitted = posterior.labels.schema
     assert fitted
-    schema = read_like("X_new", X_new, fitted, layer)
+    schema = read_like("X_new", X_new, fitted, layer, posterior.max_memory)
     X, idle = schema.matrix(), [x.kind == "constant" for x in schema.variables]
     X[:, schema.starts[:-1][idle]] = np.nan
     return X, schema.labels()
+
+
+def _links(posterior: Posterior, X: Matrix) -> Matrix:
+    """New nodes' weights as counts, in the unit of the fit's."""
+    if (weights := posterior.labels.weights) is not None:
+        return counted_like(X, weights, posterior.observed.X)
+    if np.nanmax(posterior.observed.X.data) == 1:
+        fix = "The fit's links had no weights, so a pair must be a whole number from 0 to 1, or NaN"
+        refuse_cells("X_new", X, lambda x: (x > 1) | (x % 1 > 0), "{}", f"{fix}. Use X_new > 0.")
+    return counted_like(X, posterior.observed.X, posterior.observed.X)
 
 
 def read(
@@ -59,5 +71,6 @@ def read(
         raise ValueError(f"X_new must have the fit's {width} columns, but has {X.shape[1]}.")
     if X.shape[0] and nothing_observed(X, law.absent):
         warnings.warn("X_new has no observed cell, so every row gets the prior.", stacklevel=3)
-    X = posterior.units.remove(law.read("X_new", X))
+    X = law.read("X_new", X)
+    X = _links(posterior, X) if law.coupled else posterior.units.remove(X)
     return companions(posterior, X, labels, given), labels._replace(design=fitted.design)

@@ -58,7 +58,7 @@ class Placement:
 
 def _gather(value: object) -> list:
     message = io.BytesIO()
-    archive.dump(message, "message", value, archive.VERSION)
+    archive.dump(message, "message", value)
     own = np.frombuffer(message.getvalue(), np.uint8)
     sizes = multihost_utils.process_allgather(np.int32(len(own)))
     # A power of two keeps down the number of lengths for which the exchange is compiled.

@@ -1,11 +1,11 @@
 """Fitting halves of the rows afresh, to see which features come back."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import numpy as np
 from tqdm.auto import tqdm
 
-from numpyro_ibp.core.shard import Gather
+from numpyro_ibp.data import groups
 from numpyro_ibp.data.observed import Observed, Units
 from numpyro_ibp.data.tables import Labels
 from numpyro_ibp.fitting import exact, halved_links
@@ -13,7 +13,7 @@ from numpyro_ibp.fitting.ensemble import Ensemble
 from numpyro_ibp.fitting.job import Job, each
 from numpyro_ibp.results import support
 from numpyro_ibp.results.alignment import Form, align
-from numpyro_ibp.results.posterior import Posterior, Summary, spaced, summarise
+from numpyro_ibp.results.posterior import Posterior, Summary, other_chains, summarise
 from numpyro_ibp.results.support import Found
 from numpyro_ibp.search.start import Start
 
@@ -59,15 +59,6 @@ def _sampled(
     return found
 
 
-def _other_chains(posterior: Posterior, gather: Gather) -> Iterator[Summary]:
-    """Each chain that has other features than the best, from a few of its draws."""
-    for c, chain in enumerate(posterior.chains):
-        if c not in (*posterior.alignment.agreeing, *posterior.left_out):
-            own = [chain._replace(draws=spaced(chain.draws, _DRAWS))]
-            alignment = align(own, posterior.form, gather)
-            yield summarise(posterior._replace(chains=own, alignment=alignment))
-
-
 def _tested(
     job: Job, posterior: Posterior, summary: Summary, seed: int, bar: tqdm, pool: bool
 ) -> tuple[np.ndarray, np.ndarray | None]:
@@ -80,23 +71,30 @@ def _tested(
     rows = _sample(rng.spawn(1)[0], job, held)
     pooled = Observed(job.X, **job.by_row)
     pooled = pooled.joined(gather(pooled.take(rows)))
+    named = None if job.groups is None else np.concatenate(gather(job.groups[rows]))
+    units = groups.together(pooled.X, named)
+    if not units.any():
+        return np.zeros(len(summary.existence)), None
     join = support.joined if posterior.draws[0].V is None else lambda found: found
 
     def on_rows(summary: Summary) -> Found:
         found = Found.of(form, summary.parameters.A, summary.held)
         return join(found._replace(weights=np.concatenate(gather(found.weights[rows]))))
 
-    whole, size = on_rows(summary), pooled.X.shape[0] // 2
+    whole = on_rows(summary)
     holders = np.sum(gather(summary.assignments.sum(0)), axis=0).round()
-    holders = np.full(len(holders), 2 * size) if form.transposed else holders
-    others = list(map(on_rows, _other_chains(posterior, gather))) if pool else []
+    if form.transposed:
+        holders = np.full(len(holders), units.max() + 1)
+    elif units.max() + 1 < len(units):  # a group of rows is one witness
+        holding = np.concatenate(gather(held[rows])).T
+        holders = np.array([len(np.unique(units[x])) for x in holding])
+    others = list(map(on_rows, other_chains(posterior, gather))) if pool else []
     chains = sum((support.versions(whole, x) for x in others), np.zeros(whole.features.shape))
     whole = whole._replace(features=support.consensus(whole.features, chains))
 
     bar.set_description("replicating")
     splits = _SPLITS + 2 * (np.prod(pooled.X.shape) < _SMALL)
-    orders = (rng.permutation(pooled.X.shape[0]) for _ in range(splits))
-    halves = [np.sort(order[first : first + size]) for order in orders for first in (0, size)]
+    halves = groups.halves(rng, units, splits)
     jobs = [job.on(part.X, part.companions()) for part in map(pooled.take, halves)]
     tasks = list(zip(rng.spawn(len(jobs)), jobs, strict=True))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections import Counter
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -14,8 +15,9 @@ from numpyro.infer import MCMC
 from numpyro.infer.autoguide import AutoGuide
 
 from numpyro_ibp.core.axes import Shape
-from numpyro_ibp.core.checks import check_between, check_count
+from numpyro_ibp.core.checks import check_between, check_count, check_positive
 from numpyro_ibp.data.graphs import split
+from numpyro_ibp.data.joining import cells_at
 from numpyro_ibp.data.tables import Axis, Labelled, Labels, Table
 from numpyro_ibp.fitting import new_data, resuming
 from numpyro_ibp.fitting.placement import Devices
@@ -30,6 +32,7 @@ from numpyro_ibp.results import (
     export,
     external,
     given,
+    intervals,
     mixed,
     network,
     new_rows,
@@ -38,7 +41,7 @@ from numpyro_ibp.results import (
     prediction,
     through_model,
 )
-from numpyro_ibp.results.diagnostics import Diagnostics, diagnose
+from numpyro_ibp.results.diagnostics import UNTESTED, Diagnostics, diagnose
 from numpyro_ibp.results.draws import traces_of
 from numpyro_ibp.results.format import read_fit, write_fit
 from numpyro_ibp.results.posterior import Posterior, Summary, summarise
@@ -50,14 +53,6 @@ if TYPE_CHECKING:
     from anndata import AnnData
     from matplotlib.axes import Axes
     from xarray import DataTree
-
-
-def _positions(rows: ArrayLike, columns: ArrayLike, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
-    both = np.broadcast_arrays(rows, columns)
-    for name, index, size in zip(("rows", "columns"), both, shape, strict=False):
-        if index.size and (index.dtype.kind not in "iu" or index.min() < 0 or index.max() >= size):
-            raise ValueError(f"{name} must be positions: integers from 0 to {size - 1}.")
-    return both[0].astype(int), both[1].astype(int)
 
 
 class Fit:
@@ -162,18 +157,17 @@ class Fit:
     def support(self) -> np.ndarray:
         """(features,), from 0 to 1: how surely each feature would be found again.
 
-        It measures how well fresh fits of two halves of the rows agree on the feature.
+        It measures how well fresh fits of two halves of the rows agree on the feature. It is NaN
+        where the model cannot be fitted again, as after `from_mcmc`.
         """
         known = self._posterior.alignment.support
-        return (
-            resuming.support_of(self._posterior, self._origin, self._summary)
-            if known is None
-            else known
-        )
+        return resuming.support_of(self._posterior, self._origin) if known is None else known
 
     def stable(self, support: float = STABLE) -> Fit:
         """A fit that shows only the features above this support. It predicts as this one does."""
         check_between("support", support, 0, 1)
+        if np.isnan(self.support).any():
+            warnings.warn(UNTESTED, stacklevel=2)
         alignment = self._posterior.alignment._replace(support=self.support)
         keep, known = self.support > support, self._posterior.sites
         known = known and known.take(alignment.order(keep))
@@ -256,17 +250,8 @@ class Fit:
 
     def feature_interval(self, probability: float = 0.9) -> tuple[Labelled, Labelled]:
         """The lower and upper credible bounds of `features`, given that each exists."""
-        levels, (members, draws) = prediction.tails(probability), self._posterior.agreeing()
-        found = np.stack(
-            [self._posterior.features_in(m, d) for m, d in zip(members.T, draws, strict=True)]
-        )
-        bounds = np.empty((2, *found.shape[1:]))
-        for k, member in enumerate(members):
-            bounds[:, k] = np.quantile(found[member != 0, k], levels, axis=0)
-        if self._posterior.alignment.consensus is not None:  # it may lie outside one mode's bounds
-            own = np.asarray(self.features)
-            bounds = np.stack([np.minimum(bounds[0], own), np.maximum(bounds[1], own)])
-        return self._bounds(bounds, "feature")
+        bounds = intervals.of_features(*self._whole, prediction.tails(probability))
+        return self._bounds(bounds[:, : self.num_features], "feature")
 
     def effect_interval(self, probability: float = 0.9) -> tuple[Labelled, Labelled]:
         """The lower and upper credible bounds of `effects`."""
@@ -279,15 +264,19 @@ class Fit:
 
     def diagnostics(self) -> Diagnostics:
         """R-hat, effective sample sizes, the chains' agreement, and any problems in words."""
+        if self._parent is not None:  # new rows have no chains of their own
+            return self._parent.diagnostics()
         grown = self._origin and not self._origin.fixed_truncation
-        return diagnose(self._posterior, "max_truncation" if grown else "truncation")
+        support = vars(self).get("support", self._posterior.alignment.support)
+        argument = "max_truncation" if grown else "truncation"
+        return diagnose(*self._whole, support, argument, own_model=self._origin is None)
 
     def to_arviz(self, pointwise: str | None = "cell") -> DataTree:
         """The kept draws, with a log likelihood for each "cell", each "row", or none."""
         return export.to_arviz(self._posterior, pointwise)
 
     def to_anndata(self, adata: AnnData | None = None, key: str = "ibp") -> AnnData:
-        """Write into the AnnData that was fitted, by its labels, or else into a new one with no X.
+        """Write into the AnnData or MuData that was fitted, by its labels, or else into a new one.
 
         `obsm["X_ibp"]` gets the weights, `varm["ibp"]` the features, `"ibp_assignments"` the
         assignments along their own axis, and `uns["ibp"]` the figures of each feature.
@@ -298,16 +287,20 @@ class Fit:
         return annotated.write(self._posterior, adata, key, *arrays, figures)
 
     def __repr__(self) -> str:
-        (rows, columns), found = self._posterior.observed.X.shape, self.diagnostics()
+        stable = f"{(self.support > STABLE).sum()} stable features"
+        stable = "support not tested" if np.isnan(self.support).any() else stable
+        rows, columns = self._posterior.observed.X.shape
+        found = self.diagnostics()
         how = f"{self._origin.name} by {self._origin.method}: " if self._origin else ""
         size = "" if self.noise_scale is None else f", noise scale {np.mean(self.noise_scale):.3g}"
         if schema := self._schema:
             kinds = Counter(x.kind for x in schema.variables)
             columns, size = kinds.total(), f" ({', '.join(f'{n} {k}' for k, n in kinds.items())})"
         size += ", robust noise" * (self.noise["model"] == "robust")
-        health = "see diagnostics() for problems" if found.problems else "no problem found"
+        health = "see diagnostics() for notes" if found.notes else "no problem found"
+        health = "see diagnostics() for problems" if found.problems else health
         return (
-            f"Fit({(self.support > STABLE).sum()} stable features; {how}{self.num_features} "
+            f"Fit({stable}; {how}{self.num_features} "
             f"features of {rows} rows and {columns} columns{size}; "
             f"{len(found.agreeing_chains)} of {found.num_chains} chains agree, {health})"
         )
@@ -340,17 +333,26 @@ class Fit:
         both = prediction.intervals(self._posterior, probability)
         return self._bounds(network.as_adjacency(self._posterior, both), "row")
 
-    def predict(self, rows: ArrayLike, columns: ArrayLike, site: str | None = None) -> Labelled:
-        """`impute()[rows, columns]`, by position, without making the whole matrix."""
+    def predict(
+        self, rows: ArrayLike, columns: ArrayLike, site: str | None = None, *, by: str | None = None
+    ) -> Labelled:
+        """Some cells of `impute()`, without making the whole matrix.
+
+        :param by: "label" or "position". It is needed only for integers that could be either, and
+            not in a network, where they are then the nodes' names.
+        """
         if names := through_model.meant(self._posterior, site):
 
             def part(mean: np.ndarray) -> np.ndarray:
                 matrix = np.atleast_2d(mean.T).T
-                return matrix[_positions(rows, columns, matrix.shape)]
+                return matrix[cells_at(rows, columns, Labels(), matrix.shape, by)]
 
             return through_model.means(self._posterior, names, part)
         X = self._schema.cells if self._schema else self._posterior.observed.X
-        i, j = _positions(rows, columns, X.shape)
+        labels = self._posterior.labels
+        if self._schema and labels.columns is not None:
+            labels = labels._replace(columns=self._schema.names)
+        i, j = cells_at(rows, columns, labels, X.shape, by, self.affinities is not None)
         at = mixed.predict if self._schema else prediction.means_at
         found = at(self._posterior, i.ravel(), j.ravel()).reshape(i.shape)
         return found * (i != j) if self.affinities is not None and not self._parent else found
@@ -478,10 +480,13 @@ class Fit:
         draws = prediction.samples(posterior, check_count("num_draws", num_draws), None, rng)
         if self._schema:
             return mixed.tables(posterior, draws, new=False, completing=True)
-        X, draws = (
-            posterior.in_units(posterior.cells(slice(None))),
-            network.as_adjacency(posterior, draws),
+        weights = posterior.labels.weights
+        X = (
+            posterior.in_units(posterior.cells(slice(None)))
+            if weights is None
+            else weights.toarray()
         )
+        draws = network.as_adjacency(posterior, draws)
         return [self._on(np.where(np.isnan(X), x, X), "row", "column") for x in draws]
 
     def probabilities(self, column: object, view: str | None = None) -> Labelled:
@@ -551,12 +556,22 @@ class Fit:
         write_fit(path, self._posterior, self._origin)
 
     @classmethod
-    def load(cls, path: str | os.PathLike, *, model: str | Template | None = None) -> Fit:
+    def load(
+        cls,
+        path: str | os.PathLike,
+        *,
+        model: str | Template | None = None,
+        max_memory: float | None = None,
+    ) -> Fit:
         """Raises `ValueError` if the file is damaged, foreign, or of a newer format.
 
         :param model: the `Template`, if it was your own. A file holds no code.
+        :param max_memory: as in `fit`, for all that the result is asked.
         """
-        return cls(*read_fit(path, None if model is None else template_of(model)))
+        if max_memory is not None:
+            check_positive("max_memory", max_memory)
+        posterior, origin = read_fit(path, None if model is None else template_of(model))
+        return cls(posterior._replace(max_memory=max_memory), origin)
 
     @in_turn()
     def resume(
@@ -573,6 +588,9 @@ class Fit:
         :param devices: as in `fit`.
         """
         count = check_count("num_samples", num_samples)
-        return Fit(
+        result = Fit(
             *resuming.resume(self._posterior, self._origin, count, prior, devices, progress_bar)
         )
+        for problem in result.diagnostics().problems:
+            warnings.warn(problem, stacklevel=3)
+        return result

@@ -4,6 +4,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from numpyro_ibp.fitting import exact
+from numpyro_ibp.fitting.fingerprint import fingerprint, same_model
 from numpyro_ibp.fitting.job import Job
 from numpyro_ibp.fitting.methods import METHODS
 from numpyro_ibp.fitting.placement import Devices, check_shardable, place
@@ -12,7 +13,6 @@ from numpyro_ibp.models.priors import Prior
 from numpyro_ibp.results.alignment import align
 from numpyro_ibp.results.posterior import Posterior, Summary
 from numpyro_ibp.results.run import Origin, Progress
-from numpyro_ibp.results.support import from_chains
 from numpyro_ibp.tracing.program import in_turn
 
 
@@ -38,7 +38,13 @@ def resume(
             else "This fit knows its prior, and another would change the posterior. Leave it out."
         )
     X, slots = posterior.observed.X, posterior.truncation
-    job = Job(origin.template, known, X, origin.arguments, placement := place(devices, X.shape))
+    placement = place(devices, X.shape)
+    job = Job(origin.template, known, X, origin.arguments, placement, origin.groups)
+    if not same_model(origin.fingerprint, marks := fingerprint(job), "This fit's file"):
+        raise ValueError(
+            "The log density of this prior or template is not the one that the fit was made "
+            "with, so the chains would change their posterior. Pass the same one, or fit again."
+        )
     check_shardable(devices, origin.method, job.plan(slots))
     if not posterior.form.transposed and placement.num_rows != posterior.num_rows:
         raise ValueError(
@@ -54,15 +60,17 @@ def resume(
         posterior = posterior._replace(chains=run.chains, alignment=alignment)
         if tested:
             posterior, summary = with_support(job, posterior, bar)
-    return posterior, origin._replace(prior=known, states=run.states), summary
+    return posterior, origin._replace(prior=known, states=run.states, fingerprint=marks), summary
 
 
 @in_turn()
-def support_of(posterior: Posterior, origin: Origin | None, summary: Summary) -> np.ndarray:
-    """For a fit that came without it: a quick run, an old file, or a user's own run."""
+def support_of(posterior: Posterior, origin: Origin | None) -> np.ndarray:
+    """For a fit that came without it. NaN where the model cannot be fitted again."""
     if origin is None or origin.template is None or origin.prior is None:
-        return from_chains(posterior, summary)
+        return np.full(len(posterior.alignment.members), np.nan)
     X = posterior.observed.X
-    job = Job(origin.template, origin.prior, X, origin.arguments, place(None, X.shape))
+    job = Job(
+        origin.template, origin.prior, X, origin.arguments, place(None, X.shape), origin.groups
+    )
     tested = with_support(job, posterior, tqdm(disable=True), pool=False)[0]
     return np.asarray(tested.alignment.support)

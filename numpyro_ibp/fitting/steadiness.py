@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from numpyro_ibp.results.diagnostics import judged, mixing
 from numpyro_ibp.results.draws import Chain, traces_of
+from numpyro_ibp.results.mixing import judged, mixing
 
 LEAST_WARMUP, _LEAST_SAMPLES = 100, 200
 _DRIFT = 0.75  # deviations between two halves, which is a split R-hat of 1.08

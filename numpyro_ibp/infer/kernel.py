@@ -15,6 +15,7 @@ from scipy import sparse
 from numpyro_ibp.core.checks import is_traced
 from numpyro_ibp.core.compilation import jit_for
 from numpyro_ibp.families.base import NotTunable
+from numpyro_ibp.infer import binding
 from numpyro_ibp.plans import shapes
 from numpyro_ibp.plans.general import GeneralPlan
 from numpyro_ibp.plans.starts import checked_values
@@ -76,6 +77,7 @@ class IBPGibbs(MCMCKernel):
         self._inner, self._search = model, search
         self._summary: Plan | None = None
         self._sparse = False
+        self._slots = 0
         self._forget()
 
     def _forget(self) -> None:
@@ -131,6 +133,7 @@ class IBPGibbs(MCMCKernel):
         )
         self._summary, self._sample_fn = Plan(plan.name, plan.reason), plan.step
         self._prepared = program, num_warmup, start
+        self._slots = program.read(binding.count_slots)
         self._sparse = program.read(
             lambda trace: any(sparse.issparse(x["value"]) for x in trace.values())
         )
@@ -159,7 +162,7 @@ class IBPGibbs(MCMCKernel):
                     "GaussianFactors. If a rate can be 0, add a positive background to it. "
                     "Otherwise pass init_params."
                 )
-            return state
+            return state._replace(binding=binding.start(num_warmup))
 
         if not key.ndim:
             return chain(key, init_params)
@@ -184,7 +187,10 @@ class IBPGibbs(MCMCKernel):
                 new = new._replace(rng_key=jax.random.key_data(new.rng_key))
             return new
 
-        return jax.vmap(step)(state) if jnp.ndim(state.num_features) else step(state)
+        new = jax.vmap(step)(state) if jnp.ndim(state.num_features) else step(state)
+        if not self._slots or state.binding is None:
+            return new._replace(binding=state.binding)
+        return new._replace(binding=binding.watched(state.binding, new, self._slots))
 
     def postprocess_fn(
         self, model_args: Args, model_kwargs: Kwargs | None

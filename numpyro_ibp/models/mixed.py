@@ -77,8 +77,11 @@ def mixed(
 
 
 def _short(*values: float) -> list[float]:
-    """So that data in other units gives the same text, and shares compiled code."""
-    return [float(f"{x:.4g}") for x in values]
+    """So that data in other units gives the same text, and shares compiled code.
+
+    The hidden values have a deviation of 1, so even a large number keeps its hundredths.
+    """
+    return [float(f"{x:.4g}" if abs(x) < 100 else f"{x:.2f}") for x in values]
 
 
 def _curve(x: np.ndarray, count: bool) -> tuple[list[float], float]:
@@ -125,8 +128,10 @@ def standardised(X: np.ndarray, schema: Schema) -> tuple[Matrix, Units, Kwargs]:
 class _Mixed(Template):
     reads_matrix = False
 
-    def table(self, X: Table, layer: str | None, options: Kwargs) -> tuple[Table, Labels]:
-        schema = read_schema(X, options.get("kinds"), layer)
+    def table(
+        self, X: Table, layer: str | None, options: Kwargs, max_memory: float | None = None
+    ) -> tuple[Table, Labels]:
+        schema = read_schema(X, options.get("kinds"), layer, max_memory)
         return schema.matrix(), schema.labels()
 
     def scaled(

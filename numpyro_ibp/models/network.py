@@ -14,6 +14,7 @@ from numpyro_ibp.families.network import NETWORK
 from numpyro_ibp.models.noise import row_factors
 from numpyro_ibp.models.priors import Prior, entries, feature_scale, sample_matrix
 from numpyro_ibp.models.template import Template
+from numpyro_ibp.search import weights
 from numpyro_ibp.tracing.program import Kwargs
 
 # The shapes of the affinities' priors. Most pairs of features have next to none.
@@ -37,12 +38,15 @@ def network(
     `activity`, `within_scale`, `within` (W's diagonal), `between_scale`, `between` (the rest of W),
     `background` and `X`.
 
-    :param X: an adjacency matrix, with NaN in unknown pairs, or a NetworkX graph.
+    :param X: an adjacency matrix, with NaN in unknown pairs, or a NetworkX graph. Weights become
+        counts, as `search.weights` says.
     :param directed: by default, whether X is not symmetric.
     :param counted: `fit`'s own, as is `density`, the unit of the priors, once it has read X.
     """
     if counted is None or density is None:
-        found = _arguments(X := graphs.read_graph(X, directed, None)[0])
+        directed = graphs.directions(X, directed)  # type: ignore[assignment]
+        X = weights.as_counts(graphs.read_graph(X, directed, None)[0])[0]
+        found = _arguments(X)
         directed, counted, density = (
             directed or found["directed"],
             found["counted"],
@@ -77,15 +81,23 @@ def _arguments(X: Matrix) -> Kwargs:
 class _Network(Template):
     reads_matrix = False
 
-    def table(self, X: Table, layer: str | None, options: Kwargs) -> tuple[Table, Labels]:
-        return graphs.read_graph(X, options.get("directed"), layer)
+    def defaults(self, X: Table, options: Kwargs) -> Kwargs:
+        directed = graphs.directions(X, options.get("directed"))
+        return options if directed is None else {**options, "directed": directed}
+
+    def table(
+        self, X: Table, layer: str | None, options: Kwargs, max_memory: float | None = None
+    ) -> tuple[Table, Labels]:
+        X, labels = graphs.read_graph(X, options.get("directed"), layer)
+        return X, labels._replace(weights=X if np.nanmax(abs(X.data - 1)) else None)
 
     def scaled(
         self, observed: Observed, labels: Labels, gather: Gather
     ) -> tuple[Matrix, Units, Kwargs]:
-        found = dict(_arguments(observed.X))
+        counts, units = weights.as_counts(observed.X)
+        found = _arguments(counts)
         # A symmetric X is directed only if the user says so.
-        return observed.X, Units(), {k: x for k, x in found.items() if k != "directed" or x}
+        return counts, units, {k: x for k, x in found.items() if k != "directed" or x}
 
 
 NETWORK_LINKS = _Network(network, NETWORK, options=["directed"])

@@ -12,8 +12,9 @@ from numpyro_ibp.core.checks import check_positive, is_traced
 from numpyro_ibp.core.shard import Gather
 from numpyro_ibp.data.cells import check_counts, check_data
 from numpyro_ibp.data.containers import as_data
+from numpyro_ibp.data.joining import in_rows
 from numpyro_ibp.data.observed import Observed, Units, checked_exposure
-from numpyro_ibp.data.tables import in_rows, labels_of
+from numpyro_ibp.data.tables import labels_of
 from numpyro_ibp.distributions import PoissonFactors
 from numpyro_ibp.distributions.arguments import as_array
 from numpyro_ibp.distributions.robust import VariedCounts

@@ -143,8 +143,12 @@ def with_floor(
     return X, units, AT_UNIT_SCALE | {"noise_floor": floor}
 
 
+def unchanged(observed: Observed, gather: Gather) -> tuple[Matrix, Units, Arguments]:
+    return observed.X, Units(), {}
+
+
 SCALINGS: dict[str, Scaling] = {
-    "none": lambda observed, _: (observed.X, Units(), {}),
+    "none": unchanged,
     "standard": standard,
 }
 

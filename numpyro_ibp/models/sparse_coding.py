@@ -21,7 +21,7 @@ def sparse_coding(
     *,
     prior: Prior = "ibp",
     truncation: int = 32,
-    noise: str = "column",
+    noise: str = "plain",
     location: ArrayLike | None = None,
     scale: ArrayLike | None = None,
     noise_floor: ArrayLike | None = None,
@@ -31,12 +31,11 @@ def sparse_coding(
 
     The sites are those of `gaussian`, and `V`. So are the arguments, and:
 
-    :param noise: "column" or "plain" for a noise scale in each column, "shared" for one, or
-        "robust".
+    :param noise: "plain" for a noise scale in each column, "shared" for one, or "robust".
     :param noise_floor: the least noise in each column, as a share of `scale`. By default it is the
         noise of rounding to that column's finest step, and at most 0.1.
     """
-    robust, data = is_robust(noise, "column", "shared"), scaling.dense(X)
+    robust, data = is_robust(noise, "shared"), scaling.dense(X)
     rows, columns = data.shape
     centre, unit = scaling.units(location, scale, data, robust=robust)
     floor = scaling.rounding(data, unit) if noise_floor is None else noise_floor

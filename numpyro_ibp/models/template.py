@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from numpyro_ibp.core.axes import Matrix
+from numpyro_ibp.core.pickling import ByName
 from numpyro_ibp.core.shard import Gather
 from numpyro_ibp.data.observed import Observed, Units
 from numpyro_ibp.data.tables import Labels, Table, read_table
@@ -12,7 +13,7 @@ from numpyro_ibp.models.scaling import SCALINGS, Scaling
 from numpyro_ibp.tracing.program import Kwargs, Model, check_model
 
 
-class Template:
+class Template(ByName):
     """A model function with its family and scaling, for `fit(X, model=template)`.
 
     :param model: `model(X, prior, truncation)`, which takes Z's law from `prior(rows, truncation)`
@@ -51,7 +52,13 @@ class Template:
         self.scaling = scaling if callable(scaling) else SCALINGS[scaling]
         self.options = (options,) if isinstance(options, str) else tuple(options)
 
-    def table(self, X: Table, layer: str | None, options: Kwargs) -> tuple[Table, Labels]:
+    def defaults(self, X: Table, options: Kwargs) -> Kwargs:
+        """The options, with any that X's container settles."""
+        return options
+
+    def table(
+        self, X: Table, layer: str | None, options: Kwargs, max_memory: float | None = None
+    ) -> tuple[Table, Labels]:
         """X's numbers and its labels."""
         return read_table("X", X, self.family.absent, layer)
 

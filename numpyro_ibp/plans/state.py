@@ -20,3 +20,4 @@ class IBPGibbsState(NamedTuple, Generic[T]):
     tail_mass: Array  # the prior probability that more slots are needed
     diverging: Array  # of the HMC step; False without one
     accept_prob: Array  # of the HMC step; 1 without one
+    binding: Array | None = None  # what `infer.binding` keeps, to warn once that the slots are full

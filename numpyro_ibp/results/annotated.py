@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from numpyro_ibp.core.checks import optional
-from numpyro_ibp.data.tables import Names, is_anndata, positions
+from numpyro_ibp.data.joining import positions
+from numpyro_ibp.data.tables import Names, is_anndata, is_mudata
 from numpyro_ibp.results.posterior import Posterior
 
 if TYPE_CHECKING:
@@ -34,6 +35,18 @@ def _order(what: str, wanted: "Index", fitted: Names, size: int) -> np.ndarray:
     return order
 
 
+def _variables(adata: "AnnData") -> "Index":
+    """Those of a MuData as a fit of views names them: each with its modality."""
+    if not is_mudata(adata):
+        return adata.var_names
+    pairs: list[object] = [None] * adata.n_vars
+    for view, table in adata.mod.items():
+        places = adata.varmap[view].ravel()  # from 1, with 0 for another modality's
+        for j in np.flatnonzero(places):
+            pairs[j] = view, table.var_names[places[j] - 1]
+    return pairs
+
+
 def write(
     posterior: Posterior,
     adata: "AnnData | None",
@@ -51,10 +64,11 @@ def write(
         names = (range(n) if x is None else x for x, n in zip(labels[:2], shape, strict=True))
         obs, var = (optional("pandas", "anndata").DataFrame(index=[*map(str, x)]) for x in names)
         adata = optional("anndata", "anndata").AnnData(obs=obs, var=var)
-    if not is_anndata(adata):
-        raise TypeError(f"adata must be an AnnData or None, but got a {type(adata).__name__}.")
+    if not is_anndata(adata) and not is_mudata(adata):
+        kind = type(adata).__name__
+        raise TypeError(f"adata must be an AnnData, a MuData or None, but got a {kind}.")
     rows = _order("rows", adata.obs_names, labels.rows, shape[0])
-    columns = _order("columns", adata.var_names, labels.columns, shape[1])
+    columns = _order("columns", _variables(adata), labels.columns, shape[1])
 
     def by_column(values: np.ndarray) -> np.ndarray:
         return np.where(columns[:, None] < 0, 0, values[columns])

@@ -18,7 +18,7 @@ from scipy import sparse
 
 from numpyro_ibp.core.axes import T
 
-VERSION = 2
+VERSION = 3
 
 
 class Damaged(ValueError):
@@ -61,7 +61,7 @@ def _decode(record: Record, blob: bytes) -> object:
     return record
 
 
-def dump(file: IO[bytes], kind: str, content: object, version: int) -> None:
+def dump(file: IO[bytes], kind: str, content: object) -> None:
     """Write nested lists and dicts of arrays, sparse matrices and JSON's own values."""
     with zipfile.ZipFile(file, "w") as archive:
         with archive.open("arrays.bin", "w", force_zip64=True) as blob:
@@ -74,11 +74,11 @@ def dump(file: IO[bytes], kind: str, content: object, version: int) -> None:
                 return size - array.nbytes
 
             tree = _encode(content, store)
-        header = {"format": f"numpyro_ibp.{kind}", "version": version, "content": tree}
+        header = {"format": f"numpyro_ibp.{kind}", "version": VERSION, "content": tree}
         archive.writestr("header.json", json.dumps(header), zipfile.ZIP_DEFLATED)
 
 
-def write(path: str | os.PathLike, kind: str, content: object, version: int) -> None:
+def write(path: str | os.PathLike, kind: str, content: object) -> None:
     """Replace the file at once: a reader sees the whole old one, or the whole new one."""
     target = Path(os.path.realpath(path))
     check_writable("path", path)
@@ -88,7 +88,7 @@ def write(path: str | os.PathLike, kind: str, content: object, version: int) -> 
         with partial.open("xb") as file:
             if target.exists():
                 shutil.copymode(target, partial)
-            dump(file, kind, content, version)
+            dump(file, kind, content)
             file.flush()
             os.fsync(file.fileno())
         os.replace(partial, target)

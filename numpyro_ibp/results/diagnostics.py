@@ -1,28 +1,31 @@
 """Whether to trust a fit, from quantities that ignore the order of the slots."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
-from numpyro.diagnostics import effective_sample_size, gelman_rubin
 from scipy import special
 
+from numpyro_ibp.infer.binding import MOSTLY
+from numpyro_ibp.results import explained
 from numpyro_ibp.results.draws import WARN_ABOVE, pressure, traces_of
-from numpyro_ibp.results.posterior import Posterior
+from numpyro_ibp.results.mixing import UNREAD, is_frozen, judged, mixing, pooled
+from numpyro_ibp.results.posterior import Posterior, Summary
 from numpyro_ibp.results.support import STABLE
 
 # Beyond these a mean is off by a quarter of a deviation or more. Vehtari and others ask for 1.01
 # and 400, which a scalar that is itself to be published should meet.
 _MAX_R_HAT, _LEAST_ESS = 1.2, 15
-# The truncation binds if lasting features take this share of the slots, or the prior wants more
-# slots more often than not.
-_FULL, _MOST_TAIL = 0.9, 0.5
-# The density depends on which side of a feature a chain holds, and the others are not the model's.
-_UNJUDGED = ("log_density", "tail_mass", "accept_prob")
-# One lingering feature of a row or two upsets this R-hat. Agreement covers those that matter.
-_COUNT = "num_features"
-# The templates' priors on what is near zero or near constant. They wander, and change no feature.
-_IDLE = ("background_scale", "depth_shape", "row_precision_shape", "outlier_rate", "tails")
+_FULL = 0.9  # of the slots. Lasting features that take so many leave no room for a birth
+_UNEXPLAINED = 2.0  # times the noise; the features of a sound fit leave less than the noise itself
+_UNSEEN = 0.05  # an error in a feature's direction that leaves its cosine above 0.998
+_COLUMNS = 256  # of a feature, which are enough to pool its variances over
+
+UNTESTED = (
+    "Support was not tested, since this model cannot be fitted again to halves of the rows, so no "
+    "feature is called stable. Use fit, if need be with a Template of your own, or run several "
+    "chains and read the features that they agree on."
+)
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class Diagnostics:
         chain, and NaN where they cannot be estimated, as for a count that never changes.
     :ivar agreeing_chains: the best chain, and those that found the same features.
     :ivar problems: what is wrong, in words.
-    :ivar notes: what is worth knowing, but leaves the stable features sound.
+    :ivar notes: what limits some other use of the fit than reading its stable features.
     """
 
     r_hat: dict[str, float]
@@ -57,112 +60,151 @@ class Diagnostics:
             for k, x in self.r_hat.items()
         ]
         agreement = f"{len(self.agreeing_chains)} of {self.num_chains} chains agree."
-        return "\n".join(
-            [*table, agreement, *self.notes, *(self.problems or ["No problem was found."])]
+        words = [*self.problems, *self.notes] or ["No problem was found."]
+        return "\n".join([*table, agreement, *words])
+
+
+class _Note(str):
+    """A finding that is no problem."""
+
+
+def _slots(posterior: Posterior, argument: str) -> Iterator[str]:
+    slots = posterior.truncation
+    if pressure(posterior.chains, slots) <= WARN_ABOVE:
+        return
+    most = max(chain.traces["num_features"].max() for chain in posterior.chains)
+    used = f"up to {most:.0f} of the {slots} slots were in use"
+    lasting = len(posterior.alignment.members) >= _FULL * slots
+    if lasting or pressure(posterior.chains, slots) > MOSTLY:
+        yield (
+            f"The truncation binds: {used}, so features may be missing or merged, and alpha is "
+            f"biased upward. Raise {argument}."
+        )
+    else:  # a passing feature yields its slot to any that the data wants
+        yield _Note(
+            f"With passing features, {used}. The lasting ones have room, but to read alpha or "
+            f"num_features_posterior(), raise {argument}."
         )
 
 
-def _is_frozen(name: str, values: np.ndarray) -> bool:
-    """Whether some chain never changes a number that is continuous."""
-    return name != _COUNT and values.dtype.kind == "f" and not np.ptp(values, axis=1).all()
-
-
-def _normal_scores(values: np.ndarray) -> np.ndarray:
-    _, places, ties = np.unique(values, return_inverse=True, return_counts=True)
-    ranks = (ties.cumsum() - (ties - 1) / 2)[places].reshape(values.shape)
-    return special.ndtri((ranks - 3 / 8) / (values.size + 1 / 4))
-
-
-def _size(values: np.ndarray) -> float:
-    # The estimate can go negative, or without bound, on a very short chain.
-    most = values.size * max(np.log10(values.size), 1)  # as ArviZ bounds it
-    size = float(effective_sample_size(values)) if np.ptp(values) else np.nan
-    return min(size, most) if size > 0 else np.nan
-
-
-def mixing(name: str, values: np.ndarray) -> tuple[float, float, float]:
-    """R-hat, and the bulk and tail sizes, of (chains, iterations)."""
-    if _is_frozen(name, values):
-        return np.inf, np.nan, np.nan
-    if not np.ptp(values := values.astype(float)) > 0:  # constant, or NaN somewhere
-        return np.nan, np.nan, np.nan
-    half = values.shape[1] // 2
-    split = np.concatenate([values[:, :half], values[:, -half:]])
-    bulk, folded = _normal_scores(split), _normal_scores(abs(split - np.median(values)))
-    with np.errstate(divide="ignore", invalid="ignore"):
-        r_hat = np.fmax(gelman_rubin(bulk), gelman_rubin(folded))
-        tail = np.fmin.reduce(
-            [_size(1.0 * (split <= x)) for x in np.quantile(values, [0.05, 0.95])]
-        )
-        return float(r_hat) if r_hat == r_hat else np.inf, _size(bulk), float(tail)
-
-
-def judged(names: Iterable[str]) -> list[str]:
-    """The scalars that must mix."""
-    return [name for name in names if name not in (*_UNJUDGED, _COUNT, *_IDLE)]
-
-
-def diagnose(posterior: Posterior, truncation_argument: str) -> Diagnostics:
-    chains, slots, alignment = posterior.chains, posterior.truncation, posterior.alignment
-    members, agreeing, support = alignment.whole().members, alignment.agreeing, alignment.support
-    traces = traces_of(chains)
-    found = {k: mixing(k, x) for k, x in traces.items() if k not in _UNJUDGED and x.shape[1] > 3}
-    r_hat, ess, tail = ({name: each[i] for name, each in found.items()} for i in range(3))
-
-    problems: list[str] = []
-    notes: list[str] = []
-    if pressure(chains, slots) > WARN_ABOVE:
-        most = f"up to {traces['num_features'].max():.0f} of the {slots} slots were in use"
-        # A passing feature yields its slot to any that the data wants.
-        if len(members) >= _FULL * slots or traces["tail_mass"].mean() > _MOST_TAIL:
-            problems.append(
-                f"The truncation binds: {most}, so features may be missing or merged, and alpha "
-                f"is biased upward. Raise {truncation_argument}."
-            )
-        else:
-            notes.append(
-                f"With passing features, {most}. The lasting ones have room, but to read alpha "
-                f"or num_features_posterior(), raise {truncation_argument}."
-            )
-    if not len(members):
-        problems.append(
+def _features(count: int, support: np.ndarray | None) -> Iterator[str]:
+    if not count:
+        yield (
             "The fit has collapsed to no features: the offset and the noise explain all of X. "
             "Either X has no features, or they are too faint, or another model suits it better."
         )
-    floor, draws = posterior.form.law.least_dispersion, posterior.draws
-    if (
-        floor
-        and 1 <= np.mean([np.asarray(d.parameters.dispersion).max() for d in draws]) / floor < 1.5
-    ):
-        problems.append(
+    elif support is not None and np.isnan(support).any():
+        yield _Note(UNTESTED)
+    elif support is not None and len(support) and not (support > STABLE).any():
+        yield (
+            f"None of the {count} features is stable: fits of two halves of the data do not agree "
+            "on any. Publish none. Add rows, or try other templates with compare(); summary() "
+            "shows which features came nearest."
+        )
+
+
+def _noise(posterior: Posterior, summary: Summary) -> Iterator[str]:
+    floor = posterior.form.law.least_dispersion
+    if not floor:
+        return
+    if 1 <= np.mean([np.max(x.parameters.dispersion) for x in posterior.draws]) / floor < 1.5:  # type: ignore[arg-type]
+        yield (
             f"The noise has collapsed: the features explain X to within {floor:g} of its standard "
             "deviation, the least that the model allows. Read noise_scale as an upper bound."
         )
-    if frozen := [name for name in found if _is_frozen(name, traces[name])]:
-        problems.append(
+    elif (
+        ratio := explained.typical_residual(posterior, summary) / special.ndtri(0.75)
+    ) > _UNEXPLAINED:
+        yield (
+            f"The reported features leave {ratio:.3g} times the noise scale, since features that "
+            "change from draw to draw fit the rest of X. Do not read noise_scale. Try another "
+            "template, or X's transpose if it has few rows."
+        )
+
+
+def _unmixed_features(posterior: Posterior, read: np.ndarray) -> list[int]:
+    """Those whose direction has not mixed. A feature's size trades against its weights'."""
+    members, draws = posterior.agreeing()
+    members = members[read]
+    columns = slice(None, None, 1 + posterior.observed.X.shape[1] // _COLUMNS)
+    pairs = zip(members.T, draws, strict=True)
+    values = np.stack([posterior.features_in(*pair)[:, columns].copy() for pair in pairs], 1)
+    values /= np.broadcast_to(posterior.units.scale, posterior.observed.X.shape[1:])[columns]
+    values /= np.linalg.norm(values, axis=-1, keepdims=True) + 1e-300
+    shape = len(posterior.alignment.agreeing), -1
+    unmixed = []
+    for k, x, member in zip(read.tolist(), values, members, strict=True):
+        size, error = pooled(x.reshape(*shape, x.shape[-1]), member.reshape(shape) != 0)
+        if size < _LEAST_ESS and (error > _UNSEEN or len(draws) < _LEAST_ESS):
+            unmixed.append(k)
+    return unmixed
+
+
+def _chains(
+    posterior: Posterior,
+    support: np.ndarray | None,
+    slow: list[str],
+    frozen: list[str],
+    own_model: bool,
+) -> Iterator[str]:
+    count, agreeing = len(posterior.chains), posterior.alignment.agreeing
+    tested = support is not None and not np.isnan(support).any()
+    if frozen:
+        yield (
             f"A chain is frozen: it never changed {frozen}, so its draws show only where it "
             "started. Raise num_warmup, or use another start or sampler."
         )
-    stable = np.ones(len(alignment.members), bool) if support is None else support > STABLE
-    moving = judged(name for name in r_hat if name not in frozen)
-    unmixed = [k for k in moving if r_hat[k] > _MAX_R_HAT or np.fmin(ess[k], tail[k]) < _LEAST_ESS]
     if out := posterior.left_out:
-        problems.append(
+        yield (
             f"The chains {out} are stuck far behind the best, and are left out of summaries and "
             "predictions. Raise num_warmup to 100 or more: fit restarts such chains in warm-up."
         )
-    if len(agreeing) + len(out) < len(chains):
+    if disagree := len(agreeing) + len(out) < count:
+        advice = "These" if own_model else "Read stable(): the other"
         # Fresh fits of halves of the rows are the stronger witness, where there were any.
-        (problems if support is None else notes).append(
-            f"The chains disagree: {len(chains) - len(agreeing)} of {len(chains)} found other "
-            "features than the best one, which R-hat reflects. Read stable(): the other features "
-            "are one explanation among several. Predictions use them all."
+        yield (_Note if tested else str)(
+            f"The chains disagree: {count - len(agreeing)} of {count} found other features than "
+            f"the best one, which R-hat reflects. {advice} features are one explanation among "
+            "several. Predictions use them all."
         )
-    elif unmixed and not out:
-        # Features that come and go slowly upset the scalars, and no likely run would cure that.
-        settled = len(stable) and stable.all() and alignment.rest is None
-        (problems if settled else notes).append(
-            f"The chains have not mixed: R-hat is above {_MAX_R_HAT}, or an effective sample size "
-            f"is below {_LEAST_ESS}, for {unmixed}. Raise num_warmup and num_samples."
+    if disagree or out or frozen:
+        return
+    everything = np.arange(len(posterior.alignment.members))
+    read = np.flatnonzero(support > STABLE) if support is not None and tested else everything
+    features = _unmixed_features(posterior, read) if len(read) else []
+    # A template's scalars only set its priors, but whoever wrote a model reads its sites.
+    unmixed = [f"feature {k}" for k in features] + slow * own_model
+    rule = f"R-hat is above {_MAX_R_HAT}, or an effective sample size is below {_LEAST_ESS}"
+    if unmixed:
+        yield f"The chains have not mixed: {rule}, for {unmixed}. Raise num_warmup and num_samples."
+    elif slow:
+        yield _Note(
+            f"The features have mixed, but {rule}, for {slow}. Resume before you quote those."
         )
-    return Diagnostics(r_hat, ess, agreeing, len(chains), problems, tail, notes)
+
+
+def diagnose(
+    posterior: Posterior,
+    summary: Summary,
+    support: np.ndarray | None,
+    truncation_argument: str,
+    own_model: bool,
+) -> Diagnostics:
+    """:param support: of the first features, if it is known."""
+    traces = traces_of(posterior.chains)
+    found = {k: mixing(k, x) for k, x in traces.items() if k not in UNREAD and x.shape[1] > 3}
+    r_hat, ess, tail = ({name: each[i] for name, each in found.items()} for i in range(3))
+    frozen = [name for name in found if is_frozen(name, traces[name])]
+    slow = [
+        k for k in judged(found) if r_hat[k] > _MAX_R_HAT or np.fmin(ess[k], tail[k]) < _LEAST_ESS
+    ]
+    words = [
+        *_slots(posterior, truncation_argument),
+        *_features(len(summary.existence), support),
+        *_noise(posterior, summary),
+        *_chains(posterior, support, slow, frozen, own_model),
+    ]
+    problems = [x for x in words if not isinstance(x, _Note)]
+    notes = [str(x) for x in words if isinstance(x, _Note)]
+    agreeing = posterior.alignment.agreeing
+    return Diagnostics(r_hat, ess, agreeing, len(posterior.chains), problems, tail, notes)

@@ -26,6 +26,33 @@ def _by_regression(posterior: Posterior, summary: Summary) -> np.ndarray:
     return np.maximum(parts.sum(1), 0) / ((x**2).sum() + 1e-300)
 
 
+def _predictor(
+    posterior: Posterior, summary: Summary, rows: np.ndarray, step: float
+) -> tuple[np.ndarray, Parameters]:
+    """Of some rows of X, with their weights so much of the way from their means to their own."""
+    law, mean, transposed = posterior.form.law, summary.parameters, posterior.form.transposed
+    A, weights = Found.of(posterior.form, mean.A, summary.held)
+    base = weights.mean(0) @ A + (mean.row_offset if transposed else mean.offset)
+    if mean.row_offset is not None and not transposed:
+        base = base + mean.row_offset[rows, None]
+    known = law.known(posterior.observed.take(rows), mean)
+    predictor = known.predictor(base + step * (weights[rows] - weights.mean(0)) @ A)
+    given = mean._replace(
+        dispersion=None if mean.dispersion is None else np.transpose(mean.dispersion)
+    )
+    if given.row_factor is None:
+        return predictor, given
+    return law.in_rows(predictor, given, given.row_factor.reshape(-1, 1)[rows])
+
+
+def typical_residual(posterior: Posterior, summary: Summary) -> float:
+    """The median size of what the reported features leave of a cell, in deviations of the noise."""
+    rows, x = posterior.sample(_CELLS // 16)
+    predictor, given = _predictor(posterior, summary, rows, 1)
+    variance = posterior.form.law.variance(predictor, given)
+    return float(np.nanmedian(abs(x - predictor) / np.sqrt(variance)))
+
+
 def shares(posterior: Posterior, summary: Summary) -> np.ndarray:
     """Each feature's part of the fall in deviance, as a share of the deviance without features.
 
@@ -39,31 +66,19 @@ def shares(posterior: Posterior, summary: Summary) -> np.ndarray:
         return mixed.explained(posterior, summary, _CELLS // 8)
     (rows, x), law, mean = posterior.sample(_CELLS), posterior.form.law, summary.parameters
     A, weights = Found.of(posterior.form, mean.A, summary.held)
-    transposed, known = posterior.form.transposed, law.known(posterior.observed.take(rows), mean)
-    base = weights.mean(0) @ A + (mean.row_offset if transposed else mean.offset)
-    if mean.row_offset is not None and not transposed:
-        base = base + mean.row_offset[rows, None]
+    known = law.known(posterior.observed.take(rows), mean)
     weights = weights[rows] - weights.mean(0)
-    given = mean._replace(
-        dispersion=mean.dispersion if mean.dispersion is None else mean.dispersion.T
-    )
-
-    def at(step: float) -> tuple[np.ndarray, Parameters]:
-        predictor, own = known.predictor(base + step * weights @ A), given
-        if given.row_factor is not None:
-            predictor, own = law.in_rows(predictor, given, given.row_factor.reshape(-1, 1)[rows])
-        return predictor, own
-
+    before, after = (_predictor(posterior, summary, rows, step) for step in (0, 1))
     seen, x = ~np.isnan(x), np.nan_to_num(x)
-    seen = seen * (law.gross(x, *at(1)) < 0.5)
-    first, change = at(0)[0], at(1)[0] - at(0)[0]
-    slopes, last = np.zeros(x.shape), law.deviance(x, *at(0))
+    seen = seen * (law.gross(x, *after) < 0.5)
+    first, change = before[0], after[0] - before[0]
+    slopes, last = np.zeros(x.shape), law.deviance(x, *before)
     total = (seen * last).sum()
-    fall = last - law.deviance(x, *at(1))
+    fall = last - law.deviance(x, *after)
     np.divide(fall, change, slopes, where=abs(change) > 1e-9 * (1 + abs(first)))
     unit = known._replace(offset=None).predictor(np.ones((len(x), 1)))
-    if law.counts and given.row_factor is not None:
-        unit = unit * given.row_factor[rows]
+    if law.counts and mean.row_factor is not None:
+        unit = unit * mean.row_factor[rows]
     return np.maximum((((seen * slopes * unit) @ A.T) * weights).sum(0), 0) / (total + 1e-300)
 
 

@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from numpyro_ibp.core.checks import optional
-from numpyro_ibp.core.memory import check_memory
 from numpyro_ibp.data.tables import Names
 from numpyro_ibp.results import effects
 from numpyro_ibp.results.posterior import Posterior
@@ -36,7 +35,7 @@ def _pointwise(posterior: Posterior, unit: str) -> tuple[tuple[str, ...], np.nda
     needed = 40 * cells + 4 * len(draws) * (
         cells if unit == "cell" else posterior.observed.X.shape[0]
     )
-    check_memory("The pointwise log likelihood", needed, 'Pass pointwise="row" or None.')
+    posterior.check_memory("The pointwise log likelihood", needed, 'Pass pointwise="row" or None.')
     x = posterior.cells(slice(None))
     seen, jacobian = posterior.like_X(~np.isnan(x)), np.log(posterior.units.scale)
     whole, found = seen.all(), []

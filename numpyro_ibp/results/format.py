@@ -1,7 +1,7 @@
 """The reader and the writer of fits and checkpoints. docs/format.md describes their content.
 
 Every key of a file is spelled out here, so no change to a type elsewhere can change a file.
-Version 2 only adds to version 1, and a file that needs none of its additions is written as 1.
+Each version only adds to the one before, so one reader serves them all.
 """
 
 import os
@@ -51,7 +51,6 @@ class _Absent(Law):
 _LAWS = Record(normal=GAUSSIAN, poisson=POISSON, probit=PROBIT, logistic=LOGISTIC)
 _LAWS |= {"student_t": STUDENT_T, "unknown": _Unrecorded(), "external": UNKNOWN, "own": _Absent()}
 _LAWS |= {"robust": ROBUST, "varied_counts": VARIED, "mixed": MIXED, "network": NETWORK}
-_FIRST_TEMPLATES = "binary", "factor_analysis", "gaussian", "poisson", "ratings", "sparse_coding"
 # A file's key, and the field that it holds.
 _DRAW = {"A": "A", "offset": "offset", "counts": "counts", "next_row": "next_row"}
 _DRAW |= {"new_rate": "new_rate", "process": "process", "A_prior": "A_prior"}
@@ -126,15 +125,12 @@ def _read_sites(content: list) -> Sites:
     return Sites({name: x for name, x, _ in values}, axes, dict(predictions), outputs)
 
 
-def _version(model: str | None, states: list[State], more: bool = False) -> int:
-    taken = any(_is_taken(name) for state in states for name in state.sites)
-    more |= any(x.parts.row_factor is not None or x.parts.effects is not None for x in states)
-    return 2 if more or taken or model not in (None, *_FIRST_TEMPLATES) else 1
+def _present(**values: object) -> dict[str, object]:
+    return {key: x for key, x in values.items() if x is not None}
 
 
 def write_fit(path: str | os.PathLike, posterior: Posterior, origin: Origin | None) -> None:
     (X, exposure, offset, covariates), form = posterior.observed, posterior.form
-    labels, new_labels = write_labels(posterior.labels)
     same = GAUSSIAN if isinstance(form.law, NormalNoise) else form.law
     same = MIXED if isinstance(same, Mixed) else NETWORK if isinstance(same, Network) else same
     observation = next((name for name, law in _LAWS.items() if law is same), "own")
@@ -150,7 +146,7 @@ def write_fit(path: str | os.PathLike, posterior: Posterior, origin: Origin | No
         "X": X,
         "exposure": exposure,
         "units": {"location": posterior.units.location, "scale": posterior.units.scale},
-        **labels,
+        **write_labels(posterior.labels),
         "chains": _write_chains(posterior.chains),
         "alignment": {
             "members": posterior.alignment.members,
@@ -167,6 +163,7 @@ def write_fit(path: str | os.PathLike, posterior: Posterior, origin: Origin | No
             "fixed_truncation": origin.fixed_truncation,
             "thin": origin.thin,
             "states": list(map(_write_state, origin.states)),
+            **_present(groups=origin.groups, fingerprint=origin.fingerprint),
         },
     }
     added: dict[str, object] = {
@@ -180,12 +177,7 @@ def write_fit(path: str | os.PathLike, posterior: Posterior, origin: Origin | No
         added["network"] = {"directed": form.law.directed, "counted": form.law.counted}
     added |= {"consensus": posterior.alignment.consensus}
     added |= {"support": posterior.alignment.support, "set_aside": posterior.alignment.rest}
-    added = {key: x for key, x in added.items() if x is not None}
-    more = (
-        bool(added) or new_labels or observation in ("external", "own", "robust", "varied_counts")
-    )
-    version = _version(origin.name, origin.states, more) if origin else _version(None, [], more)
-    archive.write(path, "fit", content | added, version)
+    archive.write(path, "fit", content | _present(**added))
 
 
 def _known_offset(chains: list[Chain], transposed: bool) -> tuple[list[Chain], np.ndarray | None]:
@@ -204,12 +196,27 @@ def _known_offset(chains: list[Chain], transposed: bool) -> tuple[list[Chain], n
     return chains, known.T if transposed else known
 
 
+def _renamed(arguments: dict) -> dict:
+    """Up to version 2, the plain noise of "sparse_coding" could be called "column"."""
+    old = "column", repr("column")
+    return {k: x for k, x in arguments.items() if k != "noise" or x not in old}
+
+
 def _read_origin(origin: Record, template: Template | None) -> Origin:
-    name, states = origin["model"], [_read_state(x, origin["model"]) for x in origin["states"]]
-    rest = (origin[key] for key in ("method", "prior", "arguments", "fixed_truncation", "thin"))
+    name = origin["model"]
     template = template or TEMPLATES.get(name)
-    template = template and variant(template, origin["arguments"].get("noise"))
-    return Origin._make([name, template, *rest, states])
+    return Origin(
+        name,
+        template and variant(template, origin["arguments"].get("noise")),
+        origin["method"],
+        origin["prior"],
+        _renamed(origin["arguments"]),
+        origin["fixed_truncation"],
+        origin["thin"],
+        [_read_state(state, name) for state in origin["states"]],
+        origin.get("groups"),
+        origin.get("fingerprint"),
+    )
 
 
 def read_fit(path: str | os.PathLike, template: Template | None) -> tuple[Posterior, Origin | None]:
@@ -228,6 +235,9 @@ def read_fit(path: str | os.PathLike, template: Template | None) -> tuple[Poster
             law = Network(content["network"]["directed"], content["network"]["counted"])
         form = Form(law, flags["complement"], flags["transposed"], flags["ratings"])
         chains, offset = _known_offset(_read_chains(content["chains"]), form.transposed)
+        support = content.get("support")
+        if support is not None and "sites" in content:  # version 2 had a stand-in for the test
+            support = np.full(len(support), np.nan)
         return Posterior(
             form,
             Observed(
@@ -242,7 +252,7 @@ def read_fit(path: str | os.PathLike, template: Template | None) -> tuple[Poster
             Alignment(
                 alignment["members"],
                 alignment["agreeing"],
-                content.get("support"),
+                support,
                 content.get("set_aside"),
                 content.get("consensus"),
             ),
@@ -264,15 +274,12 @@ def write_checkpoint(path: os.PathLike, number: int, settings: dict, run: Progre
         "thin": run.thin,
         "chains": _write_chains(run.chains),
     }
-    version = _version(settings["model"], run.states)
-    archive.write(
-        path, "checkpoint", {"number": number, "settings": settings, "run": content}, version
-    )
+    archive.write(path, "checkpoint", {"number": number, "settings": settings, "run": content})
 
 
 def read_checkpoint(path: os.PathLike) -> tuple[int, dict, Progress]:
     def build(content: Record) -> tuple[int, dict, Progress]:
-        run, settings = content["run"], content["settings"]
+        run, settings = content["run"], _renamed(content["settings"])
         states = [_read_state(state, settings["model"]) for state in run["states"]]
         sizes = run["truncation"], run["limit"], run["num_warmup"], run["num_samples"], run["thin"]
         return content["number"], settings, Progress(states, *sizes, _read_chains(run["chains"]))

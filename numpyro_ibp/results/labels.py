@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import decimal
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -14,6 +15,8 @@ from numpyro_ibp.results.archive import Record
 
 if TYPE_CHECKING:
     from pandas import Index
+
+_MICROSECOND = datetime.timedelta(microseconds=1)
 
 
 def _plain(label: object) -> object:
@@ -29,8 +32,18 @@ def _typed(label: object) -> object:
         return {"tuple": list(map(_typed, label))}
     if isinstance(label, datetime.date):
         return {"time" if isinstance(label, datetime.datetime) else "date": label.isoformat()}
+    if isinstance(label, datetime.time):
+        return {"time of day": label.isoformat()}
+    if isinstance(label, datetime.timedelta):
+        return {"duration": [label // _MICROSECOND, getattr(label, "nanoseconds", 0)]}
+    if isinstance(label, decimal.Decimal):
+        return {"decimal": str(label)}
+    if isinstance(label, bytes):
+        return {"bytes": label.hex()}
     if (pandas := sys.modules.get("pandas")) and isinstance(label, pandas.Interval):
         return {"interval": [_typed(label.left), _typed(label.right), label.closed]}
+    if pandas and isinstance(label, pandas.Period):
+        return {"period": [label.ordinal, label.freqstr]}
     return _plain(label)
 
 
@@ -41,7 +54,18 @@ def _untyped(label: object) -> object:
         return tuple(map(_untyped, label["tuple"]))
     if "date" in label:
         return datetime.date.fromisoformat(label["date"])
+    if "time of day" in label:
+        return datetime.time.fromisoformat(label["time of day"])
+    if "decimal" in label:
+        return decimal.Decimal(label["decimal"])
+    if "bytes" in label:
+        return bytes.fromhex(label["bytes"])
     pandas = optional("pandas", "pandas")
+    if "duration" in label:
+        microseconds, nanoseconds = label["duration"]
+        return pandas.Timedelta(microseconds=microseconds, nanoseconds=nanoseconds)
+    if "period" in label:
+        return pandas.Period(ordinal=label["period"][0], freq=label["period"][1])
     if "time" in label:
         return pandas.Timestamp(label["time"])
     return pandas.Interval(*map(_untyped, label["interval"]))
@@ -85,16 +109,14 @@ def read_index(content: list[Record]) -> "Index":
     return levels[0] if len(levels) == 1 else pandas.MultiIndex.from_arrays(levels)
 
 
-def write_labels(labels: Labels) -> tuple[dict[str, object], bool]:
-    """The keys of a fit that hold them, and whether they need version 2."""
+def write_labels(labels: Labels) -> dict[str, object]:
+    """The keys of a fit that hold them."""
     indexes = [None if isinstance(x, list | None) else write_index(x) for x in labels[:2]]
     if labels.kind not in (None, "pandas"):
         axes = [index or names for index, names in zip(indexes, labels[:2], strict=True)]
-        return {"labels": axes, "table": labels.kind, "dims": labels.dims}, True
-    written = (level["labels"] for index in indexes for level in index or ())
-    typed = any(isinstance(label, dict) for level in written for label in level)
+        return {"labels": axes, "table": labels.kind, "dims": labels.dims}
     layer = {} if labels.layer is None else {"layer": labels.layer}
-    return {"labels": labels.kind and indexes, **layer}, typed or bool(layer)
+    return {"labels": labels.kind and indexes, **layer}
 
 
 def read_labels(content: Record) -> Labels:

@@ -3,8 +3,9 @@
 import numpy as np
 
 from numpyro_ibp.core.memory import chunks
+from numpyro_ibp.data.joining import positions
 from numpyro_ibp.data.schema import Schema
-from numpyro_ibp.data.tables import Labelled, Labels, positions
+from numpyro_ibp.data.tables import Labelled, Labels
 from numpyro_ibp.families.mixed import Mixed
 from numpyro_ibp.results import prediction
 from numpyro_ibp.results.posterior import Posterior, Summary, spaced

@@ -1,6 +1,6 @@
 """What a `Fit` is made from: the draws with their data, and the aligned features in each draw."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -8,11 +8,12 @@ import numpy as np
 from scipy import sparse
 
 from numpyro_ibp.core.axes import Matrix, T
-from numpyro_ibp.core.memory import chunks
+from numpyro_ibp.core.memory import check_memory, chunks
+from numpyro_ibp.core.shard import Gather
 from numpyro_ibp.data.observed import Observed, Units
 from numpyro_ibp.data.tables import Labels
 from numpyro_ibp.families.law import Parameters
-from numpyro_ibp.results.alignment import Alignment, Form, shares
+from numpyro_ibp.results.alignment import Alignment, Form, align, shares
 from numpyro_ibp.results.draws import Chain, Draw, lagging
 from numpyro_ibp.results.sites import Run, Sites
 
@@ -35,6 +36,10 @@ class Posterior(NamedTuple):
     num_rows: int  # of Z, over all processes
     sites: Sites | None = None  # of a user's own model
     run: Run | None = None  # the same, unless the fit was loaded
+    max_memory: float | None = None  # in bytes, if not the machine's. No file holds it
+
+    def check_memory(self, what: str, needed: float, fix: str) -> None:
+        check_memory(what, needed, fix, self.max_memory)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -236,3 +241,12 @@ def summarise(posterior: Posterior) -> Summary:
     counts = share * posterior.num_rows
     mean = mean._replace(A=A, counts=counts, next_row=counts / (posterior.num_rows + 1))
     return Summary(seen / len(draws), assignments, held, columns_held / seen[:, None], mean)
+
+
+def other_chains(posterior: Posterior, gather: Gather = lambda x: [x]) -> Iterator[Summary]:
+    """Each chain that has other features than the best, from ten of its draws."""
+    for c, chain in enumerate(posterior.chains):
+        if c not in (*posterior.alignment.agreeing, *posterior.left_out):
+            own = [chain._replace(draws=spaced(chain.draws, 10))]
+            alignment = align(own, posterior.form, gather)
+            yield summarise(posterior._replace(chains=own, alignment=alignment))

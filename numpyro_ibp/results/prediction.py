@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from numpyro_ibp.core.memory import check_memory, chunks
+from numpyro_ibp.core.memory import chunks
 from numpyro_ibp.data.observed import Observed
 from numpyro_ibp.families.law import Parameters
 from numpyro_ibp.results.draws import Draw
@@ -23,7 +23,7 @@ def tails(probability: float) -> list[float]:
 
 
 def means(posterior: Posterior) -> np.ndarray:
-    check_memory("The mean of every cell", 8 * math.prod(posterior.shape), _FIX)
+    posterior.check_memory("The mean of every cell", 8 * math.prod(posterior.shape), _FIX)
     total, draws = np.zeros(posterior.shape), posterior.predictive
     for rows in chunks(*posterior.shape):
         for draw in draws:
@@ -87,19 +87,26 @@ def log_densities_at(
 
 
 def outliers(posterior: Posterior) -> np.ndarray:
-    check_memory("The outliers", 8 * math.prod(posterior.shape), "Fit fewer rows at a time.")
+    posterior.check_memory(
+        "The outliers", 8 * math.prod(posterior.shape), "Fit fewer rows at a time."
+    )
     total, draws = np.zeros(posterior.shape), spaced(posterior.predictive, _OUTLIER_DRAWS)
     for rows in chunks(*posterior.shape):
         x = posterior.cells(rows)
         for draw in draws:
             total[rows] += posterior.form.law.gross(x, *posterior.at(draw, rows))
-    return posterior.like_X(np.nan_to_num(total / len(draws)))
+    found = posterior.like_X(np.nan_to_num(total / len(draws)))
+    if schema := posterior.labels.schema:
+        found[schema.set_aside[0], schema.starts[schema.set_aside[1]]] = 1
+    return found
 
 
 def intervals(posterior: Posterior, probability: float) -> np.ndarray:
     """(2, *X's shape): quantiles of replicates, which are the same at every call."""
     levels, (count, width) = tails(probability), posterior.shape
-    check_memory("The intervals of every cell", 16 * count * width, "Use sample_predictive.")
+    posterior.check_memory(
+        "The intervals of every cell", 16 * count * width, "Use sample_predictive."
+    )
     rng, bounds, draws = np.random.default_rng(0), np.empty((2, count, width)), posterior.predictive
     repeats = math.ceil(_REPLICATES * max(0.1 / (1 - probability), 1) ** 0.5 / len(draws))
     for rows in chunks(count, width * repeats * len(draws), 2**24):
@@ -159,7 +166,7 @@ def samples(
 ) -> np.ndarray:
     """Replicates of X, or of new rows with these companions."""
     shape = (count, *(new or posterior.observed).X.shape)
-    check_memory("These draws", 8 * math.prod(shape), "Lower num_draws or num_rows.")
+    posterior.check_memory("These draws", 8 * math.prod(shape), "Lower num_draws or num_rows.")
     result, draws, (location, scale) = np.empty(shape), posterior.predictive, posterior.units
     for i, index in enumerate(np.resize(rng.permutation(len(draws)), count)):
         if new is None:
@@ -206,7 +213,9 @@ def covariance(posterior: Posterior, probability: float | None = None) -> np.nda
         raise ValueError("Labels have no covariance. Work with the tables of sample_predictive.")
     if posterior.form.law.coupled:
         raise ValueError("A network has no covariance between columns. Read affinities.")
-    check_memory("The covariance", 24 * size**2, "Work with features, which are its factors.")
+    posterior.check_memory(
+        "The covariance", 24 * size**2, "Work with features, which are its factors."
+    )
     parts = [_covariance_parts(posterior, draw) for draw in posterior.predictive]
     result = np.empty((2 if levels else 1, size, size))
     for rows in chunks(size, size * len(parts), 2**24):

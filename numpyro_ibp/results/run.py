@@ -68,3 +68,5 @@ class Origin(NamedTuple):
     fixed_truncation: bool
     thin: int
     states: list[State]  # empty if the method cannot carry on
+    groups: np.ndarray | None = None
+    fingerprint: list[float] | None = None  # of a user's prior or template

@@ -10,7 +10,6 @@ import numpy as np
 import scipy
 
 from numpyro_ibp.results.alignment import Form, cosines
-from numpyro_ibp.results.posterior import Posterior, Summary
 
 STABLE = 0.5
 _ALIKE = 0.84, 0.94  # the cosines with a new sample's version at which support is 0, and 1
@@ -106,14 +105,3 @@ def joined(found: Found) -> Found:
             )
             features[k] = 0
     return Found(features, weights)
-
-
-def from_chains(posterior: Posterior, summary: Summary) -> np.ndarray:
-    """A weaker stand-in where the model cannot be run again, since chains share their accidents.
-
-    It is the share of all draws that have a feature, times the chance that each half of a split
-    would have two of its rows.
-    """
-    members, holders = posterior.alignment.members, summary.assignments.sum(0)
-    split = np.maximum(1 - (1 + holders) * 2.0 ** (1 - holders), 0)
-    return np.count_nonzero(members, axis=1) / members.shape[1] * split

@@ -10,7 +10,6 @@ import jax
 import numpy as np
 from jax import Array
 
-from numpyro_ibp.core.memory import check_memory
 from numpyro_ibp.data.tables import Labelled
 from numpyro_ibp.results.posterior import Posterior
 from numpyro_ibp.results.sites import Run
@@ -58,10 +57,13 @@ def means(
 
 @in_turn()
 @full_precision()
-def _replicates(run: Run, name: str, count: int, seed: int) -> np.ndarray:
+def _replicates(posterior: Posterior, name: str, count: int, seed: int) -> np.ndarray:
     """Draws of an observed site from the model itself, each at a draw of the posterior."""
+    run = run_of(posterior)
     shape = run.program.read(lambda trace: np.shape(trace[name]["value"]))
-    check_memory("These draws", 16 * count * math.prod(shape), "Use Predictive on fewer rows.")
+    posterior.check_memory(
+        "These draws", 16 * count * math.prod(shape), "Use Predictive on fewer rows."
+    )
 
     @jax.jit
     def draw(number: int, values: Values) -> Array:
@@ -74,14 +76,14 @@ def _replicates(run: Run, name: str, count: int, seed: int) -> np.ndarray:
 
 
 def samples(posterior: Posterior, names: list[str], count: int, seed: int) -> Labelled:
-    return _one_or_all({name: _replicates(run_of(posterior), name, count, seed) for name in names})
+    return _one_or_all({name: _replicates(posterior, name, count, seed) for name in names})
 
 
 def intervals(
     posterior: Posterior, names: list[str], levels: list[float]
 ) -> tuple[Labelled, Labelled]:
     def bounds(name: str) -> np.ndarray:
-        draws = 1.0 * _replicates(run_of(posterior), name, _REPLICATES, 0)
+        draws = 1.0 * _replicates(posterior, name, _REPLICATES, 0)
         return np.quantile(draws, levels, 0, method="nearest")
 
     both = {name: bounds(name) for name in names}

@@ -36,24 +36,29 @@ __all__ = [
     "varied_counts",
 ]
 
-_lock, _limit, _users = threading.Lock(), ExitStack(), 0
+_owner = threading.RLock()
+_limit = ExitStack()
+_depth = 0
 
 
 @contextmanager
 def one_blas_thread() -> Iterator[None]:
     """The products are small: BLAS's own threads gain nothing, and crawl on a busy machine.
 
-    The limit is the whole process's, so the first thread in sets it and the last one out lifts it.
+    The limit is the whole process's, and only the thread that set it can lift it. So the first
+    thread in does both, and any other runs under whatever limit it finds.
     """
-    global _users
-    with _lock:
-        if not _users:
-            _limit.enter_context(threadpool_limits(1, "blas"))
-        _users += 1
+    global _depth
+    if not _owner.acquire(blocking=False):
+        yield
+        return
+    _depth += 1
     try:
+        if _depth == 1:
+            _limit.enter_context(threadpool_limits(1, "blas"))
         yield
     finally:
-        with _lock:
-            _users -= 1
-            if not _users:
-                _limit.close()
+        _depth -= 1
+        if not _depth:
+            _limit.close()
+        _owner.release()

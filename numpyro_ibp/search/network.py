@@ -14,7 +14,7 @@ _EVEN = 2.0  # links' worth of belief that a node's activity is 1
 _TINY = 1e-12
 
 
-def _leading(rng: np.random.Generator, M: sparse.csr_array, count: int) -> tuple[Matrix, Matrix]:
+def leading(rng: np.random.Generator, M: sparse.csr_array, count: int) -> tuple[Matrix, Matrix]:
     """By Lanczos' method: a network's singular values lie too close for a few power steps."""
     if count >= min(M.shape) - 1 or M.shape[0] <= 300:
         U, values, _ = np.linalg.svd(M.toarray(), full_matrices=False)
@@ -23,10 +23,10 @@ def _leading(rng: np.random.Generator, M: sparse.csr_array, count: int) -> tuple
     return U[:, np.argsort(-values)], np.sort(values)[::-1]
 
 
-def _scores(
-    rng: np.random.Generator, links: sparse.csr_array, directed: bool, least: int, most: int
-) -> Matrix:
-    """How much each node has of each direction that stands above the noise."""
+def normalised(
+    rng: np.random.Generator, links: sparse.csr_array, directed: bool
+) -> tuple[sparse.csr_array, float, Matrix]:
+    """The links with the degrees evened out, the singular value that noise reaches, and those."""
     roots = links.sqrt()  # so that a few large counts do not make a direction each
     degrees = (roots.sum(0) + roots.sum(1)) / 2
     unit = sparse.diags_array((degrees + degrees.mean()) ** -0.5)
@@ -34,8 +34,19 @@ def _scores(
     signs.data = rng.choice([-1.0, 1.0], signs.nnz)
     null = even * (signs + signs.T)  # a link that is returned is no more news than one
     even, null = (sparse.hstack([x, x.T], "csr") if directed else x for x in (even, null))
-    edge, count = _MARGIN * _leading(rng, null, 1)[1][0], max(12, least + 2)
-    while (found := _leading(rng, even, min(count, most + 1)))[1][-1] > edge and count <= most:
+    # What the degrees explain is no noise, and in a dense network that is most of each link.
+    explained = leading(np.random.default_rng(0), even, 1)[1][0] ** 2 / (even.data**2).sum()
+    edge = leading(rng, null, 1)[1][0] * np.sqrt(max(1 - explained, _TINY))
+    return even, _MARGIN * edge, degrees
+
+
+def _scores(
+    rng: np.random.Generator, links: sparse.csr_array, directed: bool, least: int, most: int
+) -> Matrix:
+    """How much each node has of each direction that stands above the noise."""
+    even, edge, degrees = normalised(rng, links, directed)
+    count = max(12, least + 2)
+    while (found := leading(rng, even, min(count, most + 1)))[1][-1] > edge and count <= most:
         count *= 2
     rank = max((found[1] > edge).sum(), least)
     U = found[0][:, : min(rank, most)]

@@ -110,7 +110,9 @@ def test_views_are_joined_by_label_and_a_mudata_is_its_views():
     [
         (TABLE.assign(name=[f"p{i}" for i in range(60)]), None, "'name'.*different text in every"),
         (TABLE.assign(day=pd.Timestamp("2020")), None, "'day'.*datetime64"),
-        (TABLE.assign(odd=[1.5, "n/a"] * 30), None, "'odd'.*not only numbers or only text"),
+        (TABLE.assign(odd=[1.5, "n/a"] * 30), None, r"'odd'.*among text, such as \['n/a'\]"),
+        (TABLE.assign(odd=[1.5, b"a"] * 30), None, "'odd'.*not only numbers or only text"),
+        (TABLE.assign(odd=[f"{i % 20},5" for i in range(60)]), None, "'odd'.*numbers as or among"),
         (TABLE.assign(x=np.inf), None, "'x' of X is infinite"),
         (TABLE, {"real_0": "count"}, "'real_0'.*whole number"),
         (TABLE, {"nominal_5": "real"}, "'nominal_5'.*holds labels"),
@@ -134,7 +136,7 @@ def test_a_bad_table_is_refused_with_its_cause(X, kinds, message):
 def test_other_templates_point_here():
     for X in (TABLE, {"a": np.eye(3)}, np.array([["a", "b"]])):
         with pytest.raises(TypeError, match='"mixed"'):
-            fit(X)
+            fit(X, "gaussian")
 
 
 def test_covariates_are_matched_by_label_and_whitened():
@@ -168,4 +170,4 @@ def test_covariates_are_matched_by_label_and_whitened():
 )
 def test_bad_covariates_are_refused(known, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        fit(TABLE.iloc[:, :2], covariates=known)
+        fit(TABLE.iloc[:, :2], "gaussian", covariates=known)

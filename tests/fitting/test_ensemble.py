@@ -1,6 +1,7 @@
 """What the compiled iteration must not contain, if it is to be right and fast on a GPU."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -26,11 +27,14 @@ def test_no_call_to_the_host_and_no_product_at_low_precision(model, missing):
 
 
 def test_options_follow_the_device_and_the_size_and_skip_those_that_xla_lacks(monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    on_cpu = jax.device_put(0.0, jax.devices("cpu")[0])
+    assert not any("gpu" in name for name in compilation.options((10, 10), arguments=[on_cpu]))
+    monkeypatch.setattr(compilation, "_device_of", lambda _: SimpleNamespace(platform="cpu"))
     assert compilation.options((10, 10)) != compilation.options((10**5, 10))
     few, many = (compilation.options((1000, 1000), stored=x) for x in (10**4, 10**6))
     assert few != many == compilation.options((1000, 1000))
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(compilation, "_device_of", lambda _: SimpleNamespace(platform="gpu"))
     small, large = compilation.options((10, 10)), compilation.options((10**5, 10))
     assert large and large.keys() < small.keys()
     monkeypatch.setitem(compilation._GRAPHS, "xla_no_such_option", 1)

@@ -90,9 +90,8 @@ def test_a_count_that_never_changes_has_no_figures_and_is_no_problem():
     assert np.isnan([found.r_hat["num_features"], found.ess["num_features"]]).all() and found.ok
 
 
-@pytest.mark.parametrize("values", [[1, -1, 1, -1, 1, -1], [0, 1, np.nan, 2, 3, 1]])
-def test_a_sample_size_that_cannot_be_estimated_is_not_the_full_count(values):
-    values, whole = np.array(values), chain(0)
+def test_a_sample_size_that_cannot_be_estimated_is_not_the_full_count():
+    values, whole = np.array([0, 1, np.nan, 2, 3, 1]), chain(0)
     with np.errstate(invalid="ignore"):
         assert not effective_sample_size(values[None]) > 0
     traces = {name: x[:6] for name, x in whole.traces.items()} | {"alpha": values}

@@ -94,15 +94,24 @@ def test_given_names_what_is_wrong(result):
         result.given(X[:9], None, C[:9])
 
 
-def test_the_truncation_binds_only_when_lasting_features_fill_it(result):
-    def with_slots(slots):
-        full = [c._replace(traces=c.traces | {"num_features": np.full(6, slots)}) for c in chains]
+def test_the_truncation_binds_when_lasting_features_fill_it_or_it_is_mostly_full(result):
+    def with_slots(slots, times_full):
+        used = slots - (np.arange(6) >= times_full)
+        full = [c._replace(traces=c.traces | {"num_features": used}) for c in chains]
         return Fit(result._posterior._replace(chains=full, truncation=slots)).diagnostics()
 
     chains = result._posterior.chains
-    assert any("truncation binds" in problem for problem in with_slots(3).problems)
-    assert not any("truncation binds" in problem for problem in with_slots(5).problems)
-    assert any("passing features" in note for note in with_slots(5).notes)
+    for found in (with_slots(3, 2), with_slots(5, 6)):
+        assert any("truncation binds" in problem for problem in found.problems)
+    assert not any("truncation binds" in problem for problem in with_slots(5, 2).problems)
+    assert any("passing features" in note for note in with_slots(5, 2).notes)
+
+
+def test_nothing_is_called_stable_that_was_not_tested(result):
+    assert np.isnan(result.support).all() and "no problem" not in repr(result)
+    assert repr(result).startswith("Fit(support not tested")
+    with pytest.warns(UserWarning, match="Support was not tested"):
+        assert result.stable().num_features == 0
 
 
 @pytest.mark.slow

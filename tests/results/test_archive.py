@@ -39,14 +39,16 @@ def test_any_damage_is_an_error_or_harmless(content, tmp_path):
         np.testing.assert_array_equal(loaded.features, truth)  # a date or the like was changed
 
 
-def test_foreign_and_newer_files(tmp_path):
+def test_foreign_and_newer_files(tmp_path, monkeypatch):
     np.savez(tmp_path / "other.npz", X=np.ones(3))
     with pytest.raises(ValueError, match="not a numpyro_ibp fit"):
         Fit.load(tmp_path / "other.npz")
-    archive.write(tmp_path / "run", "checkpoint", {}, 1)
+    archive.write(tmp_path / "run", "checkpoint", {})
     with pytest.raises(ValueError, match=r"holds 'numpyro_ibp\.checkpoint'"):
         Fit.load(tmp_path / "run")
-    archive.write(tmp_path / "new", "fit", {}, archive.VERSION + 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(archive, "VERSION", archive.VERSION + 1)
+        archive.write(tmp_path / "new", "fit", {})
     with pytest.raises(ValueError, match="Upgrade numpyro_ibp"):
         Fit.load(tmp_path / "new")
     assert set(zipfile.ZipFile(tmp_path / "new").namelist()) == {"header.json", "arrays.bin"}

@@ -42,13 +42,13 @@ def flat(value, path=""):
     return {path: (value.dtype, value.shape, value.tobytes()) if is_array else value}
 
 
-def assert_same_file(a, b, kind, version=1):
+def assert_same_file(a, b, kind):
     before, after = (flat(archive.read(path, kind, dict)) for path in (a, b))
     text = str(pd.Index(["text"]).dtype)  # pandas 2 holds text as objects
     assert after == {
         k: text if k.endswith("/dtype") and x == "str" else x for k, x in before.items()
     }
-    assert json.loads(zipfile.ZipFile(b).read("header.json"))["version"] == version
+    assert json.loads(zipfile.ZipFile(b).read("header.json"))["version"] == archive.VERSION
 
 
 @pytest.mark.parametrize("name", make.FITS)
@@ -115,13 +115,13 @@ def test_a_fit_of_version_2_answers_and_is_written_back(name, tmp_path):
     result = Fit.load(SECOND / f"{name}.fit")
     assert_answers(name, make_2.answers(name, result), np.load(SECOND / "answers.npz"))
     result.save(tmp_path / "again")
-    assert_same_file(SECOND / f"{name}.fit", tmp_path / "again", "fit", 2)
+    assert_same_file(SECOND / f"{name}.fit", tmp_path / "again", "fit")
 
 
 @pytest.mark.parametrize("name", make_2.CHECKPOINTS)
 def test_a_checkpoint_of_version_2_is_written_back(name, tmp_path):
     write_checkpoint(tmp_path / "again", *read_checkpoint(SECOND / f"{name}.checkpoint"))
-    assert_same_file(SECOND / f"{name}.checkpoint", tmp_path / "again", "checkpoint", 2)
+    assert_same_file(SECOND / f"{name}.checkpoint", tmp_path / "again", "checkpoint")
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from scipy import signal
 
-from numpyro_ibp.results.diagnostics import mixing
+from numpyro_ibp.results.mixing import mixing
 
 NOISE = np.random.default_rng(0).standard_normal((4, 501))
 TRACES = {
@@ -13,8 +13,14 @@ TRACES = {
     "correlated": signal.lfilter([1], [1, -0.8], NOISE),
     "heavy tails": NOISE / NOISE[::-1, ::-1] + np.arange(4)[:, None] / 3,
     "one chain stuck near the centre": NOISE * np.array([[1], [1], [1], [1e-6]]),
+    "antithetic": signal.lfilter([1], [1, 0.95], NOISE),
     "counts": np.round(3 * NOISE).astype(int),
 }
+
+
+def test_draws_that_alternate_have_a_size():
+    x = NOISE / 100 + (-1.0) ** np.arange(501)
+    assert mixing("x", x)[1] == pytest.approx(float(arviz.ess(x, method="bulk")), rel=0.15)
 
 
 @pytest.mark.parametrize("name", TRACES)

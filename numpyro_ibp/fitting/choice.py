@@ -1,0 +1,82 @@
+"""The template and the method of a call of `fit`."""
+
+import os
+from functools import partial
+
+import jax
+
+from numpyro_ibp.data.nature import nature_of
+from numpyro_ibp.data.tables import Table
+from numpyro_ibp.fitting.checkpoint import saved_settings
+from numpyro_ibp.fitting.methods import METHODS, Method
+from numpyro_ibp.fitting.placement import Devices, place
+from numpyro_ibp.models import TEMPLATES, name_of
+from numpyro_ibp.models.template import Template
+from numpyro_ibp.tracing.program import Kwargs
+
+# For each kind of data, the templates that can read it, best first.
+_SUITED = {
+    "graph": ("network", "poisson", "gaussian"),
+    "views": ("mixed",),
+    "categories": ("mixed", "gaussian", "poisson"),
+    "binary": ("binary", "mixed", "gaussian", "poisson", "network"),
+    "counts": ("poisson", "gaussian", "mixed", "network"),
+    "real": ("gaussian", "mixed", "poisson", "network"),
+}
+
+
+def choose_template(
+    X: Table,
+    layer: str | None,
+    method: str,
+    options: Kwargs,
+    checkpoint: str | os.PathLike | None,
+    devices: Devices,
+) -> Template:
+    """The best for the data among those that take the method and the options."""
+    placement = place(devices, (jax.device_count(), 1))  # only to reach the other processes
+    saved = [x["model"] for x in placement.gather(saved_settings(checkpoint, placement)) if x]
+    if saved and saved[0] in TEMPLATES:
+        return TEMPLATES[saved[0]]
+    found = set(placement.gather(nature_of(X, layer)))
+    if len(found) > 1:
+        raise ValueError(f"The processes' rows are of the kinds {sorted(found)}. Name the model.")
+    suited = [TEMPLATES[name] for name in _SUITED[found.pop()]]
+    how = METHODS.get(method) if isinstance(method, str) else None
+    return next((x for x in suited if how and not _refusal(x, method, options)), suited[0])
+
+
+def _refusal(template: Template, method: str, options: Kwargs) -> Exception | None:
+    how = METHODS[method]
+    model = name_of(template)
+    if unknown := sorted(set(options) - {*template.options, *how.options}):
+        return TypeError(
+            f"fit has no argument {unknown[0]!r} for model={model!r}, whose own options are "
+            f"{list(template.options)}, or for method={method!r}, whose are {list(how.options)}."
+        )
+    if how.needs and template.robust and options.get("noise") == "robust":
+        return ValueError(f'method={method!r} covers only plain noise. Use method="gibbs".')
+    if how.needs and model != "gaussian":
+        return ValueError(
+            f'method={method!r} covers only model="gaussian", not {model!r}. Use method="gibbs".'
+        )
+    if method != "gibbs" and (not template.reads_matrix or options.get("covariates") is not None):
+        return ValueError(
+            f'method={method!r} covers neither "mixed", "network" nor covariates. Use "gibbs".'
+        )
+    return None
+
+
+def choose_method(template: Template, method: str, options: Kwargs, checkpoint: object) -> Method:
+    """With its own options checked and bound."""
+    if method not in [*METHODS]:
+        raise ValueError(f"method must be one of {list(METHODS)}, but got {method!r}.")
+    if refusal := _refusal(template, method, options):
+        raise refusal
+    how = METHODS[method]
+    if checkpoint is not None and how.chains:
+        raise ValueError(f'method={method!r} has no checkpoint. Use method="gibbs", or drop it.')
+    own = {
+        name: check(name, options[name]) for name, check in how.options.items() if name in options
+    }
+    return how._replace(chains=how.chains and partial(how.chains, **own))

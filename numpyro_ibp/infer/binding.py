@@ -1,0 +1,49 @@
+"""A warning from inside a compiled run, since `MCMC` calls nothing of a kernel's when it ends."""
+
+import warnings
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from numpyro_ibp.distributions import BinaryMatrix
+from numpyro_ibp.plans.state import IBPGibbsState
+from numpyro_ibp.tracing import sites
+from numpyro_ibp.tracing.program import Trace
+
+_MEMORY = 20  # iterations, over which one passing feature does not keep the slots full
+MOSTLY = 0.5  # the share of the time in which full slots, or a prior that wants more, is a fault
+
+
+def count_slots(trace: Trace) -> int:
+    """Those of all matrix sites, or 0 if none stands for a process that has more."""
+    laws = [sites.unmask(trace[name]["fn"]) for name in sites.matrix_sites(trace)]
+    if not any(isinstance(fn, BinaryMatrix) and fn.buffet() for fn in laws):
+        return 0
+    return sum(
+        trace[k]["value"].size // trace[k]["value"].shape[-2] for k in sites.matrix_sites(trace)
+    )
+
+
+def start(num_warmup: int) -> Array:
+    """How much the truncation has bound of late, and the iterations until that may be told."""
+    return jnp.array([0.0, num_warmup])
+
+
+def _warn(now: Array, slots: Array) -> None:
+    if now:  # under vmap, both branches run
+        warnings.warn(
+            f"The truncation binds: the {slots} slots are mostly full, or the prior wants more, so "
+            "features may be missing or merged, and alpha is biased upward. Raise truncation.",
+            stacklevel=2,
+        )
+
+
+def watched(old: Array, new: IBPGibbsState, slots: int) -> Array:
+    """After a step of one chain, or of a batch of them. It warns once, after warm-up."""
+    pressure = jnp.maximum(new.num_features >= slots, new.tail_mass)
+    level = old[..., 0] + (pressure - old[..., 0]) / _MEMORY
+    wait = old[..., 1] - 1
+    now = ((level > MOSTLY) & (wait <= 0)).any()
+    lax.cond(now, lambda: jax.debug.callback(_warn, now, slots), lambda: None)
+    return jnp.stack([level, jnp.where(now, jnp.inf, wait)], -1).astype(old.dtype)
