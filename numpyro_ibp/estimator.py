@@ -6,7 +6,6 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.utils import Tags, check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted, check_non_negative, validate_data
 
-from numpyro_ibp.core.axes import Matrix
 from numpyro_ibp.data.containers import check_storage, unmasked
 from numpyro_ibp.data.joining import in_columns
 from numpyro_ibp.data.tables import Table, is_anndata, read_table
@@ -49,10 +48,13 @@ class IBPTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         max_memory: float | None = None,
         noise: str | None = None,
         overdispersed: bool | None = None,
+        depths: bool | None = None,
         batch_size: int | None = None,
         beam_width: int | None = None,
         power: float | None = None,
         nonnegative: bool | None = None,
+        kinds: object = None,
+        directed: bool | None = None,
         layer: str | None = None,
     ) -> None:
         self.model, self.method, self.prior = model, method, prior
@@ -61,11 +63,16 @@ class IBPTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         self.random_state, self.devices, self.max_memory = random_state, devices, max_memory
         self.noise, self.overdispersed, self.batch_size = noise, overdispersed, batch_size
         self.beam_width, self.power, self.nonnegative = beam_width, power, nonnegative
+        self.depths = depths
+        self.kinds = kinds
+        self.directed = directed
         self.layer = layer
 
-    def _validated(self, X: Table, reset: bool = False) -> Matrix:
-        if not (template := template_of(self.model)).reads_matrix:
-            raise ValueError(f"IBPTransformer does not take model={template.name!r}. Use fit.")
+    def _validated(self, X: Table, reset: bool = False) -> Table:
+        if not (template := template_of(self.model)).reads_matrix:  # it checks its own containers
+            if reset and len(getattr(X, "shape", ())) == 2 and not is_anndata(X):
+                validate_data(self, X, skip_check_array=True)
+            return X
         absent = template.family.absent
         values, labels = read_table("X", X, absent, self.layer if reset or is_anndata(X) else None)
         check_storage("X", values, absent)
@@ -87,23 +94,29 @@ class IBPTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
 
     def fit(self, X: Table, y: object = None) -> "IBPTransformer":
         options = {k: x for k, x in self.get_params(deep=False).items() if x is not None}
-        options.pop("layer", None)
+        if template_of(self.model).reads_matrix:  # the layer has been read by then
+            options.pop("layer", None)
         seed = options.pop("random_state", None)
         if not isinstance(seed, int | np.integer):
             seed = check_random_state(seed).randint(2**31)
         self.fit_ = fit(self._validated(X, reset=True), **options, seed=seed, progress_bar=False)
-        self.components_ = self.fit_.features
+        self.components_ = np.asarray(self.fit_.features)
         self.n_components_ = self._n_features_out = self.fit_.num_features
         return self
 
     def transform(self, X: Table) -> np.ndarray:
         """How much of each feature each row has: for binary features, the probability."""
         check_is_fitted(self)
-        return self.fit_.transform(self._validated(X), weighted=True)
+        return np.asarray(self.fit_.transform(self._validated(X), weighted=True))
 
     def inverse_transform(self, X: Table) -> np.ndarray:
         """The mean of the rows that have these amounts of the features."""
         check_is_fitted(self)
+        if self.fit_.kinds:
+            raise ValueError(
+                "The labels and numbers of a mixed table make no one matrix of means. Use "
+                "fit_.given(X).impute()."
+            )
         weights = check_array(X, ensure_min_features=0)
         if weights.shape[1] != self.n_components_:
             raise ValueError(
@@ -111,12 +124,16 @@ class IBPTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
                 f"{weights.shape[1]}."
             )
         law, given = self.fit_._posterior.form.law, self.fit_._summary.parameters
-        return law.mean(weights @ self.components_ + self.fit_.offset, given)
+        predictor = weights @ self.components_ + np.asarray(self.fit_.offset)
+        if not law.coupled:
+            return law.mean(predictor, given)
+        location, scale = self.fit_._posterior.units  # those of a network's weights
+        return np.asarray(location + scale * law.mean((predictor - location) / scale, given))
 
     def score_samples(self, X: Table) -> np.ndarray:
         """The log predictive density of each row."""
         check_is_fitted(self)
-        return self.fit_.score(self._validated(X))
+        return np.asarray(self.fit_.score(self._validated(X)))
 
     def score(self, X: Table, y: object = None) -> float:
         return float(self.score_samples(X).mean())
@@ -128,4 +145,5 @@ class IBPTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         tags.input_tags.positive_only = isinstance(family, Bernoulli) or bool(
             family and family.counts
         )
+        tags.input_tags.pairwise = bool(family and family.coupled)
         return tags

@@ -28,7 +28,7 @@ def directions(X: Table, directed: object) -> object:
     return True if directed is None and is_networkx(X) and X.is_directed() else directed  # type: ignore[union-attr]
 
 
-def _from_networkx(graph: Table) -> tuple[Matrix, Labels]:
+def from_networkx(graph: Table) -> tuple[Matrix, Labels]:
     networkx, pandas = sys.modules["networkx"], optional("pandas", "pandas")
     if not len(nodes := pandas.Index(list(graph), tupleize_cols=False)):  # type: ignore[arg-type]
         raise ValueError("X has no node. A network needs at least two.")
@@ -92,7 +92,7 @@ def read_graph(X: Table, directed: object, layer: str | None) -> tuple[Matrix, L
     if not isinstance(directed, bool | np.bool_ | None):
         raise TypeError(f"directed must be True, False or None, but got {directed!r}.")
     if is_networkx(X):
-        X, labels = _from_networkx(X)
+        X, labels = from_networkx(X)
     else:
         X, labels = read_table("X", X, layer=layer)
     X = as_matrix("X", X)[0]

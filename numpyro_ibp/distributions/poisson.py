@@ -11,6 +11,7 @@ from numpyro_ibp.core.checks import check_between, check_positive, is_traced
 from numpyro_ibp.distributions.arguments import as_array, check_key
 from numpyro_ibp.distributions.factors import CellsOrMissing, Factors
 from numpyro_ibp.likelihoods import poisson
+from numpyro_ibp.likelihoods.rate_ratios import Patterns
 
 
 class PoissonFactors(Factors):
@@ -29,7 +30,7 @@ class PoissonFactors(Factors):
     [[2.5, 3.5], [2.0, 2.0]]
     """
 
-    pytree_data_fields = ("exposure", "overdispersion")
+    pytree_data_fields = ("exposure", "overdispersion", "row_factor")
     support = CellsOrMissing(lambda x: (x >= 0) & (x < np.inf) & (x == x.round()), discrete=True)
 
     def __init__(
@@ -45,6 +46,7 @@ class PoissonFactors(Factors):
     ) -> None:
         background, self.exposure = as_array(background), as_array(exposure)
         self.overdispersion = None if overdispersion is None else as_array(overdispersion)
+        self.row_factor: Array | None = None  # the rows' depths, which the template alone sets
         check_positive("background", background)
         check_positive("exposure", self.exposure)
         for name, factor in (("A", A), ("weights", weights)):
@@ -64,7 +66,13 @@ class PoissonFactors(Factors):
         return self.offset
 
     def predictor(self) -> Array:
-        return jnp.atleast_1d(self.exposure)[..., None] * super().predictor()
+        depth = 1 if self.row_factor is None else self.row_factor
+        return (
+            jnp.atleast_1d(self.exposure)[..., None]
+            * depth
+            * jnp.exp(self._known())
+            * self._linear()
+        )
 
     @property
     def mean(self) -> Array:
@@ -87,6 +95,10 @@ class PoissonFactors(Factors):
     def _sparse_rows(self, value: Matrix) -> Array:
         if np.ndim(self.offset) > 1:
             raise ValueError("Sparse counts need a background that is the same in every row.")
-        data = poisson.prepare(value, self.exposure)
+        data = poisson.prepare(value, self.exposure).at_depths(self.row_factor)
+        if self.covariates is not None:
+            data = data._replace(patterns=Patterns.of(self.covariates))
         factors = poisson.factors(self._held(), self.A, self.offset, data.exposure)
-        return poisson.row_log_likelihood(data, *factors)(self.overdispersion)
+        return poisson.row_log_likelihood(data, *factors, data.ratios(self.effects))(
+            self.overdispersion
+        )

@@ -79,7 +79,9 @@ class Law(ByName):
         self, predictor: np.ndarray, given: Parameters, factor: np.ndarray
     ) -> tuple[np.ndarray, Parameters]:
         """For rows with these row factors. Until then, the law is that of a new row."""
-        self._refuse()
+        if not self.counts:
+            self._refuse()
+        return predictor * factor, given._replace(row_factor_prior=None)
 
     def mean(self, predictor: np.ndarray, given: Parameters) -> np.ndarray:
         self._refuse()
@@ -105,6 +107,13 @@ class Law(ByName):
 
     def new_rows(self, observed: Observed, given: Parameters) -> "Rows":
         return Rows(observed, given, self)
+
+
+def with_new_depths(rng: np.random.Generator, rates: np.ndarray, given: Parameters) -> np.ndarray:
+    """The rates of new rows, if rows have depths and these have yet to get theirs."""
+    if (prior := given.row_factor_prior) is None:
+        return rates
+    return rates * rng.gamma(prior[0], 1 / prior[1], (*rates.shape[:-1], 1))
 
 
 class Slab(NamedTuple):

@@ -16,7 +16,15 @@ from numpyro_ibp.data.observed import Observed
 from numpyro_ibp.distributions.network import NetworkLinks
 from numpyro_ibp.families import base
 from numpyro_ibp.families.base import Conditions, Family, Sweep, site_of
-from numpyro_ibp.families.law import Description, Parameters, Rows, Slab, gamma_draw, gamma_ratio
+from numpyro_ibp.families.law import (
+    Description,
+    Parameters,
+    Rows,
+    Slab,
+    gamma_draw,
+    gamma_ratio,
+    with_new_depths,
+)
 from numpyro_ibp.families.varied_counts import VariedRows
 from numpyro_ibp.likelihoods import network
 from numpyro_ibp.likelihoods.cells import dot
@@ -39,11 +47,6 @@ class Network(Family[Graph, Array]):
         graphs.check_links(name, X)
         return sparse.csr_array(X, dtype=float)
 
-    def in_rows(
-        self, predictor: np.ndarray, given: Parameters, factor: np.ndarray
-    ) -> tuple[np.ndarray, Parameters]:
-        return predictor * factor, given._replace(row_factor_prior=None)
-
     def mean(self, predictor: np.ndarray, given: Parameters) -> np.ndarray:
         return predictor if self.counted else -np.expm1(-np.maximum(predictor, 0))
 
@@ -61,8 +64,7 @@ class Network(Family[Graph, Array]):
     def sample(
         self, rng: np.random.Generator, predictor: np.ndarray, given: Parameters
     ) -> np.ndarray:
-        if (prior := given.row_factor_prior) is not None:
-            predictor = predictor * rng.gamma(prior[0], 1 / prior[1], (*predictor.shape[:-1], 1))
+        predictor = with_new_depths(rng, predictor, given)
         return 1.0 * rng.poisson(np.maximum(predictor, 0)).clip(max=None if self.counted else 1)
 
     def new_rows(self, observed: Observed, given: Parameters) -> Rows:

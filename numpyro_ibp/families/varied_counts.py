@@ -3,6 +3,8 @@
 Every cell counts here, zeros included, so the sweep is dense.
 """
 
+from types import ModuleType
+
 import jax.numpy as jnp
 import numpy as np
 import scipy
@@ -19,12 +21,20 @@ from numpyro_ibp.data.observed import Observed
 from numpyro_ibp.distributions.robust import VariedCounts
 from numpyro_ibp.families import base
 from numpyro_ibp.families.base import Conditions, Sweep, dense, site_of
-from numpyro_ibp.families.law import Numbers, Parameters, Rows, Slab, gamma_draw, gamma_ratio
-from numpyro_ibp.families.poisson import Poisson, Prepared, exposure_of
+from numpyro_ibp.families.count_rows import COOL, draw_depths
+from numpyro_ibp.families.law import (
+    Numbers,
+    Parameters,
+    Rows,
+    Slab,
+    gamma_draw,
+    gamma_ratio,
+    with_new_depths,
+)
+from numpyro_ibp.families.poisson import Poisson, Prepared, exposure_of, patterns_of
 from numpyro_ibp.likelihoods import poisson
 from numpyro_ibp.likelihoods.cells import dot, from_dense, masked
 from numpyro_ibp.samplers import count_effects, poisson_gibbs
-from numpyro_ibp.search.start import Outline, Start
 from numpyro_ibp.tracing.program import Trace
 
 
@@ -34,11 +44,6 @@ def _variation(given: Parameters) -> float:
 
 class Varied(Poisson):
     every_cell, few_cells = True, 2**14
-
-    def in_rows(
-        self, predictor: np.ndarray, given: Parameters, factor: np.ndarray
-    ) -> tuple[np.ndarray, Parameters]:
-        return predictor * factor, given._replace(row_factor_prior=None)
 
     def variance(self, predictor: np.ndarray, given: Parameters) -> np.ndarray:
         return predictor * (1 + _variation(given) * predictor)
@@ -50,8 +55,7 @@ class Varied(Poisson):
     def sample(
         self, rng: np.random.Generator, predictor: np.ndarray, given: Parameters
     ) -> np.ndarray:
-        if (prior := given.row_factor_prior) is not None:
-            predictor = predictor * rng.gamma(prior[0], 1 / prior[1], (*predictor.shape[:-1], 1))
+        predictor = with_new_depths(rng, predictor, given)
         variation = _variation(given)
         return 1.0 * rng.poisson(rng.gamma(1 / variation, variation * np.maximum(predictor, 0)))
 
@@ -74,27 +78,22 @@ class Varied(Poisson):
 
     def prepare(self, observed: Observed, complete: bool | None = None) -> Prepared:
         exposure = jnp.asarray(exposure_of(observed), float)
-        return Prepared(poisson.Data(from_dense(dense(observed), complete), None, exposure), None)
+        patterns = patterns_of(observed, complete)
+        return Prepared(
+            poisson.Data(from_dense(dense(observed), complete), None, exposure, patterns), None
+        )
 
-    def search(self, rng: np.random.Generator, observed: Observed, outline: Outline) -> Start:
-        (X, missing), exposure = poisson.split(observed.X), exposure_of(observed)
-
-        def find(X: sparse.csr_array) -> Start:
-            return search.varied_counts.find(rng, X, missing, exposure, outline.slots)
-
-        return search.covariates.around_counts(rng, find, X, missing, exposure, observed.covariates)
-
-    def extend(self, observed: Observed, start: Start) -> Start:
-        X, missing = poisson.split(observed.X)
-        X = search.covariates.removed_from_counts(X, observed.covariates, start)
-        return search.varied_counts.extend(X, missing, exposure_of(observed), start)
+    def _search(self, depths: bool) -> ModuleType:
+        return search.varied_counts
 
     def sweep(self, seed: Seed, data: Prepared, parts: Parts[Array], given: Conditions) -> Sweep:
         seeds, (_, priors, old, _, shard) = rng.stream(seed), given
-        parts, counts = poisson_gibbs.step(next(seeds), data.data, parts, given)
+        parts, counts = poisson_gibbs.step(next(seeds), data.data, parts, given, varied=True)
         if priors.effects:
             side, rate = data.data.counts.columns, _rates(data.data, parts)
-            effects = count_effects.step(next(seeds), side, rate, parts, priors.effects, shard)
+            effects = count_effects.on_every_cell(
+                next(seeds), side, rate, parts, priors.effects, shard
+            )
             parts = parts._replace(effects=effects)
         rows, rate = _by_row(data.data, parts, shard), _rates(data.data, parts)
 
@@ -124,8 +123,7 @@ VARIED = Varied()
 
 def _rates(data: poisson.Data, parts: Parts[Array]) -> Array:
     held, features = poisson_gibbs.factors(data, parts)
-    assert parts.row_factor is not None
-    return dot(held.T, features) * parts.row_factor * jnp.exp(base.known(parts))
+    return dot(held.T, features) * jnp.exp(base.known(parts))
 
 
 def _by_row(data: poisson.Data, parts: Parts[Array], shard: Shard) -> Fn:
@@ -161,21 +159,17 @@ class VariedRows(Rows):
         return prior[0] + second, (prior[0] + second) / mode, prior
 
     def begin(self, u: float, heat: float) -> Numbers:
-        """The depth is drawn with its products with the weights held, which the counts fix."""
-        if heat < 0.05:  # the features have yet to take their share
+        if heat < COOL:
             return 0.0
-        prior, (shape, rate) = np.asarray(self.given.row_factor_prior, float), self._weights_prior
-        mode = old = (self.depth / self.exposure)[:, 0]
+        old = (self.depth / self.exposure)[:, 0]
         rest, part = self.depth * (self.held.T @ self.A), self.exposure * self.background
-        holds, total = np.count_nonzero(self.held, axis=0), rate * old * self.held.sum(0)
-        for _ in range(8):  # Newton's steps in the logarithm
-            mean = rest + mode[:, None] * part
-            share, trust = 1 - rest / mean, heat * self.seen / (1 + self.variation * mean)
-            slope = prior[0] - prior[1] * mode - shape * holds + total / mode
-            slope += (trust * share * (self.X - mean)).sum(1)
-            curvature = prior[1] * mode + total / mode + (trust * share**2 * mean).sum(1)
-            mode = mode * np.exp(np.clip(slope / curvature, -1, 1))
-        depth, correction = gamma_draw(u, curvature, curvature / mode, prior)
+
+        def scoring(depth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            mean = rest + depth[:, None] * part
+            share, trust = 1 - rest / mean, self.seen / (1 + self.variation * mean)
+            return (trust * share * (self.X - mean)).sum(1), (trust * share**2 * mean).sum(1)
+
+        depth, correction = draw_depths(u, heat, old, self.held, self.given, scoring)
         self.depth, self.held = self.exposure * depth[:, None], self.held * old / depth
         self.unit = self.background + self.held.T @ self.A
         return correction

@@ -12,7 +12,6 @@ from jax.flatten_util import ravel_pytree
 from scipy import sparse
 
 from numpyro_ibp.core import rng
-from numpyro_ibp.core.parts import SLOT_AXES
 from numpyro_ibp.families.law import Description
 from numpyro_ibp.fitting.ensemble import start_values
 from numpyro_ibp.fitting.job import Job
@@ -24,6 +23,9 @@ from numpyro_ibp.tracing.sites import log_prob, sample_sites
 
 # A draw's scalars under the template; and its Z, V and description.
 Record = tuple[Values, tuple[Array, Array | None, Description[Array]]]
+
+_AXES = {"V": 1, "A": 0, "effects": 0}  # along which the entries of these parts share cells
+_ONE_COLOUR = "offset", "row_offset", "dispersion", "row_factor"
 
 
 class Task(NamedTuple):
@@ -93,19 +95,20 @@ def energy(program: Program, values: Values, free: Values) -> Array:
 def curvatures(plan: TunedPlan, potential: Callable[[Values], Array], free: Values) -> Values:
     """The diagonal of the Hessian, and at least 1. A short warm-up could not learn it.
 
-    Within a slot of a large site, or within an offset, no two entries share a cell. So one
-    product with the Hessian gives all their curvatures.
+    Within a slot of a large site, an offset or a covariate's effects, no two entries share a cell.
+    So one product with the Hessian gives all their curvatures.
     """
-    roles, colours, count = {name: role for role, name in plan.roles.items()}, {}, 0
+    roles = {name: role for role, name in plan.roles.items()}
+    colours = {}
+    count = 0
     for name, x in free.items():
-        if name not in roles:
-            own: np.ndarray | int = np.arange(x.size).reshape(x.shape)
+        role = roles.get(name)
+        if role in _AXES:
+            own: np.ndarray | int = np.indices(x.shape)[_AXES[role]]
         else:
-            own = np.indices(x.shape)[SLOT_AXES[roles[name]]] if roles[name] in SLOT_AXES else 0
-        colours[name], count = (
-            jnp.asarray(count + own + np.zeros(x.shape), float),
-            count + np.max(own) + 1,
-        )
+            own = 0 if role in _ONE_COLOUR else np.arange(x.size).reshape(x.shape)
+        colours[name] = jnp.asarray(count + own + np.zeros(x.shape), float)
+        count += np.max(own) + 1
     (point, unravel), colour = ravel_pytree(free), ravel_pytree(colours)[0]
     slope = jax.grad(lambda x: potential(unravel(x)))
 
@@ -113,7 +116,7 @@ def curvatures(plan: TunedPlan, potential: Callable[[Values], Array], free: Valu
         return jnp.where(colour == i, jax.jvp(slope, (point,), (1.0 * (colour == i),))[1], total)
 
     found = jax.lax.fori_loop(0, count, add, jnp.zeros_like(point))
-    return unravel(jnp.maximum(abs(jnp.nan_to_num(found)), 1))
+    return unravel(jnp.maximum(abs(jnp.nan_to_num(found, posinf=0, neginf=0)), 1))
 
 
 def record(plan: TunedPlan, program: Program, values: Values) -> Record:

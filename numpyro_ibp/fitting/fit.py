@@ -100,7 +100,7 @@ def fit(
     :param options: `noise`, which is "auto", "plain" or "robust", for all templates but "binary",
         "ratings" and "mixed"; `covariates`, numbers or labels with a row for each of X's;
         `kinds` for "mixed"; `directed` for "network";
-        `exposure` and `overdispersed` for "poisson";
+        `exposure`, `depths` and `overdispersed` for "poisson";
         `batch_size` for "variational"; `beam_width` for "map"; `power` and `nonnegative` for "ep".
 
     >>> rng = np.random.default_rng(0)
@@ -151,6 +151,8 @@ def fit(
     template, chosen = choose_noise(template, arguments, method, observed, placement, checkpoint)
     family = template.family
     cells = _cells(family, X)
+    if family.counts and observed.covariates is not None:  # each distinct row has every column
+        cells = max(cells, len(np.unique(observed.covariates, axis=0)) * X.shape[1] // 4)
     check_size(cells, X.shape, truncation or min(32, limit))
     everyone = max(sum(placement.gather(cells)), 1)
     shorter = np.clip((_FULL_LENGTH_CELLS / everyone) ** 0.5, 0.2, 1)

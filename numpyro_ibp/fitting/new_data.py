@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 
 from numpyro_ibp.core.axes import Matrix
-from numpyro_ibp.data import covariates
+from numpyro_ibp.data import covariates, graphs
 from numpyro_ibp.data.cells import nothing_observed, refuse_cells
 from numpyro_ibp.data.containers import as_matrix
 from numpyro_ibp.data.joining import in_columns, in_rows
@@ -63,7 +63,10 @@ def read(
     law, fitted = posterior.form.law, posterior.labels
     if layer is None and is_anndata(X_new):
         layer = fitted.layer
-    if fitted.schema:
+    if law.coupled and graphs.is_networkx(X_new):
+        X_new, own = graphs.from_networkx(X_new)
+        X, labels = in_columns("X_new", as_matrix("X_new", X_new)[0], own, fitted)
+    elif fitted.schema:
         X, labels = _mixed(posterior, X_new, layer)
     else:
         X, labels = in_columns("X_new", *as_matrix("X_new", X_new, True, law.absent, layer), fitted)

@@ -19,8 +19,8 @@ from numpyro_ibp.tracing.program import Kwargs
 _ROWS, _CELLS = 1000, 2**17  # the test sees a sample of the rows, of whichever size is the greater
 # Of counts it sees at most twice those cells, by leaving out columns.
 _SLOTS = 128  # for the test's own search, whatever the fit's truncation
-# Robust counts are dense. They are chosen only where that costs little more than the sparse sweep.
-_FEW_CELLS, _LEAST_DENSITY, _MOST_CELLS = 2**17, 0.15, 2**22
+# Robust counts visit every cell, which costs a few times the stored ones if this share is stored.
+_LEAST_DENSITY = 0.15
 
 
 def _sample(observed: Observed, placement: Placement) -> Observed:
@@ -50,26 +50,53 @@ def choose_noise(
         {k: x for k, x in arguments.items() if k != "noise"},
     )
     if isinstance(noise, str) and noise == "auto":
-        if method != "gibbs" or "overdispersed" in arguments:
-            noise = "plain"
-        elif template.family.counts and observed.covariates is not None:
-            noise = "robust"
-        elif saved := [x for x in placement.gather(saved_settings(checkpoint, placement)) if x]:
+        if saved := [x for x in placement.gather(saved_settings(checkpoint, placement)) if x]:
             noise = "robust" if saved[0].get("noise") == repr("robust") else "plain"
+            others = {
+                k: True for k in ("depths", "overdispersed") if saved[0].get(k) == "True"
+            } | others
+        elif template.family.counts:
+            noise, found = _of_counts(template, others, method, observed, placement)
+            others = found | others
         else:
-            noise = "robust" if needs_robust(template, observed, placement) else "plain"
+            robust = method == "gibbs" and needs_robust(template, observed, placement)
+            noise = "robust" if robust else "plain"
     plain = isinstance(noise, str) and noise == "plain"
     return variant(template, noise), others if plain else others | {"noise": noise}
+
+
+def _of_counts(
+    template: Template, given: Kwargs, method: str, observed: Observed, placement: Placement
+) -> tuple[str, dict[str, bool]]:
+    """The noise, and what plain noise needs besides. They depend on no size of X."""
+    X = observed.X
+    stored = sum(placement.gather((X.data > 0).sum()))
+    dense = stored >= _LEAST_DENSITY * placement.num_rows * X.shape[1]
+    free = method == "gibbs" and not given.keys() & {"depths", "overdispersed"}
+    if (
+        free
+        and dense
+        and (observed.covariates is not None or needs_robust(template, observed, placement))
+    ):
+        return "robust", {}
+    if "depths" in given:
+        return "plain", {}
+    rng, sample = np.random.default_rng(0), _sample(observed, placement)
+    (counts, missing), exposure = split(sample.X), exposure_of(sample)
+    with search.one_blas_thread():
+        depths, excess = search.depths.differ(rng, counts, missing, exposure, _SLOTS)
+    found = {"depths": depths or observed.covariates is not None}
+    if free and not dense and excess > search.misfit.OVERDISPERSED:
+        found["overdispersed"] = observed.covariates is None and needs_robust(
+            template, observed, placement
+        )
+    return "plain", {name: True for name, needed in placement.gather(found)[0].items() if needed}
 
 
 def needs_robust(template: Template, observed: Observed, placement: Placement) -> bool:
     """The same for every seed, and in every process."""
     assert template.robust
-    rng, X = np.random.default_rng(0), observed.X
-    if template.family.counts:
-        cells, stored = placement.num_rows * X.shape[1], sum(placement.gather((X.data > 0).sum()))
-        if cells > (_FEW_CELLS if stored < _LEAST_DENSITY * cells else _MOST_CELLS):
-            return False
+    rng = np.random.default_rng(0)
     sample = _sample(observed, placement)
     with search.one_blas_thread():
         if template.family.counts:

@@ -149,13 +149,24 @@ class Lines:
 
         return one(other[0])[None] if len(other) == 1 else lax.map(one, other)
 
+    def _places(self, like: Operand) -> Operand:
+        return self.source % _WIDTH * like.shape[1] + self.source // _WIDTH
+
     def adopt(self, cells: Array) -> Array:
-        place = self.source % _WIDTH * cells.shape[1] + self.source // _WIDTH
-        return _take(cells.ravel(), place) * self.stored
+        return _take(cells.ravel(), self._places(cells)) * self.stored
+
+    def hand_back(self, cells: Array, like: Operand) -> Array:
+        """The transpose of `adopt`: sums of these cells, laid out for the other side."""
+        return (
+            jnp.zeros(like.size, cells.dtype).at[self._places(like)].add(cells).reshape(like.shape)
+        )
 
 
 def in_tokens(side: Lines) -> Lines:
-    """A cell of 1 for each unit of the counts. It adopts cells that are laid out for `side`."""
+    """A stored cell for each unit of the counts, whose value is how many of its count come before.
+
+    It adopts cells that are laid out for `side`.
+    """
     owner, counts = np.asarray(side.owner), np.asarray(side.values).T.astype(np.int32, order="C")
     last = np.flatnonzero(np.diff(owner, append=side.size))  # each line's last chunk
     totals = np.diff(counts.sum(1).cumsum()[last], prepend=0)
@@ -164,10 +175,12 @@ def in_tokens(side: Lines) -> Lines:
     source = np.repeat(np.arange(counts.size, dtype=np.int32), counts.ravel())
     marks = np.tile(np.array([1, 0], side.values.dtype), len(last))
     stored = np.repeat(marks, np.column_stack([totals, padding]).ravel())
-    flat = stored, np.asarray(side.index).T.ravel()[source], source
-    ones, index, places = (cast(Operand, x.reshape(-1, _WIDTH).T.copy()) for x in flat)
+    ranks = np.arange(len(source), dtype=np.int32)
+    ranks -= (counts.cumsum(dtype=np.int32) - counts.ravel())[source]
+    flat = ranks.astype(stored.dtype), stored, np.asarray(side.index).T.ravel()[source], source
+    values, ones, index, places = (cast(Operand, x.reshape(-1, _WIDTH).T.copy()) for x in flat)
     owner = owner[source[::_WIDTH] // _WIDTH]
-    return Lines(ones, ones, index, places, cast(Operand, owner), side.size)
+    return Lines(values, ones, index, places, cast(Operand, owner), side.size)
 
 
 def _take(x: Operand, index: Operand) -> Array:

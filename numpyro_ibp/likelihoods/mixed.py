@@ -121,7 +121,9 @@ def cuts(layout: Layout, moved: AnyArray, xp: ModuleType = jnp) -> AnyArray:
         places = layout.curves.shape[1] + np.maximum(learned.cumsum() - 1, 0).reshape(learned.shape)
         old = np.diff(found) * learned
         new = old * xp.exp(_GAP_SCALE * moved[places])
-        new *= old.sum(1, keepdims=True) / (new.sum(1, keepdims=True) + 1e-30)
+        new *= old.sum(1, keepdims=True) / (
+            new.sum(1, keepdims=True) + ~learned.any(1, keepdims=True)
+        )
         found = found + xp.pad((new - old).cumsum(1), ((0, 0), (1, 0)))
     return xp.pad(found, ((0, 0), (1, 1)), constant_values=((0, 0), (-BEYOND, BEYOND)))
 

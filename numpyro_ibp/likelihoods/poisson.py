@@ -29,13 +29,29 @@ from numpyro_ibp.likelihoods.cells import (
     in_tokens,
 )
 from numpyro_ibp.likelihoods.conjugate import positive
-from numpyro_ibp.process.special import deviance, stirling_error
+from numpyro_ibp.likelihoods.rate_ratios import Patterns, Ratios
+from numpyro_ibp.process.special import deviance, log_rising_ratio, stirling_error
 
 
 class Data(NamedTuple):
     counts: Cells  # holds every positive count
     missing: Cells | None  # stores the missing cells
     exposure: Float[Operand, " rows"]
+    patterns: Patterns | None = None  # of the covariates
+
+    def at_depths(self, depths: Operand | None) -> "Data":
+        """With the rows' depths, as a column, in their exposures."""
+        return self if depths is None else self._replace(exposure=self.exposure * depths[:, 0])
+
+    def ratios(self, effects: Operand | None) -> Ratios | None:
+        return None if effects is None or self.patterns is None else self.patterns.ratios(effects)
+
+    def costs(self, other: Factor, by_rows: bool, ratios: Ratios | None = None) -> Array:
+        """For each slot and line, the rate of its observed cells for a unit of its own value."""
+        if ratios:
+            return ratios.observed_sums(self.missing, other, by_rows)
+        missing = self.missing
+        return observed_sums(missing and (missing.rows if by_rows else missing.columns), other)
 
 
 class Tokens(NamedTuple):
@@ -111,8 +127,7 @@ def log_gain(x: Operand, rate: Array, step: Array, overdispersion: Numbers | Non
     """What a cell gains when its rate takes a step, beyond what a zero would."""
     if overdispersion is None:
         return x * log1p(step / rate)
-    change = log_pmf(x, rate + step, overdispersion) - log_pmf(x, rate, overdispersion)
-    return jnp.where(x > 0, change + zero_slope(overdispersion) * step, 0)
+    return log_rising_ratio(rate / overdispersion, step / overdispersion, x)
 
 
 def slope(x: Operand, rate: Array, overdispersion: Numbers | None) -> Array:
@@ -144,9 +159,11 @@ def factors(held: Operand, A: Operand, background: Numbers, exposure: Operand) -
     return by_row, jnp.vstack([A, jnp.broadcast_to(background, A.shape[1:])])
 
 
-def rates(side: Side, own: Factor, other: Factor, used: Array | None = None) -> Array:
+def rates(
+    side: Side, own: Factor, other: Factor, used: Array | None = None, ratios: Numbers = 1.0
+) -> Array:
     """The rate at each positive count, and 1 in the other cells."""
-    return jnp.where(side.values > 0, positive(side.product(own, other, used)), 1)
+    return jnp.where(side.values > 0, positive(side.product(own, other, used) * ratios), 1)
 
 
 def row_rates(side: Side, held: Factor, features: Factor) -> Array:
@@ -155,12 +172,13 @@ def row_rates(side: Side, held: Factor, features: Factor) -> Array:
 
 
 def row_log_likelihood(
-    data: Data, held: Float[Array, "slots rows"], features: Features
+    data: Data, held: Float[Array, "slots rows"], features: Features, ratios: Ratios | None = None
 ) -> Callable[[Numbers | None], ByRow]:
     """Each row's, as a function of the overdispersion."""
     side, missing = data.counts.rows, data.missing and data.missing.rows
-    rate, counted = rates(side, held, features), side.values > 0
-    whole = (observed_sums(missing, features) * held).sum(0)
+    rate = rates(side, held, features, ratios=ratios.cells(side, True) if ratios else 1.0)
+    counted = side.values > 0
+    whole = (data.costs(features, True, ratios) * held).sum(0)
     cells = observed_sums(missing, jnp.ones_like(features[:1]))[0]
     # In a row with no zeros the difference would be all rounding.
     zeros = jnp.where(side.total(1.0 * counted) < cells, whole - side.total(rate * counted), 0)

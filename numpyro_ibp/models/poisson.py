@@ -17,6 +17,7 @@ from numpyro_ibp.data.observed import Observed, Units, checked_exposure
 from numpyro_ibp.data.tables import labels_of
 from numpyro_ibp.distributions import PoissonFactors
 from numpyro_ibp.distributions.arguments import as_array
+from numpyro_ibp.distributions.factors import Factors
 from numpyro_ibp.distributions.robust import VariedCounts
 from numpyro_ibp.families.varied_counts import VARIED
 from numpyro_ibp.likelihoods.poisson import split
@@ -47,6 +48,7 @@ def poisson(
     truncation: int = 32,
     exposure: ArrayLike | None = None,
     overdispersed: bool = False,
+    depths: bool = False,
     column_rates: ArrayLike | None = None,
     noise: str = "plain",
     covariates: ArrayLike | None = None,
@@ -55,25 +57,22 @@ def poisson(
 
     X may be a SciPy sparse matrix, whose absent cells are zeros. NaN is a missing cell. The sites
     are the prior's own, `Z`, `weight_shape`, `V`, `feature_shape`, `feature_scale`, `A`,
-    `background_scale`, `background`, `overdispersion` if asked for, and `X`.
+    `background_scale`, `background`, the sites of any depths or overdispersion, and `X`.
 
     :param exposure: a known positive factor for each row, such as its length or area.
     :param overdispersed: make the counts negative binomial, with variance rate · (1 + φ).
+    :param depths: multiply each row's rates by an unknown `depth`.
     :param column_rates: the unit of each column's priors; by default its mean rate in X.
     :param noise: "robust" gives each row a `depth`, and makes the counts negative binomial with
         variance rate + `variation` · rate². Its cost follows all the cells, zeros included.
-    :param covariates: as in `gaussian`, under robust noise. Their effects are on the rate's log.
+    :param covariates: as in `gaussian`. Their effects are on the rate's log.
     """
-    if not isinstance(overdispersed, bool | np.bool_):
-        raise TypeError(f"overdispersed must be True or False, but got {overdispersed!r}.")
+    for name, flag in (("overdispersed", overdispersed), ("depths", depths)):
+        if not isinstance(flag, bool | np.bool_):
+            raise TypeError(f"{name} must be True or False, but got {flag!r}.")
     if (robust := is_robust(noise)) and overdispersed:
         raise ValueError(
             'noise="robust" has an overdispersion of its own. Leave overdispersed out.'
-        )
-    if covariates is not None and not robust:
-        raise ValueError(
-            'Counts take covariates only under noise="robust", which is then the default of fit. '
-            "Leave noise and overdispersed out."
         )
     data = as_data("X", X)
     check_data("X", data)
@@ -96,17 +95,25 @@ def poisson(
     law = dist.Gamma(feature_shape, feature_shape / (feature_scale(0.5) * unit))
     A = entries("A", law, truncation, columns)
     share = numpyro.sample("background_scale", dist.LogUniform(1e-4, 10.0))
-    background = entries("background", dist.Gamma(1.0, 1 / (share * unit)), columns)
+    # Under depths a feature can stand in for the background, and would if its prior were tighter.
+    tight = (
+        numpyro.sample("background_shape", dist.LogUniform(1.0, 100.0))
+        if depths and not robust
+        else 1.0
+    )
+    background = entries("background", dist.Gamma(tight, tight / (share * unit)), columns)
     excess = numpyro.sample("overdispersion", dist.LogNormal(0.0, 3.0)) if overdispersed else None
     factor = 1.0 if known is None else known
-    if robust:
-        depth = row_factors("depth", 0.5, rows, 1)
+    depth = row_factors("depth", 0.5, rows, 1) if robust or depths else None
+    if depth is not None and robust:
         variation = numpyro.sample("variation", dist.LogUniform(1e-5, 10.0))
-        varied = VariedCounts(Z, A, V, background, factor, depth, variation)
-        numpyro.sample("X", with_effects(varied, covariates, 1.0), obs=data)
-        return
-    likelihood = PoissonFactors(Z, A, background, weights=V, exposure=factor, overdispersion=excess)
-    numpyro.sample("X", likelihood, obs=data)
+        likelihood: Factors = VariedCounts(Z, A, V, background, factor, depth, variation)
+    else:
+        likelihood = PoissonFactors(
+            Z, A, background, weights=V, exposure=factor, overdispersion=excess
+        )
+        likelihood.row_factor = depth
+    numpyro.sample("X", with_effects(likelihood, covariates, 1.0), obs=data)
 
 
 def _scaling(observed: Observed, gather: Gather) -> tuple[Matrix, Units, scaling.Arguments]:
@@ -119,7 +126,7 @@ POISSON = with_robust(
         poisson,
         "poisson",
         scaling=_scaling,
-        options=["exposure", "overdispersed", "noise", "covariates"],
+        options=["exposure", "overdispersed", "depths", "noise", "covariates"],
     ),
     VARIED,
     _scaling,

@@ -142,7 +142,9 @@ class TunedPlan:
             else None
         )
         slots, noise = trace[Z]["fn"].truncation, np.shape(self.dispersion(trace))
-        return Outline(slots, bool(offset), bool(row_offset), noise, bool(Y), mean)
+        return Outline(
+            slots, bool(offset), bool(row_offset), noise, bool(Y), mean, bool(self.roles.row_factor)
+        )
 
     def dispersion(self, trace: Trace) -> Array:
         return self.family.dispersion(trace[self.X]["fn"])

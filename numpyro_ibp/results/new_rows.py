@@ -86,6 +86,7 @@ def _run(
     law, slots = posterior.form.law, len(given.A)
     count, width = new.X.shape
     width = 8 * (new.X.nnz // max(count, 1) if sparse.issparse(new.X) else width)
+    width += new.X.shape[1] * (new.covariates is not None)  # their effects are on every cell
     width += slots if law.counts else slots**2  # a Gram matrix for each row
     none = np.zeros((0, slots))
     parts = [Explored(none, none, np.zeros(0), none, np.zeros((0, 1)))]

@@ -5,6 +5,7 @@ import numpy as np
 from numpyro_ibp.data.tables import Labelled
 from numpyro_ibp.families.law import Parameters
 from numpyro_ibp.families.mixed import Mixed
+from numpyro_ibp.families.poisson import POISSON
 from numpyro_ibp.results.posterior import Posterior
 
 Noise = dict[str, "str | float | Labelled"]
@@ -22,6 +23,8 @@ def describe(posterior: Posterior, mean: Parameters) -> Noise:
         mean.row_factor.ravel(),
         np.asarray(mean.dispersion),
     )
+    if posterior.form.law is POISSON:
+        return {"model": "plain", "depth": on(factors, "row")}
     if posterior.form.law.counts:
         return {"model": "robust", "variation": float(dispersion), "depth": on(factors, "row")}
     draws = [draw.parameters for draw in posterior.agreeing()[1]]

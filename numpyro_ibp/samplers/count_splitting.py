@@ -4,19 +4,26 @@ Each token, or unit of a count, goes to one slot, which makes every update conju
 logarithm of a cell. A row cannot then drop a slot that has one of its tokens, and seldom takes up
 a large one. So Z is first redrawn on the whole counts, as in `poisson_gibbs`, which gives the
 births and deaths too.
+
+A negative binomial count is a Poisson number of bursts (Zhou and Carin 2015). Given those numbers,
+the same sweep serves overdispersed counts.
 """
+
+from dataclasses import replace
+from typing import cast
 
 import jax.numpy as jnp
 from jax import Array, lax
+from numpyro.distributions import Distribution
 
-from numpyro_ibp.core import rng
+from numpyro_ibp.core import rng, shrinkage
 from numpyro_ibp.core.axes import Arrays, BySlot, Operand, Pair, Seed
 from numpyro_ibp.core.parts import Parts
 from numpyro_ibp.likelihoods import poisson
 from numpyro_ibp.likelihoods.cells import Lines, for_each
 from numpyro_ibp.likelihoods.conjugate import Gamma, positive
 from numpyro_ibp.likelihoods.poisson import Data, Tokens
-from numpyro_ibp.samplers import poisson_gibbs, slots
+from numpyro_ibp.samplers import poisson_gibbs, rescale, slots
 
 
 def split(seed: Seed, tokens: Lines, rate: Array, factors: Pair) -> Pair:
@@ -39,13 +46,43 @@ def split(seed: Seed, tokens: Lines, rate: Array, factors: Pair) -> Pair:
     return totals(held, tokens.owner), totals(features, tokens.index)
 
 
+def _bursts(seed: Seed, side: Lines, tokens: Tokens, sizes: Array) -> tuple[Lines, Lines]:
+    """The cells with their numbers of bursts, and the tokens that begin one.
+
+    :param sizes: each cell's rate over the overdispersion.
+    """
+    size = tokens.lines.adopt(sizes)
+    first = tokens.lines.stored * (rng.uniform(seed, size.shape) * (size + tokens.lines.values) <= size)
+    bursts = tokens.lines.hand_back(first, side.values)
+    return replace(side, values=bursts), replace(tokens.lines, stored=first)
+
+
+def _overdispersion(
+    seed: Seed, old: Array, prior: Distribution, total: Array, bursts: Array, rates: Array
+) -> Array:
+    """Given the sums of the counts, of the bursts and of the rates."""
+
+    def gain(new: Array) -> Array:
+        spent = rates * (poisson.zero_slope(new) - poisson.zero_slope(old))
+        return (
+            (total - bursts) * jnp.log(new / old)
+            - total * jnp.log1p((new - old) / (1 + old))
+            - spent
+        )
+
+    return shrinkage.positive(seed, prior, gain, old)
+
+
 def step(
     seed: Seed, data: Data, tokens: Tokens, parts: Parts[Array], given: slots.Conditions[Gamma]
 ) -> tuple[Parts[Array], BySlot, Array]:
-    """Returns the parts, the slots' counts and the log likelihood."""
-    counts, priors, _, odds, shard = given
+    """Returns the parts, the slots' counts and the log likelihood without overdispersion."""
+    counts, priors, excess, odds, shard = given
     (held, features), seeds = poisson_gibbs.factors(data, parts), rng.stream(seed)
-    side, missing, exposure = data.counts.rows, data.missing, data.exposure
+    side = cast(Lines, data.counts.rows)
+    lines = tokens.lines
+    per_rate = poisson.zero_slope(excess)
+    exposure = data.at_depths(parts.row_factor).exposure
     opened = slots.open_slots(next(seeds), given)
     weights = priors.V and Gamma(priors.V.shape, priors.V.rate / exposure)
 
@@ -53,7 +90,10 @@ def step(
         return features.at[k].set(priors.A.draw(rng.fold(next(seeds), k), features.shape[1:]))
 
     features = for_each(opened & (counts == 0), fresh, features)
-    costs = poisson.observed_sums(missing and missing.rows, features[:-1])
+    costs = per_rate * data.costs(features, True)
+    rate = poisson.row_rates(side, held, features)
+    if excess is not None:
+        side, lines = _bursts(next(seeds), side, tokens, rate / excess)
 
     def slot(k: Array) -> poisson_gibbs.Slot:
         return poisson_gibbs.Slot(side, side.other(features[k]), costs[k], None, shard)
@@ -75,9 +115,9 @@ def step(
         rate = lax.fori_loop(0, 1 * (on != old).any(), update, rate)
         return rate, held.at[k].add(change), counts
 
-    start: Arrays = poisson.row_rates(side, held, features), held, counts
+    start: Arrays = rate, held, counts
     rate, held, counts = for_each(opened, on_whole_counts, start)
-    by_row, by_column = split(next(seeds), tokens.lines, rate, (held, features))
+    by_row, by_column = split(next(seeds), lines, rate, (held, features))
 
     def on_tokens(k: Array, held: Array) -> Array:
         """With the weights integrated out. The slot stays in use."""
@@ -91,11 +131,25 @@ def step(
         return held.at[k].set(jnp.where(on.any(), on, held[k] > 0) * weight)
 
     held = for_each(counts > 0, on_tokens, held)
-    Z, costs = held[:-1] > 0, poisson.observed_sums(missing and missing.columns, held)
+    if weights and (law := priors.row_factor) and parts.row_factor is not None:
+        # With its amounts of the features held, a row's depth is only the background's weight.
+        change = rescale.step(
+            next(seeds),
+            law.shape + by_row[-1] - weights.shape * (held[:-1] > 0).sum(0),
+            {
+                1: law.rate * parts.row_factor[:, 0] + exposure * costs[-1],
+                -1: weights.rate * held[:-1].sum(0),
+            },
+        )
+        exposure = exposure * change
+        held = held.at[-1].set(exposure)
+        parts = parts._replace(row_factor=parts.row_factor * change[:, None])
+    Z = held[:-1] > 0
+    costs = data.costs(held, False)
     counts = Z.sum(1, dtype=counts.dtype)
 
     def feature(k: Array | int, new: Array, prior: Gamma = priors.A) -> Array:
-        law = Gamma(prior.shape + by_column[k], prior.rate + costs[k])
+        law = Gamma(prior.shape + by_column[k], prior.rate + per_rate * costs[k])
         return new.at[k].set(law.renew(rng.fold(next(seeds), k), features[k]))
 
     new = for_each(counts > 0, feature, features)
@@ -103,6 +157,13 @@ def step(
     rate = poisson.row_rates(side, held, features)
     total = (side.values * jnp.log(rate)).sum() - (features * costs).sum() - tokens.log_factorials
 
+    if priors.dispersion:
+        sums = tokens.lines.stored.sum(), lines.stored.sum(), (features * costs).sum()
+        parts = parts._replace(
+            dispersion=_overdispersion(
+                next(seeds), excess, priors.dispersion, *map(jnp.asarray, sums)
+            )
+        )
     parts = parts._replace(Z=Z.T, A=features[:-1], offset=features[-1])
     if priors.V:
         V = positive(held[:-1] / exposure)

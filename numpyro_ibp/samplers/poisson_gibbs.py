@@ -9,14 +9,14 @@ what the conjugate update would be at the expected split.
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from numpyro_ibp.core import rng
-from numpyro_ibp.core.axes import BySlot, Pair, Seed
+from numpyro_ibp.core.axes import Arrays, BySlot, Pair, Seed
 from numpyro_ibp.core.parts import Parts
 from numpyro_ibp.core.shard import Shard
 from numpyro_ibp.likelihoods import poisson
-from numpyro_ibp.likelihoods.cells import Side, dot, for_each, masked
+from numpyro_ibp.likelihoods.cells import Side, for_each, masked
 from numpyro_ibp.likelihoods.conjugate import Gamma, positive
 from numpyro_ibp.likelihoods.poisson import Data
 from numpyro_ibp.samplers import rescale, slots
@@ -105,7 +105,7 @@ def _depths(
 def factors(data: Data, parts: Parts[Array]) -> tuple[Array, Array]:
     assert parts.offset is not None
     held = parts.Z if parts.V is None else parts.Z * parts.V
-    return poisson.factors(held, parts.A, parts.offset, data.exposure)
+    return poisson.factors(held, parts.A, parts.offset, data.at_depths(parts.row_factor).exposure)
 
 
 def rescaled(
@@ -122,35 +122,32 @@ def rescaled(
 
 
 def step(
-    seed: Seed, data: Data, parts: Parts[Array], given: slots.Conditions[Gamma]
+    seed: Seed,
+    data: Data,
+    parts: Parts[Array],
+    given: slots.Conditions[Gamma],
+    varied: bool = False,
 ) -> tuple[Parts[Array], BySlot]:
     """Returns the parts and the slots' counts. The background is fixed unless it has a prior.
 
-    If the rows have depths, then the dispersion is a variation, and the counts hold every cell.
+    :param varied: whether the dispersion is a variation, and the counts hold every cell.
     """
     counts, priors, overdispersion, odds, shard = given
-    known, varied = data.exposure, parts.row_factor is not None
-    if parts.row_factor is not None:
-        data = data._replace(exposure=known * parts.row_factor[:, 0])
     (held, features), seeds = factors(data, parts), rng.stream(seed)
+    known = data.exposure
+    data = data.at_depths(parts.row_factor)
     held, num_slots = shard.real(held.T).T, len(counts)
-    per_rate, missing = poisson.zero_slope(overdispersion), data.missing
-
-    def other(side: Side, values: Array) -> Array:
-        """Cell by cell, times what any covariates multiply the rate by."""
-        return side.other(values) * factors_of_cells
-
-    factors_of_cells: Array | float = 1.0
-    if parts.effects is not None and parts.covariates is not None:
-        factors_of_cells = jnp.exp(dot(parts.covariates, parts.effects))
+    per_rate = poisson.zero_slope(overdispersion)
+    ratios = data.ratios(parts.effects)
 
     side = data.counts.columns
-    costs = per_rate * shard.sum(poisson.observed_sums(missing and missing.columns, held))
+    of_cells = ratios.cells(side, False) if ratios else 1.0
+    costs = per_rate * shard.sum(data.costs(held, False, ratios))
 
     def visit_feature(k: Array, carry: Pair) -> Pair:
         (rate, features), pair = carry, (priors.A, priors.offset or priors.A)
         prior = Gamma(*(jnp.where(k < num_slots, *each) for each in zip(*pair, strict=True)))
-        slot = Slot(side, other(side, held[k]), costs[k], overdispersion, shard, varied)
+        slot = Slot(side, side.other(held[k]) * of_cells, costs[k], overdispersion, shard, varied)
         new = _move(rng.fold(next(seeds), k), slot, rate, positive(features[k]), prior)
         return rate + slot.step(rate, new - features[k]), features.at[k].set(new)
 
@@ -159,14 +156,15 @@ def step(
     fresh = priors.A.draw(next(seeds), parts.A.shape)
     features = features.at[:-1].set(jnp.where(used[:-1, None], features[:-1], fresh))
     rate = (
-        positive(side.product(features, held) * factors_of_cells)
+        positive(side.product(features, held) * of_cells)
         if varied
-        else poisson.rates(side, features, held, jnp.append(counts > 0, True))
+        else poisson.rates(side, features, held, jnp.append(counts > 0, True), of_cells)
     )
     rate, features = for_each(used, visit_feature, (rate, features))
 
     side = data.counts.rows
-    costs = per_rate * poisson.observed_sums(missing and missing.rows, features[:-1])
+    of_cells = ratios.cells(side, True) if ratios else 1.0
+    costs = per_rate * data.costs(features, True, ratios)
     old, weights = parts.Z.T > 0, jnp.broadcast_to(data.exposure, held[:-1].shape)
     if priors.V:
         prior = Gamma(priors.V.shape, priors.V.rate / data.exposure)
@@ -174,13 +172,18 @@ def step(
 
     def in_rows(k: Array | int) -> Slot:
         own = Shard(len(known))
-        return Slot(side, other(side, features[k]), costs[k], overdispersion, own, varied)
+        return Slot(side, side.other(features[k]) * of_cells, costs[k], overdispersion, own, varied)
 
-    def visit_rows(carry: Pair, k: Array) -> tuple[Pair, Pair]:
-        (rate, counts), weight = carry, weights[k]
+    opened = slots.open_slots(next(seeds), given)
+
+    def visit_rows(k: Array, carry: Arrays) -> Arrays:
+        rate, counts, Z, weights = carry
+        weight = weights[k]
         slot, sign = in_rows(k), jnp.where(old[k], -1, 1)
         gain = sign * slot.gain(rate, sign * weight)
-        on, counts = slots.redraw(rng.fold(next(seeds), k), odds, counts, k, old[k], gain, shard)
+        on, counts = slots.redraw(
+            rng.fold(next(seeds), k), odds, counts, k, old[k], gain, shard, opened
+        )
 
         def update(_: Array, carry: Pair) -> Pair:
             rate, weight = carry
@@ -190,13 +193,13 @@ def step(
             new = _move(shard.own(rng.fold(next(seeds), k)), slot, rate, weight, prior)
             return rate + slot.step(rate, on * (new - weight)), jnp.where(on, new, weight)
 
-        # Most slots are empty and stay so. Unlike a branch not taken, a loop of no turns is free.
+        # Most empty slots stay so. Unlike a branch not taken, a loop of no turns is free.
         rate, weight = for_each((used[k] | (counts[k] > 0))[None], update, (rate, weight))
-        return (rate, counts), (on, weight)
+        return rate, counts, Z.at[k].set(on), weights.at[k].set(weight)
 
-    start: Pair = rate if varied else jnp.where(side.values > 0, side.adopt(rate), 1), counts
-    (rate, counts), drawn = lax.scan(visit_rows, start, jnp.arange(num_slots))
-    Z, weights = drawn
+    rate = rate if varied else jnp.where(side.values > 0, side.adopt(rate), 1)
+    start: Arrays = rate, counts, old, weights
+    rate, counts, Z, weights = for_each(opened, visit_rows, start)
     parts = parts._replace(Z=Z.T, A=features[:-1], offset=features[-1])
     exposure = data.exposure
     if priors.V and (law := priors.row_factor):

@@ -17,7 +17,7 @@ _FRESH = 5  # passes for which the observed share of each cost is kept, since it
 _TINY = 1e-12  # keeps rates and costs off zero, far below one count
 
 
-class _Table:
+class Table:
     def __init__(self, X: sparse.csr_array, missing: sparse.csr_array) -> None:
         self.X, self.missing, self.cells = X, missing, X.tocoo().coords
 
@@ -39,14 +39,20 @@ class _Table:
     def column_costs(self, H: Matrix) -> Matrix:
         return np.maximum(H.sum(0) - self.missing.T @ H, _TINY)
 
-    def fit(self, H: Matrix, A: Matrix, passes: int, features: bool = True) -> None:
-        """Multiplicative updates (Lee and Seung 2001). The last slot is the background."""
+    def fit(
+        self, H: Matrix, A: Matrix, passes: int, features: bool = True, depths: bool = False
+    ) -> None:
+        """Multiplicative updates (Lee and Seung 2001). The last slot is the background.
+
+        :param depths: whether the weights on the background are fitted too.
+        """
+        free = slice(None if depths else -1)
         for turn in range(passes):
             if not turn or (features and not turn % _FRESH):
                 by_row = self.row_costs(A) / (A.sum(0) + _TINY)
                 by_column = self.column_costs(H) / (H.sum(0) + _TINY) if features else 1
             pulls = self._ratios(H, A) @ A.astype(np.float32)
-            H[:, :-1] *= (pulls / np.maximum(by_row * A.sum(0), _TINY))[:, :-1]
+            H[:, free] *= (pulls / np.maximum(by_row * A.sum(0), _TINY))[:, free]
             H[H < _TINY] = 0
             if features:
                 A *= self._ratios(H, A).T @ H.astype(np.float32)
@@ -84,7 +90,7 @@ class _Table:
             rates -= part * (gain < 1)[rows]
 
 
-def _scores(rng: np.random.Generator, table: _Table, exposure: Matrix, limit: int) -> Matrix:
+def _scores(rng: np.random.Generator, table: Table, exposure: Matrix, limit: int) -> Matrix:
     """How much each row has of each direction that stands above the noise."""
     X, missing = table.X, table.missing
     r, c = np.ones((X.shape[0], 1)), np.ones((X.shape[1], 1))
@@ -129,12 +135,28 @@ def _weights(H: Matrix, exposure: Matrix) -> tuple[np.ndarray, Matrix]:
 
 def extend(X: sparse.csr_array, missing: sparse.csr_array, exposure: Matrix, start: Start) -> Start:
     """Z and V for these rows, with the features held."""
-    table, A = _Table(X, missing), np.vstack([start.A, start.offset]).T.copy()
+    table, A = Table(X, missing), np.vstack([start.A, start.offset]).T.copy()
     H = _with_background(np.tile(start.Z.mean(0), (X.shape[0], 1)), exposure)
     table.fit(H, A, 15, features=False)
     table.thin(H, A)
     Z, V = _weights(H, exposure)
     return start._replace(Z=Z, V=V)
+
+
+def sample(rng: np.random.Generator, X: sparse.csr_array) -> np.ndarray | None:
+    """The rows that a search sees, if not all."""
+    if X.nnz <= 2 * _MAX_COUNTS or X.shape[0] <= 2000:
+        return None
+    return rng.permutation(X.shape[0])[: max(X.shape[0] * _MAX_COUNTS // X.nnz, 2000)]
+
+
+def spectral(
+    rng: np.random.Generator, table: Table, exposure: Matrix, limit: int
+) -> tuple[Matrix, Matrix]:
+    """A first H and A."""
+    scores = _scores(rng, table, exposure, limit)
+    H = _with_background(scores / (scores.mean(0) + _TINY) + 0.02, exposure)
+    return H, (table.X.T @ H + 0.01) / (table.column_costs(H) + 0.01) / H.shape[1]
 
 
 def find(
@@ -145,18 +167,20 @@ def find(
     limit: int,
 ) -> Start:
     exposure = np.broadcast_to(exposure, X.shape[:1])
-    if X.nnz > 2 * _MAX_COUNTS and X.shape[0] > 2000:
-        rows = rng.permutation(X.shape[0])[: max(X.shape[0] * _MAX_COUNTS // X.nnz, 2000)]
+    if (rows := sample(rng, X)) is not None:
         start = find(rng, X[rows], missing[rows], exposure[rows], limit)
         return extend(X, missing, exposure, start)
 
-    table = _Table(X, missing)
-    scores = _scores(rng, table, exposure, limit)
-    H = _with_background(scores / (scores.mean(0) + _TINY) + 0.02, exposure)
-    A = (X.T @ H + 0.01) / (table.column_costs(H) + 0.01) / H.shape[1]
+    table = Table(X, missing)
+    H, A = spectral(rng, table, exposure, limit)
     for passes in (60, 20, 20):
         table.fit(H, A, passes)
         table.thin(H, A)
+    return finished(table, H, A, exposure)
+
+
+def finished(table: Table, H: Matrix, A: Matrix, exposure: Matrix) -> Start:
+    X = table.X
     if X.nnz and np.median(X.data) > _LARGE:
         # A slightly wider cone of features fits as well, with a trace of each in every row.
         # Larger counts show fainter traces.

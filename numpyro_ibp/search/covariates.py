@@ -64,9 +64,13 @@ def _sparse_effects(X: sparse.csr_array, C: Matrix) -> Matrix:
     return np.linalg.solve(grams, (X.T @ design)[..., None])[:, :-1, 0].T
 
 
-def _less(X: sparse.csr_array, C: Matrix, found: Matrix) -> sparse.csr_array:
+def _at_cells(X: sparse.csr_array, C: Matrix, found: Matrix) -> Matrix:
     rows, columns = X.tocoo().coords
-    values = X.data - np.einsum("ip,pi->i", C[rows], found[:, columns])
+    return np.einsum("ip,pi->i", C[rows], found[:, columns])
+
+
+def _less(X: sparse.csr_array, C: Matrix, found: Matrix) -> sparse.csr_array:
+    values = X.data - _at_cells(X, C, found)
     return sparse.csr_array((values, X.indices, X.indptr), X.shape)
 
 
@@ -120,9 +124,11 @@ def removed(X: Matrix, C: Matrix | None, start: Start) -> Matrix:
     return X - (known.T if np.ndim(start.noise_scale) == 2 else known)
 
 
-def _rescaled(rng: np.random.Generator, X: sparse.csr_array, logs: Matrix) -> sparse.csr_array:
+def _rescaled(
+    rng: np.random.Generator, X: sparse.csr_array, C: Matrix, effects: Matrix
+) -> sparse.csr_array:
     """The counts as they might be without the effects."""
-    values = np.floor(X.data * np.exp(-logs[X.tocoo().coords]) + rng.random(X.nnz))
+    values = np.floor(X.data * np.exp(-_at_cells(X, C, effects)) + rng.random(X.nnz))
     X = sparse.csr_array((values, X.indices, X.indptr), X.shape, copy=True)
     X.eliminate_zeros()
     return X
@@ -173,16 +179,19 @@ def around_counts(
     rank_one = np.ones((len(rows), 1)), sample[0].mean(0)[None] + 1e-3
 
     def refit(start: Start, taken: Matrix) -> Matrix:
-        H = (np.column_stack([start.held + 0.02, np.ones(len(C))]) * start.row_factor)[rows]
+        depths = 1 if start.row_factor is None else start.row_factor
+        H = (np.column_stack([start.held + 0.02, np.ones(len(C))]) * depths)[rows]
         return _count_effects(*sample, H, np.vstack([start.A, start.offset]), taken)
 
     return _in_rounds(
         _count_effects(*sample, *rank_one, np.zeros((C.shape[1], X.shape[1]))),
-        lambda taken: find(_rescaled(rng, X, C @ taken)),
+        lambda taken: find(_rescaled(rng, X, C, taken)),
         refit,
         lambda _, change: (C[rows] @ change).std(0).mean() < _SETTLED_LOGS,
     )
 
 
 def removed_from_counts(X: sparse.csr_array, C: Matrix | None, start: Start) -> sparse.csr_array:
-    return X if C is None else _rescaled(np.random.default_rng(0), X, start.known(C))
+    if C is None or start.effects is None:
+        return X
+    return _rescaled(np.random.default_rng(0), X, C, start.effects)

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from numpyro_ibp.likelihoods.robust import GROSS
-from numpyro_ibp.search import candidates, counts, linear, robust, varied_counts
+from numpyro_ibp.search import candidates, counts, depths, linear, robust, varied_counts
 from numpyro_ibp.search.score import Matrix
 from numpyro_ibp.search.spectral import leading
 from numpyro_ibp.search.start import Outline, Start
@@ -22,7 +22,7 @@ _KURTOSIS = 0.4  # that of Student's t with 20 degrees of freedom, less a Gaussi
 _TIED = 0.25  # of the cells at their column's least or greatest value, as in images of ink
 _ZEROS = 1 / 3  # of the cells, above which counts are small
 _STRUCTURED = 1.08  # the residuals' leading singular values, over those with random signs
-_OVERDISPERSED = 0.15  # the least excess variance of a typical count
+OVERDISPERSED = 0.15  # the least excess variance of a typical count
 
 
 def _uneven(squares: Matrix, seen: Matrix, least: float) -> bool:
@@ -100,10 +100,10 @@ def of_counts(
         return (start.held @ start.A + start.offset) * exposure[:, None] * depth * seen
 
     rate = rates(start)
-    if not (varied_counts.depths_differ(start) or _overdispersed(x, rate, start)):
+    if not (depths.rise_together(start.held) or _overdispersed(x, rate, start)):
         # With enough rows, the search has spent a feature on each column that varies much.
         excess = refit().noise_scale * (rate**2).sum() / (rate.sum() + 1e-30)
-        spent = len(refit().A) < len(start.A) - 1 and excess > _OVERDISPERSED
+        spent = len(refit().A) < len(start.A) - 1 and excess > OVERDISPERSED
         if not (spent or (len(start.A) and varied_counts.has_depths(refit()))):
             return False
     if X.nnz > (1 - _ZEROS) * seen.sum():
@@ -125,5 +125,5 @@ def _overdispersed(x: Matrix, rate: Matrix, start: Start) -> bool:
     # The fit has taken up some of the noise.
     room = 1 - (start.Z.mean(0).sum() + rank) / x.shape[1] - (len(start.A) + rank) / len(x)
     expected = max(room, 0.2) * (rate / (rate + 1)).sum()
-    least = max(_OVERDISPERSED * expected, _BEYOND_CHANCE * np.sqrt(3 * expected))
+    least = max(OVERDISPERSED * expected, _BEYOND_CHANCE * np.sqrt(3 * expected))
     return bool((R**2).sum() - expected > least)

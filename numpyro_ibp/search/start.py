@@ -18,6 +18,7 @@ class Outline(NamedTuple):
     noise: tuple[int, ...] = ()  # (), (columns,) or (rows, 1)
     ratings: bool = False
     weight_mean: float | None = None  # None without weights
+    row_factor: bool = False
 
 
 class Start(NamedTuple):

@@ -10,6 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from numpyro_ibp.search import counts
+from numpyro_ibp.search.depths import correlated, evened, log_weights, rise_together, totals
 from numpyro_ibp.search.score import Matrix
 from numpyro_ibp.search.start import Start
 
@@ -138,52 +139,12 @@ def _narrowed(fit: _Fit, least: float, free_depths: bool) -> _Fit:
     return cut if cut.value > fit.value - allowed else fit
 
 
-def _evened(fit: _Fit, exposure: Matrix) -> _Fit:
-    """Features that carry some background fit as well, if their holders seem shallower for it.
-
-    Each gives it back, as far as it has any, until the depths do not depend on who holds it.
-    """
-    H, A, weights = fit.H.copy(), fit.A.copy(), fit.H / exposure[:, None]
-    holds = (H[:, :-1] > 0) - (H[:, :-1] > 0).mean(0)
-    carried = np.linalg.lstsq(holds.T @ weights[:, :-1], -holds.T @ weights[:, -1])[0]
-    carried = carried.clip(0, np.quantile(A[:-1] / A[-1], 0.1, axis=1))
-    H[:, -1] += H[:, :-1] @ carried
-    A[:-1] = np.maximum(A[:-1] - np.outer(carried, A[-1]), 0.02 * A[:-1])
-    return fit._replace(H=H, A=A).climbed(20, free_depths=True)
-
-
-def _log_weights(held: Matrix) -> tuple[np.ndarray, Matrix]:
-    """Who clearly holds each feature, and their standardised logs. Small weights are errors."""
-    Z = held > 0.3
-    logs = np.log(np.where(Z, held, 1))
-    logs = Z * (logs - logs.sum(0) / np.maximum(Z.sum(0), 1))
-    return Z, logs / (np.sqrt((logs**2).sum(0) / np.maximum(Z.sum(0), 1)) + 1e-12)
-
-
-def _correlated(products: float, count: float) -> bool:
-    return bool(products > max(0.2 * count, 5 * np.sqrt(count)))
-
-
-def depths_differ(start: Start) -> bool:
-    """Whether a row's weights rise and fall together."""
-    (Z, logs), pairs = _log_weights(start.held), np.triu_indices(len(start.A), 1)
-    return _correlated((logs.T @ logs)[pairs].sum(), (1.0 * Z.T @ Z)[pairs].sum())
-
-
 def _follow_depths(start: Start) -> bool:
     """Whether a row's amounts of the features rise and fall with that of the background."""
     depths = np.asarray(start.row_factor)
     amounts = start.held * depths
-    Z, logs = _log_weights(amounts / (amounts.sum(0) / start.Z.sum(0)))
-    return _correlated((logs * _log_weights(depths)[1]).sum(), Z.sum())
-
-
-def totals(
-    X: sparse.csr_array, missing: sparse.csr_array, exposure: Matrix
-) -> tuple[Matrix, Matrix]:
-    """Each row's total, and what the average row would have in its observed cells."""
-    columns = (X.sum(0) + 0.1) / np.maximum(exposure.sum() - exposure @ missing, exposure.min())
-    return X.sum(1) + 1, exposure * np.maximum(columns.sum() - missing @ columns, 0) + 1
+    Z, logs = log_weights(amounts / (amounts.sum(0) / start.Z.sum(0)))
+    return correlated((logs * log_weights(depths)[1]).sum(), Z.sum())
 
 
 def _start(fit: _Fit, exposure: Matrix) -> Start:
@@ -218,7 +179,7 @@ def refit(X: sparse.csr_array, missing: sparse.csr_array, exposure: Matrix, star
     """From the result of the Poisson search."""
     held = start.held + 0.02 * start.Z.mean(0)
     H = np.column_stack([held, np.ones(len(held))]) * exposure[:, None]
-    if differ := not len(start.A) or depths_differ(start):
+    if differ := not len(start.A) or rise_together(start.held):
         H[:, -1] *= np.divide(*totals(X, missing, exposure))
     fit = _Fit(X.toarray(), 1 - missing.toarray(), H, np.vstack([start.A, start.offset]), 1.0)
     least = _MARGIN * np.sqrt(X.shape).sum() ** 2 / 2
@@ -226,7 +187,9 @@ def refit(X: sparse.csr_array, missing: sparse.csr_array, exposure: Matrix, star
 
     def finished(fit: _Fit, free_depths: bool) -> Start:
         fit = _narrowed(fit, least, free_depths)
-        fit = _evened(fit, exposure) if free_depths else fit
+        if free_depths:
+            H, A = evened(fit.H, fit.A, exposure)
+            fit = fit._replace(H=H, A=A).climbed(20, free_depths=True)
         return _start(fit.thinned().climbed(20).thinned().with_variation(), exposure)
 
     if len(fit.A) > 1 and (merged := _with_depths(fit, exposure, least)):
@@ -236,7 +199,7 @@ def refit(X: sparse.csr_array, missing: sparse.csr_array, exposure: Matrix, star
             return found
     found = finished(fit, differ)
     # Features that the Poisson search had mixed may show the depths only now.
-    return refit(X, missing, exposure, found) if not differ and depths_differ(found) else found
+    return refit(X, missing, exposure, found) if not differ and rise_together(found.held) else found
 
 
 def has_depths(start: Start) -> bool:

@@ -12,9 +12,9 @@ from numpyro import handlers
 from numpyro.infer.util import log_density
 from scipy import sparse
 
-from numpyro_ibp import IBP, IBPGibbs, PoissonFactors, models
+from numpyro_ibp import IBP, IBPGibbs, PoissonFactors, families, models
 from numpyro_ibp.core.layout import Layout, Link
-from numpyro_ibp.likelihoods import cells, nominal, poisson, robust, weighted
+from numpyro_ibp.likelihoods import cells, nominal, poisson, rate_ratios, robust, weighted
 from numpyro_ibp.samplers import rescale, slots
 from tests.monte_carlo import MAX_Z, worst_joint_z
 from tests.test_own_likelihood import censored
@@ -64,6 +64,13 @@ TEMPLATES = {
     "censored": partial(censored, prior=lambda n, k: IBP(1.0, num_rows=n, truncation=k)),
 }
 TEMPLATES |= {k: partial(models.mixed, layout=x.text, noise_floor=0.3) for k, x in LAYOUTS.items()}
+TEMPLATES["depths"] = partial(models.poisson, depths=True, **COUNTS)
+TEMPLATES["depths with covariates"] = partial(
+    TEMPLATES["depths"], covariates=KNOWN[[0, 1, 0, 2, 1]] / 2
+)
+TEMPLATES["overdispersed with all"] = partial(
+    TEMPLATES["depths with covariates"], overdispersed=True
+)
 TEMPLATES["views"] = partial(TEMPLATES["views"], covariates=KNOWN)
 TEMPLATES["gaussian with covariates"] = partial(models.gaussian, covariates=KNOWN, **UNIT)
 TEMPLATES |= {
@@ -107,7 +114,9 @@ MARKS = (
     | dict.fromkeys(
         ["shared noise", "large counts", "ratings with sticks", "unweighted counts"], slow
     )
-    | dict.fromkeys(["robust weights", "robust factor_analysis"], slow)
+    | dict.fromkeys(
+        ["robust weights", "robust factor_analysis", "depths", "overdispersed with all"], slow
+    )
     | dict.fromkeys(set(LAYOUTS) - {"views"}, slow)
     | {f"{k} with covariates": slow for k in ("robust", "factor_analysis", "binary", "ratings")}
 )
@@ -142,6 +151,13 @@ def test_it_catches_a_wrong_proposal_density(monkeypatch):
 
 
 @slow
+def test_it_catches_effects_that_count_the_missing_cells(monkeypatch):
+    right = rate_ratios.Ratios.observed_rates
+    monkeypatch.setattr(rate_ratios.Ratios, "observed_rates", lambda x, _, *a: right(x, None, *a))
+    assert joint_z("depths with covariates") > MAX_Z
+
+
+@slow
 def test_it_catches_cell_precisions_that_ignore_gross_errors(monkeypatch):
     right = robust.draw_precisions
     monkeypatch.setattr(robust, "draw_precisions", lambda *a: right(*a[:3], jnp.array(1e-9)))
@@ -169,7 +185,7 @@ def test_it_catches_slots_that_are_open_more_often_than_births_allow_for(monkeyp
 
 
 @pytest.mark.exact
-@pytest.mark.parametrize("name", ["ratings", "overdispersed"])
+@pytest.mark.parametrize("name", ["ratings", "overdispersed", "depths with covariates"])
 def test_sparse_and_dense_layouts_take_the_same_step_at_the_templates_density(name, monkeypatch):
     """The joint test traces the data, and so reaches only the dense layout."""
     rng = np.random.default_rng(0)
@@ -178,9 +194,17 @@ def test_sparse_and_dense_layouts_take_the_same_step_at_the_templates_density(na
     X[3] = np.nan if name == "ratings" else 0
     seen = np.nonzero(X == X if name == "ratings" else X != 0)
     stored = sparse.csr_array((X[seen], seen), X.shape)
-    options = {"column_rates": np.ones(20), "overdispersed": True} if name != "ratings" else UNIT
+    options = (
+        {"column_rates": np.ones(20), "overdispersed": name == "overdispersed"}
+        if name != "ratings"
+        else UNIT
+    )
+    options = options | (
+        {"depths": True, "covariates": np.eye(3)[np.arange(70) % 3, 1:]} if "depths" in name else {}
+    )
     template = partial(TEMPLATES[name].func, truncation=SLOTS, **options)
     monkeypatch.setattr(cells, "_DENSE_ABOVE", 1.0)
+    monkeypatch.setattr(families.poisson, "_SMALL", 0)  # traced counts are never split
 
     kernel = IBPGibbs(template, search=False)
     state = kernel.init(jax.random.key(0), 0, {"Z": rng.random((70, SLOTS)) < 0.4}, (X,), {})

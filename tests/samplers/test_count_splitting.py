@@ -4,6 +4,7 @@ The joint-distribution tests trace their data, and so never reach it.
 """
 
 from functools import partial
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -36,16 +37,22 @@ def model(X, weighted):
     if weighted:
         V = numpyro.sample("V", dist.Gamma(1.5, 1.5).expand(Z.shape).to_event(2))
         background = numpyro.sample("background", dist.Gamma(1.0, 4.0).expand([2]).to_event(1))
-    numpyro.sample("X", PoissonFactors(Z, A, background, weights=V, exposure=EXPOSURE), obs=X)
+    excess = numpyro.sample("excess", dist.LogNormal()) if weighted == "overdispersed" else None
+    law = PoissonFactors(Z, A, background, weights=V, exposure=EXPOSURE, overdispersion=excess)
+    if weighted == "with depths":
+        law.row_factor = numpyro.sample("depth", dist.Gamma(2.0, 2.0).expand([3, 1]).to_event(2))
+    numpyro.sample("X", law, obs=X)
 
 
 def statistics(z):
     """The rate of each cell comes first."""
     held, counts = z["Z"] * z.get("V", 1), z["Z"].sum(-2)
     background = z["background"] if "background" in z else 0.2 + 0 * z["A"][..., 0, :]
-    rates = EXPOSURE[:, None] * (held @ z["A"] + background[..., None, :])
+    rates = z.get("depth", 1) * EXPOSURE[:, None] * (held @ z["A"] + background[..., None, :])
     used = (counts > 0).sum(-1, keepdims=True)
     found = rates.reshape(*used.shape[:-1], -1), background, z["Z"].sum(-1), held.sum(-1)
+    found += (np.log(z["depth"][..., 0]),) if "depth" in z else ()
+    found += (np.log(z["excess"])[..., None],) if "excess" in z else ()
     return np.concatenate([*found, used, used == 1, np.log(z["A"]).mean(-2)], -1)
 
 
@@ -56,15 +63,23 @@ def worst_z(weighted, draws=4000):
     if weighted:
         z["V"] = generator.gamma(1.5, 1 / 1.5, z["Z"].shape)
         z["background"] = generator.gamma(1, 1 / 4, (*shape, 2))
+    if weighted == "with depths":
+        z["depth"] = generator.gamma(2, 1 / 2, (*shape, 3, 1))
+    if weighted == "overdispersed":
+        z["excess"] = generator.lognormal(size=shape)
     found = statistics(z)
-    weights = np.exp(np.nansum(stats.poisson.logpmf(X.ravel(), found[..., : X.size]), -1))
+    law = stats.poisson(found[..., : X.size])
+    if "excess" in z:
+        excess = z["excess"][..., None]
+        law = stats.nbinom(found[..., : X.size] / excess, 1 / (1 + excess))
+    weights = np.exp(np.nansum(law.logpmf(X.ravel()), -1))
     weights = weights[..., None] / weights.mean()
     mean = (weights * found).mean((0, 1))
     reference = mean + (weights * (found - mean)).mean(1)
 
     kernel = IBPGibbs(partial(model, weighted=weighted), search=False)
     sizes = {k: x.shape[2:] for k, x in z.items()}
-    ends = np.cumsum([np.prod(x) for x in sizes.values()])
+    ends = np.cumsum([np.prod(x, dtype=int) for x in sizes.values()])
 
     def record(z):
         return jnp.concatenate([z[k].ravel() for k in sizes])
@@ -78,7 +93,7 @@ def worst_z(weighted, draws=4000):
 
 
 @pytest.mark.exact
-@pytest.mark.parametrize("weighted", [True, False])
+@pytest.mark.parametrize("weighted", [True, False, "with depths", "overdispersed"])
 def test_it_has_the_posterior_means(weighted):
     assert worst_z(weighted) < MAX_Z
 
@@ -88,6 +103,24 @@ def test_it_catches_a_split_that_favours_the_first_slots(monkeypatch):
     right = count_splitting.split
     monkeypatch.setattr(count_splitting, "split", lambda s, t, r, *a: right(s, t, 0.9 * r, *a))
     assert worst_z(True) > MAX_Z
+
+
+@pytest.mark.slow
+def test_it_catches_depths_under_a_wrong_power(monkeypatch):
+    right = count_splitting.rescale.step
+
+    def wrong(seed, surplus, costs):
+        return right(seed, surplus - 0.5, costs)
+
+    monkeypatch.setattr(count_splitting, "rescale", SimpleNamespace(step=wrong))
+    assert worst_z("with depths") > MAX_Z
+
+
+@pytest.mark.slow
+def test_it_catches_bursts_that_are_too_many(monkeypatch):
+    right = count_splitting._bursts
+    monkeypatch.setattr(count_splitting, "_bursts", lambda *a: right(*a[:3], 1.5 * a[3]))
+    assert worst_z("overdispersed") > MAX_Z
 
 
 def counts():
