@@ -57,12 +57,23 @@ class IBPTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         directed: bool | None = None,
         layer: str | None = None,
     ) -> None:
-        self.model, self.method, self.prior = model, method, prior
-        self.truncation, self.max_truncation = truncation, max_truncation
-        self.num_warmup, self.num_samples, self.num_chains = num_warmup, num_samples, num_chains
-        self.random_state, self.devices, self.max_memory = random_state, devices, max_memory
-        self.noise, self.overdispersed, self.batch_size = noise, overdispersed, batch_size
-        self.beam_width, self.power, self.nonnegative = beam_width, power, nonnegative
+        self.model = model
+        self.method = method
+        self.prior = prior
+        self.truncation = truncation
+        self.max_truncation = max_truncation
+        self.num_warmup = num_warmup
+        self.num_samples = num_samples
+        self.num_chains = num_chains
+        self.random_state = random_state
+        self.devices = devices
+        self.max_memory = max_memory
+        self.noise = noise
+        self.overdispersed = overdispersed
+        self.batch_size = batch_size
+        self.beam_width = beam_width
+        self.power = power
+        self.nonnegative = nonnegative
         self.depths = depths
         self.kinds = kinds
         self.directed = directed
@@ -123,7 +134,8 @@ class IBPTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
                 f"X must have the {self.n_components_} columns that transform gives, but has "
                 f"{weights.shape[1]}."
             )
-        law, given = self.fit_._posterior.form.law, self.fit_._summary.parameters
+        law = self.fit_._posterior.form.law
+        given = self.fit_._summary.parameters
         predictor = weights @ self.components_ + np.asarray(self.fit_.offset)
         if not law.coupled:
             return law.mean(predictor, given)

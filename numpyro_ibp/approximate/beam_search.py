@@ -28,27 +28,33 @@ def step(
 
     A missing cell of X must hold a guess. The other rows see it, and its own row does not.
     """
-    (rows, slots), beams = Z.shape, jnp.arange(width)
+    rows, slots = Z.shape
+    beams = jnp.arange(width)
     assert odds.shapes is not None
-    (a, b), prior = odds.shapes, Prior.of(scales, slots, X.shape[1])
+    a, b = odds.shapes
+    prior = Prior.of(scales, slots, X.shape[1])
     if scales.offset is not None:
         Z = jnp.column_stack([Z, jnp.ones(rows)])
     index = jnp.arange(Z.shape[1])
 
     def visit(carry: tuple[Belief, Array], row: Arrays) -> tuple[tuple[Belief, Array], Pair]:
-        (belief, scores), (n, z, x, seen) = carry, row
+        belief, scores = carry
+        n, z, x, seen = row
         z = jnp.broadcast_to(z, (width, len(z)))
         belief = collapsed.leave_out(belief, prior, z, x, n)
-        counts, unseen = belief.counts, jnp.where(belief.counts == 0, 1 / prior.ridge, 0)
+        counts = belief.counts
+        unseen = jnp.where(belief.counts == 0, 1 / prior.ridge, 0)
         logits = jnp.log(counts + a) - jnp.log(rows - 1 - counts + b)
 
         def fit(z: Array, residual: Array, variance: Array, parent: Array) -> Array:
-            error, variance = (residual**2).sum(1), variance + (z * unseen[parent]).sum(1)
+            error = (residual**2).sum(1)
+            variance = variance + (z * unseen[parent]).sum(1)
             return collapsed.row_log_density(error, variance, seen.sum(), scales.noise)
 
         def decide(k: Array, carry: Arrays) -> Arrays:
             scores, parent, z, residual, variance = carry
-            others, sign = counts[parent], 1 - 2 * z[:, k]
+            others = counts[parent]
+            sign = 1 - 2 * z[:, k]
             overlap = belief.covariance[parent, k]
             flipped = (
                 jnp.where(index == k, 1 - z, z),

@@ -30,7 +30,8 @@ class State(NamedTuple):
 
 @jax.jit
 def init(problem: Problem, beliefs: Beliefs) -> State:
-    counts, rows = problem.slots_of(beliefs.probs).sum(0), len(problem.X)
+    counts = problem.slots_of(beliefs.probs).sum(0)
+    rows = len(problem.X)
     shapes = jnp.ones((2, len(counts)))  # the sticks' depend on each other, so they are iterated
     shapes = lax.fori_loop(0, 20, lambda _, x: _best_shapes(problem, x, counts, rows), shapes)
     return State(beliefs, shapes)
@@ -49,12 +50,14 @@ def _expected_logs(problem: Problem, shapes: Shapes) -> Pair:
 
 
 def _prior_shapes(problem: Problem, slots: int) -> Array:
-    alpha, beta = problem.alpha, problem.beta
+    alpha = problem.alpha
+    beta = problem.beta
     return jnp.array([alpha, 1.0] if problem.sticks else [alpha * beta / slots, beta])[:, None]
 
 
 def _best_shapes(problem: Problem, shapes: Shapes, counts: Array, rows: int) -> Shapes:
-    ones, zeros = counts, jnp.maximum(rows - counts, 0)
+    ones = counts
+    zeros = jnp.maximum(rows - counts, 0)
     if problem.sticks:
         terms = _stick_terms(shapes)
         earlier = jnp.tri(len(counts), dtype=bool)
@@ -78,9 +81,12 @@ def _expected_error(problem: Problem, beliefs: Beliefs) -> Array:
 @jax.jit
 def update_assignments(problem: Problem, state: State) -> State:
     """Each slot in turn, all rows at once."""
-    beliefs, (on, off) = state.beliefs, _expected_logs(problem, state.shapes)
-    mean, observed = beliefs.mean, problem.observed
-    squares, seconds = dot(mean**2, observed.T), dot(mean**2 + beliefs.variance, observed.T)
+    beliefs = state.beliefs
+    on, off = _expected_logs(problem, state.shapes)
+    mean = beliefs.mean
+    observed = problem.observed
+    squares = dot(mean**2, observed.T)
+    seconds = dot(mean**2 + beliefs.variance, observed.T)
 
     def visit(R: Array, slot: Arrays) -> Pair:
         old, feature, square, second, logit = slot
@@ -102,7 +108,8 @@ def update_features(
 
     Each row stands for `copies` rows, and the natural parameters move by the share `rate`.
     """
-    observed, weight = problem.observed, copies / beliefs.noise**2
+    observed = problem.observed
+    weight = copies / beliefs.noise**2
     held = weight * dot(beliefs.probs.T, observed)
     best = held + problem.prior_variance(beliefs) ** -1
     precision = (1 - rate) / beliefs.variance + rate * best
@@ -148,11 +155,13 @@ def minibatch_step(
 @jax.jit
 def bound(problem: Problem, state: State) -> Array:
     """The lower bound on the log evidence of the finite or the truncated stick-breaking model."""
-    (beliefs, shapes), probs = state, problem.slots_of(state.beliefs.probs)
+    beliefs, shapes = state
+    probs = problem.slots_of(state.beliefs.probs)
     on, off = _expected_logs(problem, shapes)
     assignments = (probs * on + (1 - probs) * off + entr(probs) + entr(1 - probs)).sum()
 
-    prior, logs = _prior_shapes(problem, len(on)), digamma(shapes) - digamma(shapes.sum(0))
+    prior = _prior_shapes(problem, len(on))
+    logs = digamma(shapes) - digamma(shapes.sum(0))
     weights = (log_beta(*shapes) - log_beta(*prior) + ((prior - shapes) * logs).sum(0)).sum()
 
     variance = problem.prior_variance(beliefs)

@@ -50,7 +50,8 @@ def init(problem: Problem, beliefs: Beliefs) -> State:
 def positive_moments(mean: Numbers, variance: Numbers) -> Pair:
     """The mean and variance of a Gaussian given that it is positive."""
     t = lax.rsqrt(variance) * mean
-    near, far = jnp.maximum(t, -2), jnp.maximum(-t, 2)
+    near = jnp.maximum(t, -2)
+    far = jnp.maximum(-t, 2)
     hazard = norm.pdf(near) / ndtr(near)
     # Below −2 both formulas cancel. Laplace's continued fraction does not, and 40 terms settle it.
     rest = lax.fori_loop(0, 40, lambda i, rest: (41 - i) / (far + rest), jnp.zeros_like(t))
@@ -65,10 +66,13 @@ def step(
     problem: Problem, state: State, power: Scalar, nonnegative: bool = False, learn: bool = False
 ) -> State:
     """Each slot in turn, all its sites at once."""
-    (beliefs, sites), (X, observed) = state, (problem.X, problem.observed)
+    beliefs, sites = state
+    X, observed = (problem.X, problem.observed)
     slots = problem.slots_of(beliefs.probs).shape[1]
-    a, b = problem.alpha * problem.beta / slots, problem.beta
-    prior_precision, noise = 1 / problem.prior_variance(beliefs), beliefs.noise**2 / power
+    a = problem.alpha * problem.beta / slots
+    b = problem.beta
+    prior_precision = 1 / problem.prior_variance(beliefs)
+    noise = beliefs.noise**2 / power
 
     def marginals(k: Array, own: Sites) -> tuple[ByRow, ByColumn, ByColumn]:
         # The weight's sites are the other rows' expected counts.
@@ -98,10 +102,12 @@ def step(
         sites, totals = carry
         own, (logit, mean, variance), part = cavity(k, sites)
         rest = totals[0] - part[0], jnp.maximum(totals[1] - part[1], 0)
-        y, off = X - rest[0], noise + rest[1]
+        y = X - rest[0]
+        off = noise + rest[1]
         on = off + variance
         gain = (y**2 / off - (y - mean) ** 2 / on - jnp.log1p(variance / off)) / 2
-        held, slope = jax.nn.sigmoid(logit + gain), (y - mean) / on
+        held = jax.nn.sigmoid(logit + gain)
+        slope = (y - mean) / on
         # A site of negative precision could make q improper, so it matches the mean alone.
         curvature = held * jnp.maximum(1 / on - (1 - held) * slope**2, 0)
         left = jnp.maximum(1 - variance * curvature, off / on)
@@ -110,7 +116,8 @@ def step(
         sites = jax.tree.map(lambda every, x: every.at[k].set(x), sites, Sites(*moved))
         return sites, add(k, rest, sites)
 
-    size, zero = len(beliefs.mean), jnp.zeros_like(X)
+    size = len(beliefs.mean)
+    zero = jnp.zeros_like(X)
     totals = lax.fori_loop(0, size, partial(add, sites=sites), (zero, zero))
     sites, (fitted, fitted_variance) = lax.fori_loop(0, size, visit, (sites, totals))
     logits, mean, variance = lax.map(lambda x: marginals(*x), (jnp.arange(size), sites))

@@ -68,7 +68,8 @@ def weights_log_prob(weights: Weights, beta: Array, discount: Array, *, num_rows
 def draw_weights(key: Array, shape: Shape, beta: Array, discount: Array, *, num_rows: int) -> Array:
     """Pick each feature's first row, and then its weight given that row."""
     row_key, weight_key = jax.random.split(key)
-    rest, discount = (beta + discount)[..., None], discount[..., None]
+    rest = (beta + discount)[..., None]
+    discount = discount[..., None]
     log_rates = -log_rising_ratio(rest, 1 - discount, np.arange(num_rows))
     earlier = jax.random.categorical(row_key, log_rates[..., None, :], shape=shape)
     return draw_beta_logits(weight_key, 1 - discount, rest + earlier, shape)
@@ -98,7 +99,8 @@ def draw_entries(key: Array, shape: Shape, weights: Weights) -> Matrices:
     # An entry is positive when its exponential wait is below −log(1 − θ). The gaps above the
     # shortest wait are independent of it, so only the shortest needs drawing again.
     wait_key, least_key = jax.random.split(key)
-    num_rows, weights = shape[-2], weights[..., None, :]
+    num_rows = shape[-2]
+    weights = weights[..., None, :]
     waits = jax.random.exponential(wait_key, shape)
     gaps = waits - waits.min(-2, keepdims=True)
     eps = jnp.finfo(waits.dtype).eps

@@ -78,7 +78,8 @@ def check_process(alpha: ArrayLike, beta: ArrayLike, discount: ArrayLike) -> Non
     check_broadcast(alpha=alpha, beta=beta, discount=discount)
     check_positive("alpha", alpha)
     # A traced discount may be anything below 1, which still bounds β.
-    lowest, requirement = np.asarray(-1.0), "finite and greater than -discount"
+    lowest = np.asarray(-1.0)
+    requirement = "finite and greater than -discount"
     if not is_traced(discount):
         discounts = _numbers("discount", discount)
         _require("discount", "in [0, 1)", discounts, (discounts >= 0) & (discounts < 1))

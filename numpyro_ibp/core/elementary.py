@@ -8,7 +8,9 @@ import numpy as np
 from jax import Array
 from scipy import special
 
-_SHIFT, _FARTHEST, _DEGREE = 6.0, 100.0, 15
+_SHIFT = 6.0
+_FARTHEST = 100.0
+_DEGREE = 15
 
 
 def log1p(x: Array) -> Array:
@@ -34,7 +36,8 @@ def normal_quantile(p: Array) -> Array:
     """The standard normal's, to within 2 parts in 10⁶, for 10⁻³⁷ ≤ p < 1."""
     root = jnp.sqrt(_SHIFT - jnp.log(4 * p * (1 - p)))
     shift, stretch = map(float, _FIT.mapparms())
-    y, total = shift + stretch * root / jnp.maximum(root**2, 1), _POWERS[-1]
+    y = shift + stretch * root / jnp.maximum(root**2, 1)
+    total = _POWERS[-1]
     for coefficient in _POWERS[-2::-1]:
         total = total * y + coefficient
     return (2 * p - 1) * root * total

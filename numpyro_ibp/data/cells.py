@@ -25,7 +25,9 @@ def refuse_cells(
         if not len(found):
             return
         first = found[np.lexsort((cells.col[found], cells.row[found]))[0]]
-        row, column, value = cells.row[first], cells.col[first], cells.data[first]
+        row = cells.row[first]
+        column = cells.col[first]
+        value = cells.data[first]
     else:
         failed = bad(np.asarray(X))
         if not failed.any():

@@ -104,7 +104,8 @@ def _refuse(name: str, dtype: object) -> TypeError:
 
 def _from_pandas(name: str, x: "Series") -> Column:
     x = x.sparse.to_dense() if hasattr(x.dtype, "fill_value") else x
-    dtype, kind = str(x.dtype), x.dtype.kind
+    dtype = str(x.dtype)
+    kind = x.dtype.kind
     if dtype == "category":
         held = Type(dtype, False, x.cat.categories.tolist(), bool(x.cat.ordered))
         codes = x.cat.codes.to_numpy()
@@ -195,7 +196,8 @@ def _plain(column: Column) -> np.ndarray:
 def _to_pandas(column: Column) -> "Series":
     import pandas
 
-    series, held = pandas.Series(values := _plain(column), dtype=values.dtype), column.type
+    series = pandas.Series(values := _plain(column), dtype=values.dtype)
+    held = column.type
     if held.categories is not None and column.labels is not None:
         return series.astype(pandas.CategoricalDtype(held.categories, held.ordered))
     if held.dtype == "category" or (held.dtype == "bool" and series.isna().any()):
@@ -206,7 +208,8 @@ def _to_pandas(column: Column) -> "Series":
 
 
 def _to_narwhals(name: str, column: Column, backend: str) -> nw.Series:
-    values, held = _plain(column), column.type
+    values = _plain(column)
+    held = column.type
     if backend == "pyarrow" and held.dtype == "Categorical":  # Narwhals knows only unordered text
         import pyarrow
 

@@ -91,7 +91,8 @@ def as_ratings(name: str, X: Matrix) -> sparse.csr_array:
     if sparse.issparse(X):
         cells = X.tocoo()
         seen = ~np.isnan(cells.data)
-        values, where = cells.data[seen], tuple(index[seen] for index in cells.coords)
+        values = cells.data[seen]
+        where = tuple(index[seen] for index in cells.coords)
         times = sparse.csr_array((np.ones(len(values)), where), X.shape)
         refuse_cells(name, times, lambda x: x > 1, "rated {:g} times", "Keep one, or average.")
     else:

@@ -102,7 +102,8 @@ def _read(covariates: Table, X: Labels, rows: int) -> tuple[list[Column], Labels
 
 
 def _terms(columns: list[Column], design: Design) -> np.ndarray:
-    found, names = [], names_of(design.labels, len(columns))
+    found = []
+    names = names_of(design.labels, len(columns))
     for name, column, levels in zip(names, columns, design.levels, strict=True):
         title = f"Column {name!r} of covariates"
         if levels is None:

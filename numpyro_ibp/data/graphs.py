@@ -29,14 +29,17 @@ def directions(X: Table, directed: object) -> object:
 
 
 def from_networkx(graph: Table) -> tuple[Matrix, Labels]:
-    networkx, pandas = sys.modules["networkx"], optional("pandas", "pandas")
+    networkx = sys.modules["networkx"]
+    pandas = optional("pandas", "pandas")
     if not len(nodes := pandas.Index(list(graph), tupleize_cols=False)):  # type: ignore[arg-type]
         raise ValueError("X has no node. A network needs at least two.")
     return networkx.to_scipy_sparse_array(graph, dtype=float), Labels(nodes, nodes, "pandas")
 
 
 def _in_one_order(X: Matrix, labels: Labels) -> tuple[Matrix, Labels]:
-    rows, columns, numbered = labels.rows, labels.columns, list(range(X.shape[0]))
+    rows = labels.rows
+    columns = labels.columns
+    numbered = list(range(X.shape[0]))
     if rows is None or columns is None or list(rows) == list(columns):
         return X, labels
     order = positions(rows, columns)
@@ -68,7 +71,8 @@ def _off_diagonal(X: Matrix) -> sparse.csr_array:
 def split(X: Matrix) -> tuple[sparse.csr_array, sparse.csr_array]:
     """The links, and ones in the unknown pairs. Neither has the diagonal."""
     links, unknown = _off_diagonal(X), _off_diagonal(X)
-    unknown.data, links.data = 1.0 * np.isnan(links.data), np.nan_to_num(links.data)
+    unknown.data = 1.0 * np.isnan(links.data)
+    links.data = np.nan_to_num(links.data)
     links.eliminate_zeros()
     unknown.eliminate_zeros()
     return links, unknown

@@ -20,11 +20,13 @@ def positions(wanted: Iterable[object], held: Iterable[object]) -> list[int]:
 def in_columns(name: str, X: Matrix, given: Labels, fitted: Labels) -> tuple[Matrix, Labels]:
     """X with the fitted columns in their order: by name if both have names, else by position."""
     if given.kind == fitted.kind == "xarray" and given.dims == fitted.dims[::-1]:
-        X, given = X.T, Labels(given.columns, given.rows, "xarray", fitted.dims)
+        X = X.T
+        given = Labels(given.columns, given.rows, "xarray", fitted.dims)
     if given.columns is None or fitted.columns is None:
         return X, given
     order = positions(fitted.columns, given.columns)
-    lacking, used = [x for x, j in zip(fitted.columns, order, strict=True) if j < 0], set(order)
+    lacking = [x for x, j in zip(fitted.columns, order, strict=True) if j < 0]
+    used = set(order)
     unknown = [x for j, x in enumerate(given.columns) if j not in used]
     if lacking or unknown:
         raise ValueError(

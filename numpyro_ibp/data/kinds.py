@@ -89,7 +89,8 @@ def coded(name: str, column: Column, levels: Sequence[object]) -> np.ndarray:
 
 def _levels(name: str, column: Column, kind: str) -> list[object]:
     """Those that occur. Where they have no order, the commonest and then the earliest is first."""
-    numeric, (values, labels, held) = column.numbers() is not None, column.labelled()
+    numeric = column.numbers() is not None
+    values, labels, held = column.labelled()
     found, first, counts = np.unique(values[~np.isnan(values)], True, return_counts=True)
     if not numeric and held.categories is None and len(found) == counts.sum() >= _FEWEST_DISTINCT:
         raise ValueError(
@@ -136,7 +137,8 @@ def classify(name: str, column: Column, wanted: object = None) -> tuple[Variable
             f"{list(KINDS)}, or a list of an ordinal column's labels in order."
         )
     if kind in KINDS[:3]:
-        levels, values = None, checked_numbers(name, column, kind)
+        levels = None
+        values = checked_numbers(name, column, kind)
     else:
         values = coded(name, column, levels := _levels(name, column, kind))
         kind = "binary" if len(levels) == 2 else kind

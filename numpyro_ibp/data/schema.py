@@ -74,7 +74,8 @@ class Schema:
     def matrix(self) -> np.ndarray:
         """With 1 under a nominal cell's level, and 0 under its others."""
         widths = np.diff(self.starts)
-        X, wide = np.repeat(self.cells, widths, axis=1), np.repeat(widths > 1, widths)
+        X = np.repeat(self.cells, widths, axis=1)
+        wide = np.repeat(widths > 1, widths)
         level = np.arange(widths.sum()) - np.repeat(self.starts[:-1], widths)
         X[:, wide] = np.where(np.isnan(X[:, wide]), np.nan, X[:, wide] == level[wide])
         counts = np.repeat([x.kind == "count" for x in self.variables], widths)
@@ -83,14 +84,16 @@ class Schema:
 
     def from_matrix(self, X: np.ndarray) -> np.ndarray:
         """The reverse. A nominal cell gets the level with the largest entry."""
-        starts, cells = self.starts, X[:, self.starts[:-1]]
+        starts = self.starts
+        cells = X[:, self.starts[:-1]]
         for j in np.flatnonzero(np.diff(starts) > 1):
             cells[:, j] = X[:, starts[j] : starts[j + 1]].argmax(1)
         return cells
 
     def tables(self, cells: np.ndarray) -> Labelled:
         """Cells like its own, in the containers and types that X came in."""
-        values, found = iter(cells.T), {}
+        values = iter(cells.T)
+        found = {}
         for view in self.views:
             columns = [Column(next(values), x.levels, x.type) for x in view.variables]
             found[view.name] = write_columns(columns, view.labels)
@@ -104,7 +107,8 @@ class Schema:
 
     def labels(self) -> Labels:
         """Of the matrix. With views its columns are pairs in pandas, and else joined by a colon."""
-        first, kinds = self.views[0].labels, {view.labels.kind for view in self.views}
+        first = self.views[0].labels
+        kinds = {view.labels.kind for view in self.views}
         rows = next((x.labels.rows for x in self.views if x.labels.rows is not None), None)
         if kinds == {None} or not (self.several or self.starts[-1] > len(self.variables)):
             return first._replace(schema=self)
@@ -195,7 +199,9 @@ def read_schema(
 ) -> Schema:
     found = _read("X", X, layer, max_memory)
     names = {view: names_of(labels, len(columns)) for view, (columns, labels) in found.items()}
-    views, cells, aside = [], [], []
+    views = []
+    cells = []
+    aside = []
     for (name, (columns, labels)), wanted in zip(found.items(), _wanted(kinds, names), strict=True):
         views.append(view := View(name, labels, []))
         for label, column, kind in zip(names[name], columns, wanted, strict=True):
@@ -234,7 +240,10 @@ def read_like(
     length = len(next(iter(found.values()))[0][0].values)
     rows = next((labels.rows for _, labels in found.values() if labels.rows is not None), None)
     views: list[View] = []
-    cells, unread, aside, old = [], [], [], iter(fitted.cells.T)
+    cells = []
+    unread = []
+    aside = []
+    old = iter(fitted.cells.T)
     for view in fitted.views:
         columns = [Column(np.full(length, np.nan), None, x.type) for x in view.variables]
         columns = _in_view(name, view, *found[view.name]) if view.name in found else columns

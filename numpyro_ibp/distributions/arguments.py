@@ -36,7 +36,8 @@ def check_event_shape(distribution: Distribution, value: Numbers, axes: str) -> 
             "The observed value is a masked array, whose mask JAX would drop. Pass "
             "X.astype(float).filled(np.nan)."
         )
-    shape, expected = np.shape(value), distribution.event_shape
+    shape = np.shape(value)
+    expected = distribution.event_shape
     if shape[-len(expected) :] != expected:
         raise ValueError(
             f"{type(distribution).__name__} has event shape {axes} = {expected}, but the value "

@@ -136,7 +136,8 @@ class BinaryMatrix(Distribution):
         """The probability that the infinite process would need more slots than there are."""
         if (process := self.buffet()) is None:
             return jnp.zeros(())
-        rate, k = feature_rate(self.num_rows, *process), np.arange(self.truncation + 1)
+        rate = feature_rate(self.num_rows, *process)
+        k = np.arange(self.truncation + 1)
         return jnp.maximum(-jnp.expm1(logsumexp(k * jnp.log(rate) - gammaln(k + 1)) - rate), 0)
 
     def log_kernel(self, counts: BySlot, old: "BinaryMatrix") -> Array:

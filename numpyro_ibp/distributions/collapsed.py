@@ -87,14 +87,16 @@ class CollapsedGaussian(Distribution):
                 "Z does not say how many columns X has. To draw X, pass num_columns to "
                 "CollapsedGaussian."
             )
-        (noise, feature), (*batch, rows, columns) = self._scales(), self.shape(sample_shape)
+        noise, feature = self._scales()
+        *batch, rows, columns = self.shape(sample_shape)
         draws = jax.random.normal(check_key(key), (*batch, rows + np.shape(self.Z)[-1], columns))
         signal = dot(jnp.asarray(self.Z, float), draws[..., rows:, :])
         return feature * signal + noise * draws[..., :rows, :]
 
     def check_value(self, value: ArrayLike) -> None:
         """Require a matrix with Z's rows, which NumPyro would otherwise broadcast."""
-        shape, rows = np.shape(value), self.event_shape[0]
+        shape = np.shape(value)
+        rows = self.event_shape[0]
         if len(shape) < 2 or shape[-2:] != (rows, self.num_columns or shape[-1]):
             raise ValueError(
                 f"CollapsedGaussian needs a value of shape (..., {rows}, "

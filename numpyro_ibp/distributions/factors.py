@@ -29,7 +29,8 @@ class CellsOrMissing(constraints.Constraint):
     event_dim = 2
 
     def __init__(self, test: Callable[[Matrix], Array], discrete: bool = False) -> None:
-        self._test, self._discrete = test, discrete
+        self._test = test
+        self._discrete = discrete
 
     @property
     def is_discrete(self) -> bool:
@@ -129,7 +130,8 @@ class Factors(Distribution):
         return 0
 
     def densified(self, value: Matrix) -> np.ndarray:
-        stored, dense = sparse.csr_array(value).tocoo(), np.full(value.shape, self._absent)
+        stored = sparse.csr_array(value).tocoo()
+        dense = np.full(value.shape, self._absent)
         dense[stored.coords] = stored.data
         return dense
 

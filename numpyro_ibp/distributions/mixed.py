@@ -31,14 +31,19 @@ class MixedFactors(Factors):
         shares: Array | None,
         links: Array | None,
     ) -> None:
-        self.layout, self.noise_scale, self.shares, self.links = layout, noise_scale, shares, links
+        self.layout = layout
+        self.noise_scale = noise_scale
+        self.shares = shares
+        self.links = links
         super().__init__(Z, A, V, offset, None, noise_scale=noise_scale)
 
     def _law(self) -> Law:
         return Law(self.layout, self.noise_scale, self.shares, self.links)
 
     def sample(self, key: Array | None, sample_shape: tuple[int, ...] = ()) -> Array:
-        keys, shape, law = jax.random.split(check_key(key)), self.shape(sample_shape), self._law()
+        keys = jax.random.split(check_key(key))
+        shape = self.shape(sample_shape)
+        law = self._law()
         numbers = jax.random.normal(keys[0], shape), jax.random.uniform(keys[1], shape)
         return jnp.asarray(law.shown(self.predictor() + law.noise(*numbers, gross=True)))
 
@@ -50,10 +55,12 @@ class ViewFeatures(Distribution):
     """(slots, hidden columns), under `ByView` with this typical size."""
 
     support = constraints.independent(constraints.real, 2)
-    pytree_data_fields, pytree_aux_fields = ("typical",), ("layout",)
+    pytree_data_fields = ("typical",)
+    pytree_aux_fields = ("layout",)
 
     def __init__(self, layout: Layout, typical: Array, slots: int) -> None:
-        self.layout, self.typical = layout, typical
+        self.layout = layout
+        self.typical = typical
         super().__init__((), (slots, len(layout.view)))
 
     @property

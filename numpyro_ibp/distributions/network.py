@@ -32,9 +32,14 @@ class NetworkLinks(Distribution):
         directed: bool,
         counted: bool,
     ) -> None:
-        self.Z, self.weights, self.row_factor = Z, V, activity
-        self.A, self.between, self.offset = within, between, background
-        self.directed, self.counted = directed, counted
+        self.Z = Z
+        self.weights = V
+        self.row_factor = activity
+        self.A = within
+        self.between = between
+        self.offset = background
+        self.directed = directed
+        self.counted = counted
         super().__init__((), (len(Z), len(Z)))
 
     def factors(self) -> tuple[Array, Array]:

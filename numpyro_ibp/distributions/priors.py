@@ -61,7 +61,9 @@ class IBP(BinaryMatrix):
         truncation: int | None = None,
         validate_args: bool | None = None,
     ) -> None:
-        alpha, beta, discount = as_array(alpha), as_array(beta), as_array(discount)
+        alpha = as_array(alpha)
+        beta = as_array(beta)
+        discount = as_array(discount)
         check_process(alpha, beta, discount)
         if truncation is None:
             truncation = choose_truncation(alpha, beta, discount=discount, num_rows=num_rows)

@@ -27,7 +27,8 @@ class RatingFactors(GaussianFactors):
     def __init__(
         self, Z: Array, A: Array, noise: Array, V: Array, Y: Array, offset: Array, row_offset: Array
     ) -> None:
-        self.Y, self.row_offset = Y, row_offset
+        self.Y = Y
+        self.row_offset = row_offset
         super().__init__(Z, A, noise, weights=V, offset=offset)
 
     def _features(self) -> Array:
@@ -49,7 +50,8 @@ class RatingFactors(GaussianFactors):
     def _sparse_lines(self, value: Matrix, axis: int) -> Array:
         if value.nnz > _DENSE_ABOVE * math.prod(value.shape):
             return self.cell_log_prob(self.densified(value)).sum(1 - axis)
-        cells, order = from_sparse(value), slice(None, None, -1 if axis else 1)
+        cells = from_sparse(value)
+        order = slice(None, None, -1 if axis else 1)
         side = cells.columns if axis else cells.rows
         own, other = (self.row_offset, self.offset)[order]
         predictor = side.product(*(self._held().T, self._features())[order])

@@ -30,15 +30,18 @@ class RobustFactors(Factors):
         tails: Array,
         outlier_rate: Array,
     ) -> None:
-        self.noise_scale, self.row_factor = noise_scale, row_factor
-        self.tails, self.outlier_rate = tails, outlier_rate
+        self.noise_scale = noise_scale
+        self.row_factor = row_factor
+        self.tails = tails
+        self.outlier_rate = outlier_rate
         super().__init__(Z, A, V, offset, None, noise_scale=noise_scale, row_factor=row_factor)
 
     def _scale(self) -> Array:
         return self.noise_scale / jnp.sqrt(self.row_factor)
 
     def sample(self, key: Array | None, sample_shape: tuple[int, ...] = ()) -> Array:
-        keys, shape = jax.random.split(check_key(key), 3), self.shape(sample_shape)
+        keys = jax.random.split(check_key(key), 3)
+        shape = self.shape(sample_shape)
         noise = jnp.where(
             jax.random.bernoulli(keys[0], self.outlier_rate, shape),
             robust.GROSS * jax.random.cauchy(keys[1], shape),
@@ -71,7 +74,9 @@ class VariedCounts(Factors):
         row_factor: Array,
         variation: Array,
     ) -> None:
-        self.exposure, self.row_factor, self.variation = as_array(exposure), row_factor, variation
+        self.exposure = as_array(exposure)
+        self.row_factor = row_factor
+        self.variation = variation
         super().__init__(Z, A, V, background, None, row_factor=row_factor)
 
     def predictor(self) -> Array:

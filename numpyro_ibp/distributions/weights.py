@@ -144,9 +144,11 @@ class StickBreaking(_Weights):
     def _log_density(self, value: Array) -> Array:
         # α^K π_K^α ∏ 1/πₖ, and for logits a Jacobian of ∏ πₖ (1 − πₖ).
         if self.as_logits:
-            log_last, per_slot = jax.nn.log_sigmoid(value[..., -1]), jax.nn.log_sigmoid(-value)
+            log_last = jax.nn.log_sigmoid(value[..., -1])
+            per_slot = jax.nn.log_sigmoid(-value)
         else:
-            log_last, per_slot = jnp.log(value[..., -1]), -jnp.log(value)
+            log_last = jnp.log(value[..., -1])
+            per_slot = -jnp.log(value)
         return self.truncation * jnp.log(self.alpha) + self.alpha * log_last + per_slot.sum(-1)
 
     def _moments(self) -> Pair:

@@ -104,7 +104,8 @@ class Family(Law, Generic[Data, Summary]):
 
 def dense(observed: Observed) -> Matrix:
     """X as a dense matrix, less the known offset."""
-    X, xp = observed.X, jnp if is_traced(observed) else np
+    X = observed.X
+    xp = jnp if is_traced(observed) else np
     X = xp.asarray(X.toarray() if sparse.issparse(X) else X)
     return X if observed.offset is None else X - xp.asarray(observed.offset)
 
@@ -187,7 +188,9 @@ def law_of(site: Site) -> "conjugate.Law | ByView":
 
 def require_law(site: Site, kind: type, *, by_column: bool = False, centred: bool = True) -> None:
     """Require a conjugate prior that treats all slots alike, and all columns unless allowed."""
-    name, shape, (found, parameters) = site["name"], np.shape(site["value"]), _parameters(site)
+    name = site["name"]
+    shape = np.shape(site["value"])
+    found, parameters = _parameters(site)
     require(found is kind, f"{name!r} is not {kind.__name__}")
     if kind is conjugate.Normal:
         loc, *rest = parameters

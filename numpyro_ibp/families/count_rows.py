@@ -116,11 +116,14 @@ class CountRows(Rows):
         return self._total(terms + self.per_rate * rates)
 
     def slab(self, k: int, heat: float) -> Slab:
-        feature, x, rows = self._feature(k), self.counts.data, self.cells[0]
+        feature = self._feature(k)
+        x = self.counts.data
+        rows = self.cells[0]
         rest = self._without(k, feature)
 
         def gain(weight: np.ndarray) -> np.ndarray:
-            step, cost = weight[rows] * feature, self.per_rate * weight * self.costs[k]
+            step = weight[rows] * feature
+            cost = self.per_rate * weight * self.costs[k]
             if self.given.dispersion is not None:
                 return heat * (self._cells(rest + step) - self._cells(rest) - cost)
             return heat * (self._total(x * np.log1p(step / rest)) - cost)
@@ -145,9 +148,11 @@ class CountRows(Rows):
             return
         for i in np.flatnonzero(self._total(self.counts.data) > _SHARP):
             cells = slice(*self.counts.indptr[i : i + 2])
-            x, A = self.counts.data[cells], self.A[:, self.cells[1][cells]] * self.exposure[cells]
+            x = self.counts.data[cells]
+            A = self.A[:, self.cells[1][cells]] * self.exposure[cells]
             # What the features would add to the row's zeros is one more cell, with no count.
-            A, x = np.column_stack([A, np.maximum(self.costs[:, i] - A.sum(1), 0)]), np.append(x, 0)
+            A = np.column_stack([A, np.maximum(self.costs[:, i] - A.sum(1), 0)])
+            x = np.append(x, 0)
             deviations = np.sqrt(x + 1)
             held = scipy.optimize.nnls((A[:-1] / deviations).T, (x - A[-1]) / deviations)[0]
             self.held[:, i], self.rates[cells] = held, (held @ A[:-1] + A[-1])[:-1]

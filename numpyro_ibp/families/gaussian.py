@@ -96,9 +96,13 @@ class Gaussian(NormalNoise[Prepared]):
         return start._replace(Z=search.linear.extend(X, start)[0])
 
     def sweep(self, seed: Seed, data: Prepared, parts: Parts[Array], given: Conditions) -> Sweep:
-        plain, seeds, (counts, _, _, odds, shard) = data.data, rng.stream(seed), given
-        scales, cells = data.scales(given), shard.num_rows * plain.X.shape[1]
-        rate, state = split_merge.default_rate(cells), (data.factors(parts), counts)
+        plain = data.data
+        seeds = rng.stream(seed)
+        counts, _, _, odds, shard = given
+        scales = data.scales(given)
+        cells = shard.num_rows * plain.X.shape[1]
+        rate = split_merge.default_rate(cells)
+        state = (data.factors(parts), counts)
         state = shear.step(next(seeds), plain, state, scales, odds.logits, shard, rate)
         run = partial(gaussian_gibbs.step, next(seeds))
         rest = *state, scales, odds, shard
@@ -125,17 +129,22 @@ class _Adjusted(Gaussian):
         return Prepared(Data(X, stored, columns, rows, rows, columns))
 
     def _rest(self, data: Prepared, parts: Parts[Array], shard: Shard) -> Prepared:
-        X, seen = data.data.X - base.known(parts), data.data.observed
+        X = data.data.X - base.known(parts)
+        seen = data.data.observed
         X = shard.real(X if seen is None else jnp.where(seen > 0, X, jnp.nan), jnp.nan)
         return Prepared(gaussian.prepare(X, complete=seen is None, centered=False))
 
     def sweep(self, seed: Seed, data: Prepared, parts: Parts[Array], given: Conditions) -> Sweep:
-        seeds, shard, prior = rng.stream(seed), given.shard, given.priors.effects
+        seeds = rng.stream(seed)
+        shard = given.shard
+        prior = given.priors.effects
         new, counts, _ = super().sweep(next(seeds), self._rest(data, parts, shard), parts, given)
         parts = parts._replace(Z=new.Z, A=new.A, offset=new.offset)
         assert prior and parts.effects is not None and parts.covariates is not None
-        cells, one = DenseCells(data.data.X, data.data.observed), jnp.ones(1)
-        R, lines = weighted_gibbs.residual(cells, parts, shard), shard.real(parts.covariates).T
+        cells = DenseCells(data.data.X, data.data.observed)
+        one = jnp.ones(1)
+        R = weighted_gibbs.residual(cells, parts, shard)
+        lines = shard.real(parts.covariates).T
         rest = prior, lines, (one / given.dispersion**2, one), shard.sum
         R, effects = weighted_gibbs.known_slots(next(seeds), cells.columns, R, parts.effects, *rest)
         return parts._replace(effects=effects), counts, weighted_gibbs.errors(cells, R, (), shard)
@@ -144,4 +153,5 @@ class _Adjusted(Gaussian):
         return super().summarise(self._rest(data, parts, given.shard), parts, given)
 
 
-GAUSSIAN, _ADJUSTED = Gaussian(), _Adjusted()
+GAUSSIAN = Gaussian()
+_ADJUSTED = _Adjusted()

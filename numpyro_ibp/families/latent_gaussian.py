@@ -48,7 +48,8 @@ class LatentGaussian(Family[DenseCells, Array]):
     [[1.0]]
     """
 
-    linear, roomy = False, True
+    linear = False
+    roomy = True
 
     def cell(self, predictor: Array, scale: ArrayLike) -> Distribution:
         """The law of a cell whose hidden value is Normal(predictor, scale)."""
@@ -83,7 +84,8 @@ class LatentGaussian(Family[DenseCells, Array]):
             raise ValueError(f"This needs the {name} of the law from `cell`. Define it.") from cause
 
     def read(self, name: str, X: Matrix) -> Matrix:
-        X, support = super().read(name, X), self._cell(jnp.zeros(()), None).support
+        X = super().read(name, X)
+        support = self._cell(jnp.zeros(()), None).support
         fix = f"The law's support is {support}. Recode such cells, or mark them missing with NaN."
         refuse_cells(name, X, lambda x: ~np.asarray(support(x)) & (x == x), "{}", fix)
         return X
@@ -108,7 +110,8 @@ class LatentGaussian(Family[DenseCells, Array]):
     def roles(self, trace: Trace, X: str) -> Parts[str]:
         with jax.core.eval_context():
             self.read(X, trace[X]["value"])
-        roles, fn = base.factor_roles(trace, X), trace[X]["fn"]
+        roles = base.factor_roles(trace, X)
+        fn = trace[X]["fn"]
         require(roles.V and roles.offset, "the weights or the offset are not a latent site")
         require(np.shape(fn.offset) == fn.event_shape[1:], "the offset is not a vector")
         require(np.shape(fn.scale) in ((), fn.event_shape[1:]), "the scale varies over the rows")
@@ -131,7 +134,8 @@ class LatentGaussian(Family[DenseCells, Array]):
         return np.where(np.isnan(X), np.nan, values)
 
     def search(self, rng: np.random.Generator, observed: Observed, outline: Outline) -> Start:
-        X, start = dense(observed), None
+        X = dense(observed)
+        start = None
         for _ in range(_ROUNDS):
             hidden = Observed(self._guess(rng, X, start))
             if not (mean := outline.weight_mean):
@@ -143,7 +147,9 @@ class LatentGaussian(Family[DenseCells, Array]):
         return start
 
     def extend(self, observed: Observed, start: Start) -> Start:
-        X, rng, found = dense(observed), np.random.default_rng(0), None
+        X = dense(observed)
+        rng = np.random.default_rng(0)
+        found = None
         for _ in range(_ROUNDS):
             found = WEIGHTED.extend(Observed(self._guess(rng, X, found)), start)
         assert found is not None
@@ -153,7 +159,8 @@ class LatentGaussian(Family[DenseCells, Array]):
         return whitened(self._guess(rng, dense(observed), start), start)
 
     def sweep(self, seed: Seed, data: DenseCells, parts: Parts[Array], given: Conditions) -> Sweep:
-        seeds, fixed = rng.stream(seed), given.dispersion is None
+        seeds = rng.stream(seed)
+        fixed = given.dispersion is None
         given = given._replace(dispersion=jnp.asarray(1.0 if fixed else given.dispersion, float))
         uniform = rng.uniform(given.shard.own(next(seeds)), data.values.shape)
         values = self.latent(uniform, data.values, _predictor(parts), given.dispersion)
@@ -178,7 +185,8 @@ def _seen(data: DenseCells, cells: Array, shard: Shard) -> Array:
 
 
 class _Factors(Factors):
-    pytree_data_fields, pytree_aux_fields = ("scale",), ("family",)
+    pytree_data_fields = ("scale",)
+    pytree_aux_fields = ("family",)
 
     def __init__(
         self,
@@ -189,7 +197,8 @@ class _Factors(Factors):
         offset: Array,
         scale: Array | None,
     ) -> None:
-        self.family, self.scale = family, scale
+        self.family = family
+        self.scale = scale
         super().__init__(Z, A, V, offset, None, scale=1.0 if scale is None else scale)
 
     @property

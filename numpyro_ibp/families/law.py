@@ -148,8 +148,11 @@ class Rows:
 
     def __init__(self, observed: Observed, given: Parameters, law: Law) -> None:
         X = observed.X
-        self.X, self.seen = np.nan_to_num(X), ~np.isnan(X)
-        self.given, self.law, self.A = given, law, given.A.astype(float)
+        self.X = np.nan_to_num(X)
+        self.seen = ~np.isnan(X)
+        self.given = given
+        self.law = law
+        self.A = given.A.astype(float)
         self.held = np.zeros((len(self.A), len(X)))
         self.predictor = observed.predictor(np.zeros(X.shape) + given.offset)
         # The noise of a probit is 1, and that of a logit 1.8.
@@ -185,7 +188,8 @@ class Rows:
         if self.given.V_prior is None:
             return Slab(gain(1.0))
         # Two Newton steps, on differences, find a Normal to stand in for the weight's law.
-        (loc, scale), step = self.given.V_prior.astype(float), 0.05 / self.strength**0.5
+        loc, scale = self.given.V_prior.astype(float)
+        step = 0.05 / self.strength**0.5
         mode = np.where(self.held[k] == 0, loc, self.held[k])
         for _ in range(2):
             below, at, above = (gain(mode + each) for each in (-step, 0, step))

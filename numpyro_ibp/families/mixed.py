@@ -34,7 +34,8 @@ _WEIGHTS = np.exp(-(_NODES**2) / 2)
 
 def _curved_mean(curve: Curve, top: np.ndarray, mean: np.ndarray, scale: AnyArray) -> np.ndarray:
     """Of the cell, cut off at `top`. A lognormal's own mean rests on a tail that no data shows."""
-    rate, step = curve.bend / curve.typical, curve.step
+    rate = curve.bend / curve.typical
+    step = curve.step
     whole = np.exp(np.minimum(rate * mean + (rate * scale) ** 2 / 2, 25))
 
     def short_of(x: np.ndarray) -> np.ndarray:
@@ -61,10 +62,13 @@ class Mixed(Family[Data, Array]):
     layout: Layout = Layout("[]")  # noqa: RUF009
 
     linear = light = False
-    cell_bytes, run_length, few_cells = (24, 64), 0.5, 2**14
+    cell_bytes = (24, 64)
+    run_length = 0.5
+    few_cells = 2**14
 
     def law(self, given: Parameters) -> Law:
-        scale, links = np.asarray(given.dispersion, float), given.links
+        scale = np.asarray(given.dispersion, float)
+        links = given.links
         return Law(
             self.layout,
             scale,
@@ -75,12 +79,14 @@ class Mixed(Family[Data, Array]):
 
     def above(self, predictor: np.ndarray, given: Parameters) -> np.ndarray:
         """(rows, binary and ordinal columns, cuts): the chance of a level above each cut."""
-        law, columns = self.law(given), self.layout.where("binary", "ordinal")
+        law = self.law(given)
+        columns = self.layout.where("binary", "ordinal")
         gaps = take(predictor, columns)[..., None] - law.cuts[:, 1:-1]
         return special.ndtr(gaps / law.scales(columns)[:, None])
 
     def mean(self, predictor: np.ndarray, given: Parameters) -> np.ndarray:
-        law, mean = self.law(given), np.array(predictor, float)
+        law = self.law(given)
+        mean = np.array(predictor, float)
         _, curved, graded, levels = mixed.blocks(self.layout)
         if curved is not None:
             mean[:, curved] = _curved_mean(
@@ -93,8 +99,10 @@ class Mixed(Family[Data, Array]):
         return mean
 
     def variance(self, predictor: np.ndarray, given: Parameters) -> np.ndarray:
-        law, mean = self.law(given), self.mean(predictor, given)
-        (real, curved, graded, _), found = mixed.blocks(self.layout), mean * (1 - mean)
+        law = self.law(given)
+        mean = self.mean(predictor, given)
+        real, curved, graded, _ = mixed.blocks(self.layout)
+        found = mean * (1 - mean)
         if real is not None:
             shares = law.real_shares(real)[:, :-1]
             found[:, real] = law.scales(real) ** 2 * (shares @ SIZES[:-1] ** 2) / shares.sum(1)
@@ -122,7 +130,8 @@ class Mixed(Family[Data, Array]):
         return found
 
     def gross(self, x: np.ndarray, predictor: np.ndarray, given: Parameters) -> np.ndarray:
-        found, law = np.zeros(x.shape), self.law(given)
+        found = np.zeros(x.shape)
+        law = self.law(given)
         if (real := mixed.blocks(self.layout).real) is not None:
             noise = (x - predictor)[:, real] / law.scales(real)
             found[:, real] = special.softmax(mixed.size_terms(noise, law.real_shares(real), np), 0)[
@@ -133,7 +142,8 @@ class Mixed(Family[Data, Array]):
     def sample(
         self, rng: np.random.Generator, predictor: np.ndarray, given: Parameters
     ) -> np.ndarray:
-        law, shape = self.law(given), predictor.shape
+        law = self.law(given)
+        shape = predictor.shape
         noise = law.noise(rng.standard_normal(shape), rng.random(shape), gross=False)
         return np.asarray(law.shown(predictor + noise))
 
@@ -214,15 +224,19 @@ class MixedRows(WeightedRows):
 
     def __init__(self, observed: Observed, given: Parameters, family: Mixed) -> None:
         super().__init__(observed, given)
-        self.cells, self.X = family.law(given), np.nan_to_num(np.asarray(observed.X, float))
+        self.cells = family.law(given)
+        self.X = np.nan_to_num(np.asarray(observed.X, float))
         self.values = self.X  # `R` is these less the predictor
 
     def begin(self, u: float, heat: float) -> Numbers:
-        predictor, law, width = self.values - self.R, self.cells, self.X.shape[1]
+        predictor = self.values - self.R
+        law = self.cells
+        width = self.X.shape[1]
         numbers = np.random.default_rng(int(u * 2**53)).uniform(1e-12, 1, width)
         numbers = numbers if u != 0.5 else np.full(width, 0.5)
         self.values = hidden.step(law, self.X, predictor, self.values, numbers)
-        self.R, weights = self.values - predictor, self.seen / self.scale**2
+        self.R = self.values - predictor
+        weights = self.seen / self.scale**2
         if (real := mixed.blocks(law.layout).real) is not None:
             # In the heat, what the features have yet to explain must not pass for an error.
             noise = self.R[:, real] / self.scale[real] * np.sqrt(heat)

@@ -41,7 +41,9 @@ class Network(Family[Graph, Array]):
 
     counts = keeps_sparse = coupled = True
     linear = light = every_cell = False
-    cell_bytes, run_length, few_cells = (150, 40), 0.2, 2**15
+    cell_bytes = (150, 40)
+    run_length = 0.2
+    few_cells = 2**15
 
     def read(self, name: str, X: Matrix) -> Matrix:
         graphs.check_links(name, X)
@@ -78,7 +80,8 @@ class Network(Family[Graph, Array]):
 
     def roles(self, trace: Trace, X: str) -> Parts[str]:
         """Only the template builds this likelihood, so its priors need no checks."""
-        roles, fn = base.factor_roles(trace, X), trace[X]["fn"]
+        roles = base.factor_roles(trace, X)
+        fn = trace[X]["fn"]
         activity, between = (site_of(trace, x) for x in (fn.row_factor, fn.between))
         base.require(activity and between and roles.offset, "a site of the network is fixed")
         return roles._replace(row_factor=activity, between=between)
@@ -115,7 +118,9 @@ class NetworkRows(VariedRows):
 
     def __init__(self, observed: Observed, given: Parameters, law: Network) -> None:
         super().__init__(observed, given._replace(dispersion=np.zeros(())))
-        self.law, self.links, self.counted = law, self.X, law.counted
+        self.law = law
+        self.links = self.X
+        self.counted = law.counted
 
     def _log_likelihood(self, rates: np.ndarray) -> np.ndarray:
         return (self.seen * self.law.log_prob(self.links, rates, self.given)).sum(1)
@@ -124,7 +129,8 @@ class NetworkRows(VariedRows):
         if not self.counted:
             rates = np.maximum(self.depth * self.unit, 1e-30)
             self.X = self.links * rates / -np.expm1(-rates)
-        rest, part = self.depth * self._without(k), self.depth * self.A[k]
+        rest = self.depth * self._without(k)
+        part = self.depth * self.A[k]
         law = self._law(rest, part, heat)
         mode = law[0] / law[1]
         gain = self._log_likelihood(rest + mode[:, None] * part) - self._log_likelihood(rest)

@@ -66,13 +66,16 @@ class NormalRows(Rows):
             X = sparse.csr_array((values, X.indices, X.indptr), X.shape)
         elif known is not None:
             X = base.dense(observed)
-        A, precision = given.A.astype(float), np.ones(X.shape[1]) / _scale(given) ** 2
+        A = given.A.astype(float)
+        precision = np.ones(X.shape[1]) / _scale(given) ** 2
         if sparse.issparse(X):
             seen = sparse.csr_array((np.ones(X.nnz), X.indices, X.indptr), X.shape)
             R = X - seen * given.offset
         else:
-            seen, R = 1.0 * ~np.isnan(X), np.nan_to_num(X - given.offset)
-        weighted, self.held = A * precision, np.zeros((len(A), X.shape[0]))
+            seen = 1.0 * ~np.isnan(X)
+            R = np.nan_to_num(X - given.offset)
+        weighted = A * precision
+        self.held = np.zeros((len(A), X.shape[0]))
         self.slopes = (R @ weighted.T).T
         self.gram = np.zeros((len(A), X.shape[0], len(A)))
         for k, feature in enumerate(A):
@@ -85,8 +88,10 @@ class NormalRows(Rows):
     def slab(self, k: int, heat: float) -> Slab:
         curvature = self.gram[k, :, k]
         slope = self.slopes[k] - np.einsum("nj,jn->n", self.gram[k], self.held)
-        slope, curvature = heat * (slope + curvature * self.held[k]), heat * curvature
-        gain, rest = self.loc * (slope - curvature * self.loc / 2), slope - curvature * self.loc
+        slope = heat * (slope + curvature * self.held[k])
+        curvature = heat * curvature
+        gain = self.loc * (slope - curvature * self.loc / 2)
+        rest = slope - curvature * self.loc
         if not self.weighted:
             return Slab(gain)
         precision = curvature + self.scale**-2
@@ -104,7 +109,8 @@ class NormalRows(Rows):
         total = self.base + (centre * (self.slopes - overlaps / 2)).sum(0)
         if not self.weighted:
             return total, centre
-        on, rows = self.held.T != 0, np.arange(self.held.shape[1])[:, None]
+        on = self.held.T != 0
+        rows = np.arange(self.held.shape[1])[:, None]
         slots = np.argsort(~on, axis=1, kind="stable")[:, : on.sum(1).max()]
         scales = self.scale * on[rows, slots]
         gram = self.gram[slots[:, :, None], rows[:, :, None], slots[:, None]]

@@ -31,7 +31,8 @@ from numpyro_ibp.search.start import Outline, Start
 from numpyro_ibp.tracing.program import Trace
 
 # Counts are split into tokens if the mean of the positive ones, and their sum, are at most these.
-_SMALL, _MOST_TOKENS = 8, 2**27
+_SMALL = 8
+_MOST_TOKENS = 2**27
 
 
 class Prepared(NamedTuple):
@@ -63,7 +64,9 @@ class Poisson(Family[Prepared, Array]):
     """Poisson counts, or negative binomial ones where there is a dispersion."""
 
     counts = keeps_sparse = True
-    light, every_cell, cell_bytes = False, False, (100, 40)
+    light = False
+    every_cell = False
+    cell_bytes = (100, 40)
     run_length = 0.5  # an iteration on sparse cells costs several dense ones
     # Under the large shapes in the middle of their priors, the first sweep would undo the search.
     first_values = ("feature_shape", 0.3), ("weight_shape", 0.3)
@@ -82,7 +85,8 @@ class Poisson(Family[Prepared, Array]):
         return predictor * (1 + excess_of(given))
 
     def log_prob(self, x: np.ndarray, predictor: np.ndarray, given: Parameters) -> np.ndarray:
-        rate, excess = np.maximum(np.asarray(predictor, float), 1e-300), float(excess_of(given))
+        rate = np.maximum(np.asarray(predictor, float), 1e-300)
+        excess = float(excess_of(given))
         if not excess:
             return scipy.stats.poisson.logpmf(x, rate)
         return scipy.stats.nbinom.logpmf(x, rate / excess, 1 / (1 + excess))
@@ -105,7 +109,8 @@ class Poisson(Family[Prepared, Array]):
 
     def roles(self, trace: Trace, X: str) -> Parts[str]:
         check_counts(X, trace[X]["value"])
-        roles, fn = base.factor_roles(trace, X), trace[X]["fn"]
+        roles = base.factor_roles(trace, X)
+        fn = trace[X]["fn"]
         shapes = [fn.event_shape[1:], *([] if roles.offset else [()])]
         require(np.shape(fn.offset) in shapes, "the background is not a vector over the columns")
         for name in filter(None, (roles.A, roles.V, roles.offset)):
@@ -153,7 +158,8 @@ class Poisson(Family[Prepared, Array]):
         return search.depths if depths else search.counts
 
     def sweep(self, seed: Seed, data: Prepared, parts: Parts[Array], given: Conditions) -> Sweep:
-        seeds, (_, priors, dispersion, _, shard) = rng.stream(seed), given
+        seeds = rng.stream(seed)
+        _, priors, dispersion, _, shard = given
         if data.tokens:
             arguments = data.data, data.tokens, data.filled(parts), given
             new, counts, total = count_splitting.step(next(seeds), *arguments)

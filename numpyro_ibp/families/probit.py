@@ -29,7 +29,8 @@ class Bernoulli(Law):
     """With the logistic link."""
 
     linear = False
-    link, log_link = special.expit, special.log_expit
+    link = special.expit
+    log_link = special.log_expit
 
     def read(self, name: str, X: Matrix) -> Matrix:
         check_binary(name, X)
@@ -65,7 +66,8 @@ class _Sign(dist.BernoulliProbs):
 
 
 class Probit(Bernoulli, LatentGaussian):
-    link, log_link = special.ndtr, special.log_ndtr
+    link = special.ndtr
+    log_link = special.log_ndtr
 
     def cell(self, predictor: Array, scale: ArrayLike) -> Distribution:
         return _Sign(predictor)

@@ -26,7 +26,8 @@ from numpyro_ibp.tracing.program import Trace
 
 
 def _terms(R: np.ndarray, scale: Numbers, given: Parameters) -> tuple[np.ndarray, np.ndarray]:
-    tails, rate = 1 / np.asarray(given.df, float), np.asarray(given.outlier_rate, float)
+    tails = 1 / np.asarray(given.df, float)
+    rate = np.asarray(given.outlier_rate, float)
     ordinary, gross = robust.log_terms(R / scale, tails, rate, np)
     return np.asarray(ordinary), np.asarray(gross)
 
@@ -35,7 +36,8 @@ class Robust(Family[DenseCells, Array]):
     """Means, variances and draws are of a cell's true value, and so leave gross errors out."""
 
     least_dispersion = NOISE_FLOOR
-    light, cell_bytes = False, (16, 48)
+    light = False
+    cell_bytes = (16, 48)
     run_length = 0.5  # an iteration costs several plain ones
 
     def in_rows(
@@ -48,7 +50,8 @@ class Robust(Family[DenseCells, Array]):
         return predictor
 
     def variance(self, predictor: np.ndarray, given: Parameters) -> np.ndarray:
-        prior, df = given.row_factor_prior, np.asarray(given.df)
+        prior = given.row_factor_prior
+        df = np.asarray(given.df)
         rows = 1 if prior is None else prior[1] / (prior[0] - 1)
         return np.asarray(given.dispersion) ** 2 * rows * df / (df - 2)
 
@@ -77,7 +80,8 @@ class Robust(Family[DenseCells, Array]):
 
     def roles(self, trace: Trace, X: str) -> Parts[str]:
         """Only the templates build this likelihood, so its priors need no checks."""
-        roles, fn = base.factor_roles(trace, X), trace[X]["fn"]
+        roles = base.factor_roles(trace, X)
+        fn = trace[X]["fn"]
         if np.ndim(fn.offset) == 2:
             roles = roles._replace(offset=None, row_offset=roles.offset)
         noise = fn.noise_scale, fn.row_factor, fn.tails, fn.outlier_rate
@@ -104,15 +108,18 @@ class Robust(Family[DenseCells, Array]):
         return search.robust.extend(X, start)
 
     def sweep(self, seed: Seed, data: DenseCells, parts: Parts[Array], given: Conditions) -> Sweep:
-        seeds, (counts, priors, _, odds, shard) = rng.stream(seed), given
+        seeds = rng.stream(seed)
+        counts, priors, _, odds, shard = given
         parts, precisions = robust_noise.step(
             next(seeds), *_residual(data, parts, given), parts, given
         )
-        cells, one = DenseCells(data.values, precisions), jnp.ones(())
+        cells = DenseCells(data.values, precisions)
+        one = jnp.ones(())
         given = given._replace(dispersion=one)
         parts, counts, _ = weighted_gibbs.step(next(seeds), cells, parts, given)
         if parts.V is None and parts.offset is not None and priors.offset:
-            columns, rows = jnp.zeros_like(parts.offset), jnp.zeros(len(precisions))
+            columns = jnp.zeros_like(parts.offset)
+            rows = jnp.zeros(len(precisions))
             plain = gaussian.Data(
                 data.values - base.known(parts), precisions, columns, rows, rows, columns
             )
@@ -124,7 +131,8 @@ class Robust(Family[DenseCells, Array]):
                 next(seeds), plain, state[0], scales, odds, shard
             )
             moved = split_merge.step(next(seeds), plain, (*state, one), scales, odds, shard, rate)
-            parts, counts = parts._replace(**moved[0]._asdict()), moved[1]
+            parts = parts._replace(**moved[0]._asdict())
+            counts = moved[1]
         return parts, counts, self.summarise(data, parts, given)
 
     def summarise(self, data: DenseCells, parts: Parts[Array], given: Conditions) -> Array:
@@ -144,16 +152,18 @@ class WeightedRows(Rows):
     """Within a sweep the noise is Gaussian, with a precision for each cell."""
 
     def __init__(self, observed: Observed, given: Parameters) -> None:
-        X, self.given, self.A = np.asarray(observed.X), given, given.A.astype(float)
-        self.seen, self.R = (
-            ~np.isnan(X),
-            np.nan_to_num(observed.X) - observed.predictor(given.offset),
-        )
-        self.scale, self.held = np.asarray(given.dispersion, float), np.zeros((len(self.A), len(X)))
+        X = np.asarray(observed.X)
+        self.given = given
+        self.A = given.A.astype(float)
+        self.seen = ~np.isnan(X)
+        self.R = np.nan_to_num(observed.X) - observed.predictor(given.offset)
+        self.scale = np.asarray(given.dispersion, float)
+        self.held = np.zeros((len(self.A), len(X)))
         self.strength = ((self.A / self.scale) ** 2).sum(1).max(initial=1)
 
     def weigh(self, precisions: np.ndarray) -> None:
-        self.weights, self.pulls = precisions, precisions * self.R
+        self.weights = precisions
+        self.pulls = precisions * self.R
         self.curvatures = self.A**2 @ precisions.T
 
     def slab(self, k: int, heat: float) -> Slab:
@@ -163,7 +173,8 @@ class WeightedRows(Rows):
             return Slab(slope - curvature / 2)
         loc, scale = self.given.V_prior.astype(float)
         precision = curvature + scale**-2
-        mean, narrowing = (slope + loc / scale**2) / precision, np.log(precision * scale**2) / 2
+        mean = (slope + loc / scale**2) / precision
+        narrowing = np.log(precision * scale**2) / 2
 
         def draw(u: float) -> tuple[np.ndarray, np.ndarray]:
             weight = mean + special.ndtri(u) / np.sqrt(precision)
@@ -188,9 +199,11 @@ class RobustRows(WeightedRows):
 
     def _precisions(self, heat: float) -> np.ndarray:
         """In the heat, what the features have yet to explain must not pass for an error."""
-        scale, df = self.scale / np.sqrt(self.factor * heat), np.asarray(self.given.df)
+        scale = self.scale / np.sqrt(self.factor * heat)
+        df = np.asarray(self.given.df)
         ordinary, gross = _terms(self.R, scale, self.given)
-        share, squares = special.expit(gross - ordinary), robust.squares(self.R / scale, np)
+        share = special.expit(gross - ordinary)
+        squares = robust.squares(self.R / scale, np)
         means = (1 - share) * (df + 1) / (df + squares) + share * 2 / (robust.GROSS**2 + squares)
         return self.seen * means / self.scale**2
 
@@ -198,7 +211,8 @@ class RobustRows(WeightedRows):
         return self.factor
 
     def begin(self, u: float, heat: float) -> Numbers:
-        prior, correction = np.asarray(self.given.row_factor_prior, float), np.zeros(())
+        prior = np.asarray(self.given.row_factor_prior, float)
+        correction = np.zeros(())
         if heat == 1:
             errors = (self._precisions(heat) * self.R**2).sum(1)
             factor, correction = gamma_draw(

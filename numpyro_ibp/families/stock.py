@@ -37,7 +37,9 @@ class StudentT(Law):
 
 
 _ALL = *FAMILIES.values(), ROBUST, VARIED, MIXED, NETWORK
-STUDENT_T, LOGISTIC, UNKNOWN = StudentT(), Bernoulli(), Law()
+STUDENT_T = StudentT()
+LOGISTIC = Bernoulli()
+UNKNOWN = Law()
 # Exact types, since a subclass may have another law. Each has its attributes, by their meaning.
 _STOCK = {
     dist.Normal: (GAUSSIAN, {"predictor": "loc", "dispersion": "scale"}),

@@ -43,13 +43,15 @@ def _variation(given: Parameters) -> float:
 
 
 class Varied(Poisson):
-    every_cell, few_cells = True, 2**14
+    every_cell = True
+    few_cells = 2**14
 
     def variance(self, predictor: np.ndarray, given: Parameters) -> np.ndarray:
         return predictor * (1 + _variation(given) * predictor)
 
     def log_prob(self, x: np.ndarray, predictor: np.ndarray, given: Parameters) -> np.ndarray:
-        rate, size = np.asarray(predictor, float), 1 / _variation(given)
+        rate = np.asarray(predictor, float)
+        size = 1 / _variation(given)
         return scipy.stats.nbinom.logpmf(x, size, size / (size + np.maximum(rate, 1e-15 * size)))
 
     def sample(
@@ -87,15 +89,18 @@ class Varied(Poisson):
         return search.varied_counts
 
     def sweep(self, seed: Seed, data: Prepared, parts: Parts[Array], given: Conditions) -> Sweep:
-        seeds, (_, priors, old, _, shard) = rng.stream(seed), given
+        seeds = rng.stream(seed)
+        _, priors, old, _, shard = given
         parts, counts = poisson_gibbs.step(next(seeds), data.data, parts, given, varied=True)
         if priors.effects:
-            side, rate = data.data.counts.columns, _rates(data.data, parts)
+            side = data.data.counts.columns
+            rate = _rates(data.data, parts)
             effects = count_effects.on_every_cell(
                 next(seeds), side, rate, parts, priors.effects, shard
             )
             parts = parts._replace(effects=effects)
-        rows, rate = _by_row(data.data, parts, shard), _rates(data.data, parts)
+        rows = _by_row(data.data, parts, shard)
+        rate = _rates(data.data, parts)
 
         def width(variation: Array) -> Array:
             """For a Metropolis step on its log, from the information that the cells have on it."""
@@ -128,7 +133,8 @@ def _rates(data: poisson.Data, parts: Parts[Array]) -> Array:
 
 def _by_row(data: poisson.Data, parts: Parts[Array], shard: Shard) -> Fn:
     """Each row's log likelihood, as a function of the variation."""
-    side, rate = data.counts.rows, _rates(data, parts)
+    side = data.counts.rows
+    rate = _rates(data, parts)
     return lambda x: shard.real(masked(side, poisson.varied_log_pmf(side.values, rate, x)).sum(1))
 
 
@@ -137,11 +143,16 @@ class VariedRows(Rows):
 
     def __init__(self, observed: Observed, given: Parameters) -> None:
         X = observed.X.toarray() if sparse.issparse(observed.X) else np.asarray(observed.X)
-        self.X, self.seen, self.given = np.nan_to_num(X), ~np.isnan(X), given
+        self.X = np.nan_to_num(X)
+        self.seen = ~np.isnan(X)
+        self.given = given
         self.A, self.background = given.A.astype(float), given.offset.astype(float)
-        self.exposure, self.variation = np.atleast_2d(exposure_of(observed).T).T, _variation(given)
-        self.held, self.unit = np.zeros((len(self.A), len(X))), np.zeros(X.shape) + self.background
-        self.depth, self._weights_prior = self.exposure, np.asarray(given.V_prior, float)
+        self.exposure = np.atleast_2d(exposure_of(observed).T).T
+        self.variation = _variation(given)
+        self.held = np.zeros((len(self.A), len(X)))
+        self.unit = np.zeros(X.shape) + self.background
+        self.depth = self.exposure
+        self._weights_prior = np.asarray(given.V_prior, float)
         self.strength = 400.0  # so that the cooling starts at a hundredth of the counts
 
     def _law(
@@ -152,7 +163,8 @@ class VariedRows(Rows):
         mode = (prior[0] + self.X.sum(1)) / (prior[1] + (self.seen * part).sum(1))
         for _ in range(7):
             rate = rest + mode[:, None] * part
-            share, trust = 1 - rest / rate, heat * self.seen / (1 + self.variation * rate)
+            share = 1 - rest / rate
+            trust = heat * self.seen / (1 + self.variation * rate)
             first, second = ((trust * self.X * each).sum(1) for each in (share, share**2))
             cost = prior[1] + (trust * part).sum(1)
             mode = mode * (prior[0] + second) / np.maximum(cost * mode - first + second, prior[0])
@@ -162,15 +174,18 @@ class VariedRows(Rows):
         if heat < COOL:
             return 0.0
         old = (self.depth / self.exposure)[:, 0]
-        rest, part = self.depth * (self.held.T @ self.A), self.exposure * self.background
+        rest = self.depth * (self.held.T @ self.A)
+        part = self.exposure * self.background
 
         def scoring(depth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             mean = rest + depth[:, None] * part
-            share, trust = 1 - rest / mean, self.seen / (1 + self.variation * mean)
+            share = 1 - rest / mean
+            trust = self.seen / (1 + self.variation * mean)
             return (trust * share * (self.X - mean)).sum(1), (trust * share**2 * mean).sum(1)
 
         depth, correction = draw_depths(u, heat, old, self.held, self.given, scoring)
-        self.depth, self.held = self.exposure * depth[:, None], self.held * old / depth
+        self.depth = self.exposure * depth[:, None]
+        self.held = self.held * old / depth
         self.unit = self.background + self.held.T @ self.A
         return correction
 
@@ -181,8 +196,10 @@ class VariedRows(Rows):
         return np.maximum(self.unit - np.outer(self.held[k], self.A[k]), self.background)
 
     def slab(self, k: int, heat: float) -> Slab:
-        rest, part = self.depth * self._without(k), self.depth * self.A[k]
-        law, size = self._law(rest, part, heat), 1 / self.variation
+        rest = self.depth * self._without(k)
+        part = self.depth * self.A[k]
+        law = self._law(rest, part, heat)
+        size = 1 / self.variation
         mode = law[0] / law[1]
         step = mode[:, None] * part
         cells = self.X * np.log1p(step / rest) - (self.X + size) * np.log1p(step / (rest + size))

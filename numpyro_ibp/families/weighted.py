@@ -34,7 +34,8 @@ class Weighted(NormalNoise[Cells]):
         return type(fn) is GaussianFactors and fn.weights is not None
 
     def roles(self, trace: Trace, X: str) -> Parts[str]:
-        roles, fn = base.factor_roles(trace, X), trace[X]["fn"]
+        roles = base.factor_roles(trace, X)
+        fn = trace[X]["fn"]
         vectors = [fn.event_shape[1:], (fn.event_shape[0], 1)]
         if roles.offset:
             require(np.shape(fn.offset) in vectors, "the offset is not a row or a column")
@@ -54,7 +55,8 @@ class Weighted(NormalNoise[Cells]):
 
     def search(self, rng: np.random.Generator, observed: Observed, outline: Outline) -> Start:
         find = partial(search.dictionary.find, rng, outline=outline)
-        X, transposed = self._cells(observed), bool(outline.noise[1:])
+        X = self._cells(observed)
+        transposed = bool(outline.noise[1:])
         return search.covariates.around(find, X, observed.covariates, transposed)
 
     def extend(self, observed: Observed, start: Start) -> Start:
@@ -66,7 +68,8 @@ class Weighted(NormalNoise[Cells]):
         return whitened(removed(self._cells(observed), observed.covariates, start), start)
 
     def sweep(self, seed: Seed, data: Cells, parts: Parts[Array], given: Conditions) -> Sweep:
-        seeds, old = rng.stream(seed), given.dispersion
+        seeds = rng.stream(seed)
+        old = given.dispersion
         parts, counts, errors = weighted_gibbs.step(next(seeds), data, parts, given)
         if prior := given.priors.dispersion:
             new = shrinkage.positive(next(seeds), prior, lambda x: self.change(errors, old, x), old)
@@ -79,8 +82,10 @@ class Weighted(NormalNoise[Cells]):
 
 
 class Ratings(Weighted):
-    keeps_sparse, absent = True, np.nan
-    every_cell, cell_bytes = False, (100, 40)
+    keeps_sparse = True
+    absent = np.nan
+    every_cell = False
+    cell_bytes = (100, 40)
     run_length = 0.5  # an iteration on sparse cells costs several dense ones
 
     def read(self, name: str, X: Matrix) -> Matrix:
@@ -97,4 +102,5 @@ class Ratings(Weighted):
         )
 
 
-WEIGHTED, RATINGS = Weighted(), Ratings()
+WEIGHTED = Weighted()
+RATINGS = Ratings()

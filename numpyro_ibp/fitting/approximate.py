@@ -49,7 +49,8 @@ class Task(NamedTuple):
         return [x | {plan.roles.Z: x[plan.roles.Z].astype(jnp.result_type(int))} for x in found]
 
     def collect(self, records: Iterable[Record]) -> Chain:
-        draws, rows = [], []
+        draws = []
+        rows = []
         for index, (numbers, parts) in enumerate(records):
             rows.append(jax.device_get(numbers))
             if (self.num_samples - index - 1) % self.thin == 0:
@@ -83,7 +84,8 @@ class Shared:
 def completed(key: Array, plan: TunedPlan, program: Program, values: Values) -> Values:
     """Every site, with the entries that the data cannot see drawn from their priors."""
     values = plan.state(key, program, values).z
-    seed, counts = rng.split(key)[1], values[plan.roles.Z].sum(0)
+    seed = rng.split(key)[1]
+    counts = values[plan.roles.Z].sum(0)
     return values | plan.fill(seed, program.trace(values), counts)[0]
 
 
@@ -109,7 +111,8 @@ def curvatures(plan: TunedPlan, potential: Callable[[Values], Array], free: Valu
             own = 0 if role in _ONE_COLOUR else np.arange(x.size).reshape(x.shape)
         colours[name] = jnp.asarray(count + own + np.zeros(x.shape), float)
         count += np.max(own) + 1
-    (point, unravel), colour = ravel_pytree(free), ravel_pytree(colours)[0]
+    point, unravel = ravel_pytree(free)
+    colour = ravel_pytree(colours)[0]
     slope = jax.grad(lambda x: potential(unravel(x)))
 
     def add(i: Array, total: Array) -> Array:
@@ -120,5 +123,7 @@ def curvatures(plan: TunedPlan, potential: Callable[[Values], Array], free: Valu
 
 
 def record(plan: TunedPlan, program: Program, values: Values) -> Record:
-    trace, Z, V = program.trace(values), plan.roles.Z, plan.roles.V or ""
+    trace = program.trace(values)
+    Z = plan.roles.Z
+    V = plan.roles.V or ""
     return scalars(trace, Z), (values[Z], values.get(V), describe(plan, trace))

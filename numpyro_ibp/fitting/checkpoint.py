@@ -55,8 +55,10 @@ class Checkpoint:
             "float type": str(jax.numpy.result_type(float)),
             **{k: _digest(x) if np.ndim(x) else repr(x) for k, x in described.items()},
         }
-        self._seconds, self._gather = seconds, job.placement.gather
-        self._number, self._last = 0, time.monotonic()
+        self._seconds = seconds
+        self._gather = job.placement.gather
+        self._number = 0
+        self._last = time.monotonic()
 
     def load(self) -> Progress | None:
         found = {}

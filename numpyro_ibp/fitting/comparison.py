@@ -104,7 +104,8 @@ def compare(
     if len(values) < 2:
         raise ValueError("X has too few observed cells to hide a tenth of them. It needs about 20.")
 
-    scores, stable = [], []
+    scores = []
+    stable = []
     for (name, call), whole in zip(calls.items(), discrete, strict=True):
         if "exposure" in call:
             call["exposure"] = in_rows("exposure", call["exposure"], labels)
@@ -125,7 +126,8 @@ def compare(
         stable.append(result.stable().num_features)
 
     order = np.argsort([-x.mean() for x in scores], kind="stable")
-    table, root = np.array(scores)[order], np.sqrt(len(values))
+    table = np.array(scores)[order]
+    root = np.sqrt(len(values))
     columns = {
         "model": np.array(list(calls))[order],
         "log_density": table.mean(1),

@@ -88,7 +88,8 @@ class _Template(Shared):
     def draw(
         self, nonnegative: bool, seed: Array, X: Array, beliefs: Beliefs, others: Values
     ) -> Record:
-        (probs, mean, variance, noise, feature), program = beliefs, self.program(X)
+        probs, mean, variance, noise, feature = beliefs
+        program = self.program(X)
         seeds = rng.stream(seed)
         Z = (rng.uniform(next(seeds), probs.shape) < probs)[:, :-1].astype(int)
         A = mean + jnp.sqrt(variance) * rng.normal(next(seeds), mean.shape)
@@ -106,14 +107,18 @@ class _Template(Shared):
 
 
 def _chains(task: Task, refine: Refine, nonnegative: bool = False) -> list[Chain]:
-    job, generator = task.job, task.generator
-    template, X = _Template.of(job, task.truncation)[0], jnp.asarray(job.X)
-    cells, observed = jnp.asarray(np.nan_to_num(job.X)), jnp.asarray(~np.isnan(job.X), float)
+    job = task.job
+    generator = task.generator
+    template = _Template.of(job, task.truncation)[0]
+    X = jnp.asarray(job.X)
+    cells = jnp.asarray(np.nan_to_num(job.X))
+    observed = jnp.asarray(~np.isnan(job.X), float)
 
     def run(values: dict[str, np.ndarray]) -> Chain:
         values["noise_scale"] = np.clip(values["noise_scale"], 2 * NOISE_FLOOR, 2.99)
         _, fn, offset_scale = template.best_prior(X, values)
-        alpha, beta = fn.alpha, getattr(fn, "beta", 1.0)
+        alpha = fn.alpha
+        beta = getattr(fn, "beta", 1.0)
         problem = Problem(cells, observed, alpha, beta, offset_scale, NOISE_FLOOR, fn.holds_sticks)
         beliefs = refine(problem, _start(problem, values, nonnegative), fn)
         held = np.asarray(beliefs.probs[:, :-1] > 0.5, values["Z"].dtype)
@@ -127,11 +132,14 @@ def _chains(task: Task, refine: Refine, nonnegative: bool = False) -> list[Chain
 
 def _start(problem: Problem, values: dict[str, np.ndarray], nonnegative: bool) -> Beliefs:
     used = np.count_nonzero(values["Z"], axis=0) > 0
-    Z, A, offset = values["Z"].astype(bool), values["A"] * used[:, None], values["offset"]
+    Z = values["Z"].astype(bool)
+    A = values["A"] * used[:, None]
+    offset = values["offset"]
     if nonnegative:
         flip = A.sum(1) < 0
         Z, A, offset = Z ^ flip, np.where(flip[:, None], -A, A), offset + flip @ A
-    noise, feature = values["noise_scale"], np.maximum(values["feature_scale"], NOISE_FLOOR)
+    noise = values["noise_scale"]
+    feature = np.maximum(values["feature_scale"], NOISE_FLOOR)
     probs = jnp.asarray(np.column_stack([Z, np.ones(len(Z))]), float)
     mean = jnp.asarray(np.vstack([A, offset]), float)
     beliefs = Beliefs(probs, mean, mean, jnp.asarray(noise), jnp.asarray(feature))
@@ -154,7 +162,8 @@ def _iterate(step: Callable[[_State], _State], state: _State, task: Task) -> _St
 
 def variational(task: Task, batch_size: int | None = None) -> list[Chain]:
     def refine(problem: Problem, beliefs: Beliefs, _: BinaryMatrix) -> Beliefs:
-        state, rows = coordinate_ascent.init(problem, beliefs), len(problem.X)
+        state = coordinate_ascent.init(problem, beliefs)
+        rows = len(problem.X)
         if batch_size is None or batch_size >= rows:
             step = partial(coordinate_ascent.step, problem, learn=True)
             return _iterate(step, state, task).beliefs

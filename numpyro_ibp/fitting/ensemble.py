@@ -96,7 +96,9 @@ class Ensemble:
         own: Sequence[Observed] = (),
     ) -> None:
         """:param own: other data of the job's shape for each chain, if they do not share its X."""
-        self._job, self._variant, self._place = job, variant, job.placement
+        self._job = job
+        self._variant = variant
+        self._place = job.placement
         plan = variant(job.plan(truncation))
         if own:
             self._data = jax.device_put(alike([plan.prepare(x) for x in own]))
@@ -109,8 +111,11 @@ class Ensemble:
         self.restart(states, truncation)
 
     def restart(self, states: list[State], truncation: int) -> None:
-        job, place, self.restarts = self._job, self._place, self.restarts + 1
-        plan, program = self._variant(job.plan(truncation)), job.program(truncation)
+        job = self._job
+        place = self._place
+        self.restarts = self.restarts + 1
+        plan = self._variant(job.plan(truncation))
+        program = job.program(truncation)
         settings = tuple(sorted((k, x) for k, x in program.kwargs.items() if not np.ndim(x)))
         data = {"X": job.X, **job.by_row}
         shapes = tuple((name, (place.num_rows, *x.shape[1:])) for name, x in data.items())
@@ -145,7 +150,8 @@ class Ensemble:
         return list(map(packed, self._states))
 
     def lowered(self, index: int = 0) -> jax.stages.Lowered:
-        shape, family = self._loop.by_row[0][1], self._loop.plan.family
+        shape = self._loop.by_row[0][1]
+        family = self._loop.plan.family
         placed = self._data[index], self._states[0]
         advance = _jitted(**compilation.options(shape, family.light, self._job.cells, placed))
         return advance.lower(
@@ -165,11 +171,14 @@ class Ensemble:
             kinds = [str(jax.tree.map(np.shape, data)) for data in self._data]
             compiled = {kind: self.lowered(kinds.index(kind)).compile() for kind in set(kinds)}
             self._advance = [compiled[kind] for kind in kinds]
-        advance, x64, stopped = self._advance, jax.config.read("jax_enable_x64"), False
+        advance = self._advance
+        x64 = jax.config.read("jax_enable_x64")
+        stopped = False
         roles = self._loop.plan.roles
 
         def run_chain(index: int) -> Chain:
-            draws, parts = [], []
+            draws = []
+            parts = []
             with jax.enable_x64(x64):
                 for begin, end in zip([0, *stops], stops, strict=False):
                     if stopped:
@@ -180,10 +189,8 @@ class Ensemble:
                     self._states[index] = state
                     parts.append({k: np.array(x)[: end - begin] for k, x in traces.items()})
                     if end in keep:
-                        Z, V = (
-                            self._on_host(state, roles.Z),
-                            self._on_host(state, roles.V) if roles.V else None,
-                        )
+                        Z = self._on_host(state, roles.Z)
+                        V = self._on_host(state, roles.V) if roles.V else None
                         if roles.row_factor:  # this process's own, without the padding
                             own = self._on_host(state, roles.row_factor)
                             description = description._replace(row_factor=own)

@@ -37,10 +37,12 @@ def more_slots(slots: int, limit: int) -> int:
 
 def thinning(job: Job, states: list[State], truncation: int, num_samples: int) -> int:
     """Keep as many draws as the budget allows, but at least ten of each chain."""
-    V, width = states[0].parts.V, states[0].parts.A.shape[1]
+    V = states[0].parts.V
+    width = states[0].parts.A.shape[1]
     width = job.X.shape[1] if job.template.family.coupled else width
     weights = sum(job.placement.gather(0 if V is None else V.size))
-    rows, columns = job.placement.num_rows, job.X.shape[1]
+    rows = job.placement.num_rows
+    columns = job.X.shape[1]
     factors = 0 if states[0].parts.row_factor is None else rows
     slots = min(np.mean([in_use(job, state).sum() for state in states]) + 8, truncation)
     size = slots * (rows / 8 + 4 * width) + 4 * (weights + factors + columns)
@@ -117,7 +119,8 @@ def advance(
     while run.num_warmup or run.sampled < run.num_samples:
         if run.num_warmup:
             steps = min(run.num_warmup, _STAGE)
-            chains, restarts = stage("warming up", steps, {}), ensemble.restarts
+            chains = stage("warming up", steps, {})
+            restarts = ensemble.restarts
             if steps < run.num_warmup:  # so that the copies have time to part
                 caught_up(chains)
                 merged()
@@ -134,20 +137,24 @@ def advance(
                 run.num_warmup = 0
         else:
             run.thin = run.thin or thinning(job, ensemble.states(), run.truncation, run.num_samples)
-            done, steps = run.sampled, min(run.num_samples - run.sampled, _STAGE)
+            done = run.sampled
+            steps = min(run.num_samples - run.sampled, _STAGE)
             ends = (i for i in range(1, steps + 1) if (run.num_samples - done - i) % run.thin == 0)
             new = stage("sampling", steps, {i: done + i - 1 for i in ends})
             run.chains = list(map(_joined, run.chains, new)) if run.chains else new
             early = planned_warmup is not None and steadiness.steady(run.chains, run.num_samples)
             if early or run.sampled == run.num_samples:
                 if grew(run.chains, WARN_ABOVE):
-                    run.chains, run.num_warmup, run.thin = [], _STAGE, 0
+                    run.chains = []
+                    run.num_warmup = _STAGE
+                    run.thin = 0
                 else:
                     run.num_samples = run.sampled
         if due():
             run.states = ensemble.states()
             save(run)
-    run.states, bar.total = ensemble.states(), bar.n
+    run.states = ensemble.states()
+    bar.total = bar.n
 
 
 def check_finite(chains: list[Chain]) -> None:

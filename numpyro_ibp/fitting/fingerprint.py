@@ -21,7 +21,8 @@ def fingerprint(job: Job) -> list[float] | None:
     """The log density of each site at three fixed points. None if names say all of the model."""
     if isinstance(job.prior, str) and is_ours(job.template):
         return None
-    Z, X = job.plan(_SLOTS).roles.Z, job.plan(_SLOTS).X
+    Z = job.plan(_SLOTS).roles.Z
+    X = job.plan(_SLOTS).X
     rows = slice(None) if job.template.family.coupled else slice(_ROWS)
     program = job.on(job.X[rows], {k: x[rows] for k, x in job.by_row.items()}).program(_SLOTS)
     shapes = program.shapes()

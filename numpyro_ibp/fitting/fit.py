@@ -195,7 +195,8 @@ def fit(
             saving = (saver.due, saver.save) if saver else ()
             exact.advance(job, run, how.variant, bar, num_warmup if free else None, *saving)
 
-        form, known = Form.of(plan), program.read(plan.known)._replace(X=X)
+        form = Form.of(plan)
+        known = program.read(plan.known)._replace(X=X)
         if options.get("nonnegative"):  # a complement would have the other sign
             form = form._replace(complement=False)
         rows = X.shape[1] if form.transposed else placement.num_rows
@@ -259,9 +260,11 @@ def _bytes(family: Family, cells: int, shape: Shape, slots: int, chains: int) ->
 def _approximate(job: Job, run: Progress, how: Method, rng: np.random.Generator, bar: tqdm) -> None:
     """Fill in the run's chains, again with more slots for as long as they bind."""
     assert how.chains
-    num_warmup, num_samples = run.num_warmup, run.num_samples
+    num_warmup = run.num_warmup
+    num_samples = run.num_samples
     if how.gibbs_first:
-        run.num_warmup, run.num_samples = how.gibbs_first, 0
+        run.num_warmup = how.gibbs_first
+        run.num_samples = 0
         exact.advance(job, run, lambda plan: plan, bar)
     while True:
         bar.set_description("fitting")

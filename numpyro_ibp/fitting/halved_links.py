@@ -31,7 +31,8 @@ def _halves(rng: np.random.Generator, X: sparse.csr_array, directed: bool) -> li
 
 def tested(job: Job, posterior: Posterior, summary: Summary, seed: int) -> np.ndarray:
     """A feature's version in a half is its holders, weighed by degree and less their mean."""
-    law, rng = posterior.form.law, np.random.default_rng([seed, 1])
+    law = posterior.form.law
+    rng = np.random.default_rng([seed, 1])
     assert isinstance(law, Network)
     if not len(summary.existence):
         return np.zeros(0)
@@ -47,7 +48,8 @@ def tested(job: Job, posterior: Posterior, summary: Summary, seed: int) -> np.nd
         found[i] = other[j] / (np.linalg.norm(other[j], axis=1, keepdims=True) + 1e-30)
         return found
 
-    whole, splits = profiles(summary.assignments), _SPLITS // (1 + (links.nnz > _FEWER))
+    whole = profiles(summary.assignments)
+    splits = _SPLITS // (1 + (links.nnz > _FEWER))
     halves = [x for _ in range(splits) for x in _halves(rng, job.X, law.directed)]
     tasks = list(zip(rng.spawn(len(halves)), halves, strict=True))
     kind = law.directed, law.counted

@@ -54,13 +54,15 @@ class Job:
     @property
     def cells(self) -> int:
         """Over all processes, with the missing ones unless X's meaning lies in its stored ones."""
-        X, family = self.X, self.template.family
+        X = self.X
+        family = self.template.family
         stored = np.isnan(family.absent) or family.coupled
         return X.nnz if stored else self.placement.num_rows * X.shape[1]
 
     def on(self, X: Matrix, by_row: Kwargs) -> "Job":
         """The same model of other rows, on one device."""
-        arguments, placement = {**self.arguments, **by_row}, Placement(X.shape[0])
+        arguments = {**self.arguments, **by_row}
+        placement = Placement(X.shape[0])
         return Job(self.template, self.prior, X, arguments, placement, _plans=self._plans)
 
     @property
@@ -70,7 +72,8 @@ class Job:
 
     def check_priors(self, truncation: int) -> None:
         """The compiled sampler runs the model on stand-ins for the data, so only X may use them."""
-        program, X = self.program(truncation), self.plan(truncation).X
+        program = self.program(truncation)
+        X = self.plan(truncation).X
 
         def model() -> None:
             data = {
@@ -106,15 +109,20 @@ class Job:
 
     def search(self, rng: np.random.Generator, count: int, limit: int) -> list[State]:
         """Independent starts, with at most `limit` features."""
-        plan, program, gather = self.plan(limit), self.program(limit), self.placement.gather
-        (observed, outline), family = self.searched(limit), plan.family
+        plan = self.plan(limit)
+        program = self.program(limit)
+        gather = self.placement.gather
+        observed, outline = self.searched(limit)
+        family = plan.family
         if not self.placement.distributed:
             starts = each(lambda child: family.search(child, observed, outline), rng.spawn(count))
         else:
             # One process searches a sample of everyone's rows, so all start from equal features.
-            size, share = observed.X.shape[0], _SHARED_ROWS / self.placement.num_rows
+            size = observed.X.shape[0]
+            share = _SHARED_ROWS / self.placement.num_rows
             rows = rng.spawn(1)[0].permutation(size)[: int(share * size) + 1]
-            pooled, leader = observed.joined(gather(observed.take(rows))), jax.process_index() == 0
+            pooled = observed.joined(gather(observed.take(rows)))
+            leader = jax.process_index() == 0
             found = each(lambda x: family.search(x, pooled, outline), rng.spawn(count * leader))
             shared = gather([[x if x is None else np.asarray(x) for x in start] for start in found])
             starts = each(lambda start: family.extend(observed, Start(*start)), shared[0])
@@ -136,7 +144,8 @@ def each(function: Callable[[T], Start], items: Iterable[T]) -> list[Start]:
 def _state(rng: np.random.Generator, plan: TunedPlan, trace: Trace, start: Start) -> State:
     """With the search's guesses at whichever scales are sites, moved inside their supports."""
     laws = (unwrap(trace[name]["fn"]) if name else None for name in (plan.roles.A, plan.roles.V))
-    fn, sites = trace[plan.X]["fn"], {}
+    fn = trace[plan.X]["fn"]
+    sites = {}
     scales = (
         getattr(fn, "noise_scale", plan.dispersion(trace)),
         *(getattr(x, "scale", 0) for x in laws),
@@ -145,7 +154,8 @@ def _state(rng: np.random.Generator, plan: TunedPlan, trace: Trace, start: Start
     named = [(trace[k]["value"], x) for k, x in plan.family.first_values if k in trace]
     for scale, guess in [*zip(scales, guesses, strict=True), *named]:
         if (name := site_of(trace, scale)) and not np.isnan(guess).any():
-            support, shape = entry_support(trace[name]), np.shape(scale)
+            support = entry_support(trace[name])
+            shape = np.shape(scale)
             bounds = getattr(support, "lower_bound", 0), getattr(support, "upper_bound", np.inf)
             low, high = (0, np.inf) if is_traced(bounds) else map(np.asarray, bounds)
             sites[name] = np.clip(guess * np.ones(shape), 1.01 * low, 0.99 * high)

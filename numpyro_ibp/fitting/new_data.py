@@ -25,7 +25,8 @@ def companions(posterior: Posterior, X: Matrix, labels: Labels, given: Kwargs) -
                 f"Each row of the fit had its {name}, so new rows do too. Pass {name}."
             )
     exposure = checked_exposure(in_rows("exposure", given["exposure"], labels), X.shape[0])
-    offset, known = in_rows("offset", given["offset"], labels), given["covariates"]
+    offset = in_rows("offset", given["offset"], labels)
+    known = given["covariates"]
     if exposure is not None and (not posterior.form.law.counts or posterior.form.law.coupled):
         raise ValueError("exposure is for counts alone. Leave it out.")
     if offset is not None and posterior.observed.offset is None:
@@ -42,7 +43,8 @@ def _mixed(posterior: Posterior, X_new: Table, layer: str | None) -> tuple[Matri
     fitted = posterior.labels.schema
     assert fitted
     schema = read_like("X_new", X_new, fitted, layer, posterior.max_memory)
-    X, idle = schema.matrix(), [x.kind == "constant" for x in schema.variables]
+    X = schema.matrix()
+    idle = [x.kind == "constant" for x in schema.variables]
     X[:, schema.starts[:-1][idle]] = np.nan
     return X, schema.labels()
 
@@ -60,7 +62,8 @@ def _links(posterior: Posterior, X: Matrix) -> Matrix:
 def read(
     posterior: Posterior, X_new: Table, layer: str | None, given: Kwargs
 ) -> tuple[Observed, Labels]:
-    law, fitted = posterior.form.law, posterior.labels
+    law = posterior.form.law
+    fitted = posterior.labels
     if layer is None and is_anndata(X_new):
         layer = fitted.layer
     if law.coupled and graphs.is_networkx(X_new):

@@ -25,7 +25,8 @@ _LEAST_DENSITY = 0.15
 
 def _sample(observed: Observed, placement: Placement) -> Observed:
     """Of all processes' rows. It has each column's extremes, which is where gross errors lie."""
-    X, share = observed.X, max(_ROWS, _CELLS / observed.X.shape[1]) / placement.num_rows
+    X = observed.X
+    share = max(_ROWS, _CELLS / observed.X.shape[1]) / placement.num_rows
     rows = np.random.default_rng(0).permutation(X.shape[0])[: math.ceil(share * X.shape[0])]
     if len(rows) < X.shape[0] and not sparse.issparse(X):
         low, high = np.fmin.reduce(X[rows]), np.fmax.reduce(X[rows])
@@ -45,10 +46,8 @@ def choose_noise(
     """The template to run, and its arguments, which name the noise unless it is plain."""
     if template.robust is None:
         return template, arguments
-    noise, others = (
-        arguments.get("noise", "auto"),
-        {k: x for k, x in arguments.items() if k != "noise"},
-    )
+    noise = arguments.get("noise", "auto")
+    others = {k: x for k, x in arguments.items() if k != "noise"}
     if isinstance(noise, str) and noise == "auto":
         if saved := [x for x in placement.gather(saved_settings(checkpoint, placement)) if x]:
             noise = "robust" if saved[0].get("noise") == repr("robust") else "plain"
@@ -81,8 +80,10 @@ def _of_counts(
         return "robust", {}
     if "depths" in given:
         return "plain", {}
-    rng, sample = np.random.default_rng(0), _sample(observed, placement)
-    (counts, missing), exposure = split(sample.X), exposure_of(sample)
+    rng = np.random.default_rng(0)
+    sample = _sample(observed, placement)
+    counts, missing = split(sample.X)
+    exposure = exposure_of(sample)
     with search.one_blas_thread():
         depths, excess = search.depths.differ(rng, counts, missing, exposure, _SLOTS)
     found = {"depths": depths or observed.covariates is not None}
@@ -100,7 +101,8 @@ def needs_robust(template: Template, observed: Observed, placement: Placement) -
     sample = _sample(observed, placement)
     with search.one_blas_thread():
         if template.family.counts:
-            X, most = sparse.csr_array(sample.X), 2 * _CELLS // sample.X.shape[0] + 1
+            X = sparse.csr_array(sample.X)
+            most = 2 * _CELLS // sample.X.shape[0] + 1
             X = X[:, np.sort(rng.permutation(X.shape[1])[:most])] if most < X.shape[1] else X
             found = search.misfit.of_counts(rng, *split(X), exposure_of(sample), _SLOTS)
         else:

@@ -27,7 +27,8 @@ _TEMPERATURE = 0.1  # docs/your_model.md has its bias; a lower one needs smaller
 
 @lru_cache(maxsize=2)
 def _compiled(shared: Shared, num_warmup: int) -> tuple[Wrapped, Wrapped]:
-    plan, sites = shared.plan, list(shared.fixed.shapes())
+    plan = shared.plan
+    sites = list(shared.fixed.shapes())
     matrices = list(filter(None, (plan.roles.Z, plan.roles.Y)))
     config = dict.fromkeys(matrices, SharpGates(_TEMPERATURE))
 
@@ -41,7 +42,8 @@ def _compiled(shared: Shared, num_warmup: int) -> tuple[Wrapped, Wrapped]:
 
     @jax.jit
     def begin(key: Array, values: Values, X: Array | None) -> HMCState:
-        keys, program = jax.random.split(key, 4), shared.program(X)
+        keys = jax.random.split(key, 4)
+        program = shared.program(X)
         values = approximate.completed(keys[0], plan, program, values)
         trace = program.trace(values)
         for name, key in zip(matrices, keys[2:], strict=False):

@@ -33,13 +33,16 @@ def wanting(counts: np.ndarray, appetites: list[float], limit: int) -> np.ndarra
 
 def without_twins(job: Job, state: State) -> State:
     """An offer may become a copy of a feature, and take half its rows. They merge very slowly."""
-    slots, A, Y = np.flatnonzero(in_use(job, state)), state.parts.A, state.parts.Y
+    slots = np.flatnonzero(in_use(job, state))
+    A = state.parts.A
+    Y = state.parts.Y
     A = A if Y is None else A * Y.T
     pairs = np.argwhere(np.triu(abs(cosines(A[slots], A[slots])), 1) > _TWINS)
     if not len(pairs) or A.shape[1] < _LEAST_COLUMNS:
         return state
     parts = state.unpack(state.slots)
-    Z, held = parts.Z > 0, parts.Z * parts.V
+    Z = parts.Z > 0
+    held = parts.Z * parts.V
     for k, copy in slots[pairs]:
         held[:, k] += held[:, copy] * (A[copy] @ A[k]) / (A[k] @ A[k])
         Z[:, k] |= Z[:, copy]
@@ -49,7 +52,9 @@ def without_twins(job: Job, state: State) -> State:
 
 def offer(job: Job, state: State, limit: int) -> State:
     """Without its empty slots, and with new features from its residuals."""
-    parts, used, gather = state.unpack(state.slots), in_use(job, state), job.placement.gather
+    parts = state.unpack(state.slots)
+    used = in_use(job, state)
+    gather = job.placement.gather
     assert parts.V is not None
     Y = None if parts.Y is None else parts.Y[:, used]
     start = Start(
@@ -61,10 +66,8 @@ def offer(job: Job, state: State, limit: int) -> State:
         1.0 if parts.dispersion is None else parts.dispersion,
         effects=parts.effects,
     )
-    rng, count = (
-        np.random.default_rng(state.key),
-        room(used.sum(), min(gather(len(start.Z))), limit),
-    )
+    rng = np.random.default_rng(state.key)
+    count = room(used.sum(), min(gather(len(start.Z))), limit)
     R = job.plan(limit).family.residuals(rng, job.searched(limit)[0], start)
     start = with_offers(rng, R, start, count)
     Y = Y if Y is None else np.pad(Y, ((0, 0), (0, count)), constant_values=1)

@@ -25,7 +25,8 @@ from numpyro_ibp.plans.tuned import ShardStep, Swept, TunedPlan, in_one_piece
 from numpyro_ibp.results import archive
 
 Devices = int | str | Sequence[object] | None
-_ROWS, _EVERYWHERE = PartitionSpec("rows"), PartitionSpec()
+_ROWS = PartitionSpec("rows")
+_EVERYWHERE = PartitionSpec()
 
 
 @dataclass(frozen=True)
@@ -121,7 +122,8 @@ class Sharded(Placement):
     def put(self, value: np.ndarray, by_row: bool = False) -> Array:
         if not by_row:
             return self._join([value] * len(self._own), _EVERYWHERE)
-        parts, length = [value[rows] for rows in self._own], max(self.sizes)
+        parts = [value[rows] for rows in self._own]
+        length = max(self.sizes)
         padding = int(value.dtype.kind == "f")  # a row holds no feature, and its factors are 1
         return self._join(
             [np.pad(x, ((0, length - len(x)), (0, 0)), constant_values=padding) for x in parts]
@@ -134,7 +136,8 @@ class Sharded(Placement):
 
     def put_data(self, plan: TunedPlan, observed: Observed) -> object:
         """Each shard's own prepared data, along a new first axis."""
-        X, length = observed.X, max(self.sizes)
+        X = observed.X
+        length = max(self.sizes)
         complete = all(self.gather(not np.isnan(X.data if sparse.issparse(X) else X).any()))
 
         def equalise(*nodes: object) -> object:

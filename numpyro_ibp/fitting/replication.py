@@ -28,7 +28,8 @@ _FEW_ROWS = 8  # a search misses a rarer feature in half the rows for want of ro
 
 def _sample(rng: np.random.Generator, job: Job, held: np.ndarray) -> np.ndarray:
     """Rows of this process. `held` says which of them hold each feature."""
-    size, share = job.X.shape[0], job.X.shape[0] / job.placement.num_rows
+    size = job.X.shape[0]
+    share = job.X.shape[0] / job.placement.num_rows
     most = int(max(_ROWS, _CELLS * size / max(job.X.size, 1)) * share)
     if size <= most:
         return np.arange(size)
@@ -43,13 +44,12 @@ def _sampled(
     slots = min(exact.slots_for(max(len(start.A) for start in starts)), limit)
     states = [job.state(rng, start, limit) for job, start in zip(jobs, starts, strict=True)]
     data = [job.searched(limit)[0] for job in jobs]
-    ensemble, length = (
-        Ensemble(jobs[0], states, slots, lambda plan: plan, data),
-        _WARMUP + _DRAWS * _THIN,
-    )
+    ensemble = Ensemble(jobs[0], states, slots, lambda plan: plan, data)
+    length = _WARMUP + _DRAWS * _THIN
     bar.total = bar.n + length * len(jobs)
     keep = {i: i for i in range(length, _WARMUP, -_THIN)}
-    form, found = Form.of(jobs[0].plan(limit)), []
+    form = Form.of(jobs[0].plan(limit))
+    found = []
     for job, chain in zip(
         jobs, ensemble.run(length, keep, lambda n, _: bar.update(n)), strict=True
     ):
@@ -63,7 +63,9 @@ def _tested(
     job: Job, posterior: Posterior, summary: Summary, seed: int, bar: tqdm, pool: bool
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """Support and any consensus. Every process does the same work, on the same pooled rows."""
-    form, limit, gather = posterior.form, posterior.truncation, job.placement.gather
+    form = posterior.form
+    limit = posterior.truncation
+    gather = job.placement.gather
     rng = np.random.default_rng([seed, 1])
     if not len(summary.existence) or job.placement.num_rows < 4:
         return np.zeros(len(summary.existence)), None
@@ -123,7 +125,8 @@ def _tested(
     if doubted(found, _FEW_ROWS):
         found.append(versions(_sampled(rng, jobs, starts, limit, bar)))
 
-    A, features = summary.parameters.A, whole.features
+    A = summary.parameters.A
+    features = whole.features
     if others:
         # A feature that was folded into another is zero here, and keeps its own values.
         features = support.consensus(A, chains + found[-1].sum(0))
@@ -137,7 +140,8 @@ def with_support(
     summary = summarise(posterior)
     pool = pool and not (posterior.form.transposed or posterior.form.columns_hold)
     if posterior.form.law.coupled:
-        found, consensus = halved_links.tested(job, posterior, summary, seed), None
+        found = halved_links.tested(job, posterior, summary, seed)
+        consensus = None
     else:
         found, consensus = _tested(job, posterior, summary, seed, bar, pool)
     alignment = posterior.alignment._replace(support=found, consensus=consensus)

@@ -90,12 +90,18 @@ class Fit:
     def __init__(
         self, posterior: Posterior, origin: Origin | None = None, summary: Summary | None = None
     ) -> None:
-        self._posterior, self._origin = posterior, origin
+        self._posterior = posterior
+        self._origin = origin
         self._parent: Fit | None = None  # whose features it has, if it is of new rows
         self._summary = summary = summary or summarise(posterior)
-        (location, scale), form, mean = posterior.units, posterior.form, summary.parameters
-        self.columns, self._on = posterior.labels.columns, posterior.labels.on
-        held, features, offset = summary.held, mean.A, mean.offset
+        location, scale = posterior.units
+        form = posterior.form
+        mean = summary.parameters
+        self.columns = posterior.labels.columns
+        self._on = posterior.labels.on
+        held = summary.held
+        features = mean.A
+        offset = mean.offset
         if form.transposed:
             held, features, offset = features.T, held.T, np.asarray(mean.row_offset)
 
@@ -124,7 +130,8 @@ class Fit:
         if form.columns_hold:
             self.item_assignments = self._on(summary.columns_held.T, "column", "feature")
             self.row_offset = self._on(scale * np.asarray(mean.row_offset), "row")
-        self.truncation, self.traces = posterior.truncation, traces_of(posterior.chains)
+        self.truncation = posterior.truncation
+        self.traces = traces_of(posterior.chains)
 
     def _bounds(self, both: np.ndarray, axis: Axis) -> tuple[Labelled, Labelled]:
         return self._on(both[0], axis, "column"), self._on(both[1], axis, "column")
@@ -169,7 +176,8 @@ class Fit:
         if np.isnan(self.support).any():
             warnings.warn(UNTESTED, stacklevel=2)
         alignment = self._posterior.alignment._replace(support=self.support)
-        keep, known = self.support > support, self._posterior.sites
+        keep = self.support > support
+        known = self._posterior.sites
         known = known and known.take(alignment.order(keep))
         return Fit(
             self._posterior._replace(alignment=alignment.only(keep), sites=known), self._origin
@@ -178,7 +186,8 @@ class Fit:
     @property
     def sites(self) -> dict[str, np.ndarray]:
         """The posterior mean of each site of your own model. A slot axis runs over the features."""
-        known, shown = self._posterior.sites, np.arange(self.num_features)
+        known = self._posterior.sites
+        shown = np.arange(self.num_features)
         return {} if known is None else known.take(shown).values
 
     @cached_property
@@ -214,7 +223,8 @@ class Fit:
 
     def summary(self, top: int = 3) -> Labelled:
         """A table with a row for each feature, and its `top` largest columns in words."""
-        posterior, top = self._posterior, check_count("top", top)
+        posterior = self._posterior
+        top = check_count("top", top)
         if self._schema:
             words = mixed.words(*self._whole, top)[: self.num_features]
         else:
@@ -295,7 +305,8 @@ class Fit:
         size = "" if self.noise_scale is None else f", noise scale {np.mean(self.noise_scale):.3g}"
         if schema := self._schema:
             kinds = Counter(x.kind for x in schema.variables)
-            columns, size = kinds.total(), f" ({', '.join(f'{n} {k}' for k, n in kinds.items())})"
+            columns = kinds.total()
+            size = f" ({', '.join(f'{n} {k}' for k, n in kinds.items())})"
         size += ", robust noise" * (self.noise["model"] == "robust")
         health = "see diagnostics() for notes" if found.notes else "no problem found"
         health = "see diagnostics() for problems" if found.problems else health
@@ -450,7 +461,8 @@ class Fit:
         For a mixed table they are a list of tables.
         """
         known = {"exposure": exposure, "offset": offset, "covariates": covariates}
-        rng, new = np.random.default_rng(check_count("seed", seed, minimum=0)), None
+        rng = np.random.default_rng(check_count("seed", seed, minimum=0))
+        new = None
         if names := through_model.meant(self._posterior, site):
             if any(x is not None for x in (num_rows, *known.values())):
                 raise ValueError(
@@ -473,10 +485,8 @@ class Fit:
 
     def completions(self, num_draws: int = 5, *, seed: int = 0) -> list[Labelled]:
         """Copies of X with draws in its missing cells, for multiple imputation."""
-        posterior, rng = (
-            self._posterior,
-            np.random.default_rng(check_count("seed", seed, minimum=0)),
-        )
+        posterior = self._posterior
+        rng = np.random.default_rng(check_count("seed", seed, minimum=0))
         draws = prediction.samples(posterior, check_count("num_draws", num_draws), None, rng)
         if self._schema:
             return mixed.tables(posterior, draws, new=False, completing=True)
@@ -525,7 +535,8 @@ class Fit:
         max_features: int = 32,
     ) -> np.ndarray:
         """A feature on each axes: as an image of this shape, or as its `top` largest columns."""
-        values, shares = np.asarray(self.features), self._summary.assignments.mean(0)
+        values = np.asarray(self.features)
+        shares = self._summary.assignments.mean(0)
         return plots.features(axes, values, shares, self.columns, image_shape, top, max_features)
 
     def plot_support(self, ax: Axes | None = None) -> Axes:

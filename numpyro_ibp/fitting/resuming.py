@@ -37,7 +37,8 @@ def resume(
             if prior is None
             else "This fit knows its prior, and another would change the posterior. Leave it out."
         )
-    X, slots = posterior.observed.X, posterior.truncation
+    X = posterior.observed.X
+    slots = posterior.truncation
     placement = place(devices, X.shape)
     job = Job(origin.template, known, X, origin.arguments, placement, origin.groups)
     if not same_model(origin.fingerprint, marks := fingerprint(job), "This fit's file"):
@@ -56,7 +57,8 @@ def resume(
     with tqdm(disable=not show) as bar:
         exact.advance(job, run, METHODS[origin.method].variant, bar)
         alignment = align(run.chains, posterior.form, placement.gather)
-        tested, summary = posterior.alignment.support is not None, None
+        tested = posterior.alignment.support is not None
+        summary = None
         posterior = posterior._replace(chains=run.chains, alignment=alignment)
         if tested:
             posterior, summary = with_support(job, posterior, bar)

@@ -5,7 +5,8 @@ import numpy as np
 from numpyro_ibp.results.draws import Chain, traces_of
 from numpyro_ibp.results.mixing import judged, mixing
 
-LEAST_WARMUP, _LEAST_SAMPLES = 100, 200
+LEAST_WARMUP = 100
+_LEAST_SAMPLES = 200
 _DRIFT = 0.75  # deviations between two halves, which is a split R-hat of 1.08
 _WARM, _MIXED, _ENOUGH = 1.1, 1.05, 100  # R-hats, and effective samples
 _APART, _LATELY = 4, 50  # deviations within a chain between the chains' means, over so many draws

@@ -21,19 +21,22 @@ from numpyro_ibp.tracing.sites import unconstrain
 
 _BySite = dict[str, Values]
 # Adam's steps, in posterior deviations: first enough to leave the start, and at last to settle.
-_FIRST_RATE, _LAST_RATE = 0.1, 0.005
+_FIRST_RATE = 0.1
+_LAST_RATE = 0.005
 _STAGE = 50  # steps between reports of progress
 
 
 @lru_cache(maxsize=2)
 def _compiled(shared: Shared, num_steps: int) -> tuple[Wrapped, Wrapped, Wrapped]:
-    plan, kinds = shared.plan, site_kinds(shared.fixed)
+    plan = shared.plan
+    kinds = site_kinds(shared.fixed)
 
     def model(X: Array | None) -> None:
         program = shared.program(X)
         program.model(*program.args, **program.kwargs)
 
-    guide, elbo = AutoIBP(model), IBP_ELBO()
+    guide = AutoIBP(model)
+    elbo = IBP_ELBO()
 
     def rate(step: Array) -> Array:
         return _FIRST_RATE * (_LAST_RATE / _FIRST_RATE) ** (step / max(num_steps, 1))

@@ -57,7 +57,8 @@ def with_features(program: Program, draws: Values) -> tuple[Program, Values]:
 
     def features(numbered: tuple[Array, Values]) -> Values:
         index, values = numbered
-        trace, found = program.trace(values), {}
+        trace = program.trace(values)
+        found = {}
         seeds = rng.stream(rng.split(jax.random.key(index))[1])
         for name, seed in zip(names, seeds, strict=False):
             found[name] = _draw_features(seed, trace[name.removeprefix(f"{FEATURES}_")])
@@ -78,7 +79,9 @@ def _draw_features(seed: Array, site: Site) -> Array:
 
 class _Collapsed(Gaussian):
     def sweep(self, seed: Seed, data: Prepared, parts: Parts[Array], given: Conditions) -> Sweep:
-        X, seen, scales = data.data.X, data.data.observed, data.scales(given)
+        X = data.data.X
+        seen = data.data.observed
+        scales = data.scales(given)
         new = collapsed_gibbs.step(seed, X, seen, data.factors(parts), scales, given.odds)
         parts = data.parts(parts, new)
         return parts, new.Z.sum(0), self.summarise(data, parts, given)

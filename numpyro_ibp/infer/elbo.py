@@ -53,7 +53,8 @@ class IBP_ELBO(ELBO):
     def __init__(
         self, num_particles: int = 1, *, slots_per_step: int = 4, coupled: bool = False
     ) -> None:
-        self.slots_per_step, self.coupled = check_count("slots_per_step", slots_per_step), coupled
+        self.slots_per_step = check_count("slots_per_step", slots_per_step)
+        self.coupled = coupled
         super().__init__(check_count("num_particles", num_particles))
 
     def loss(
@@ -101,7 +102,8 @@ class IBP_ELBO(ELBO):
             bound, state = particle(rng_key)
         else:
             bounds, states = jax.vmap(particle)(jax.random.split(rng_key, self.num_particles))
-            bound, state = bounds.mean(), jax.tree.map(lambda x: x[0], states)
+            bound = bounds.mean()
+            state = jax.tree.map(lambda x: x[0], states)
         return {"loss": -bound, "mutable_state": state or None}
 
     def _bound(
@@ -220,11 +222,13 @@ def _scaled(site: Site, terms: Array, event_dim: int | None = None) -> Array:
 
 def _prior(key: Array, site: Site, draw: Site) -> tuple[Distribution, Array]:
     """The law of the site's entries, and its terms of the bound."""
-    fn, sticks = unwrap(site["fn"]), getattr(draw["fn"], "sticks", None)
+    fn = unwrap(site["fn"])
+    sticks = getattr(draw["fn"], "sticks", None)
     if sticks is None:
         return fn, log_prob(site)
     # Integrating the sticks out for every flip would be slow, so the guide holds them.
-    transform, free = StickLogitsTransform(), sticks.sample(key)
+    transform = StickLogitsTransform()
+    free = sticks.sample(key)
     logits = transform(free)
     given = BernoulliProcess(logits=logits, num_rows=fn.num_rows)
     weights = fn.weights_law()
@@ -248,13 +252,15 @@ def _feature_change(trace: Trace, draws: Trace, name: str) -> Array | float:
     That is the divergence of the slot's feature from its prior. Mean field alone would hold the
     feature fixed, so one that has fitted a row's noise would keep that row for ever.
     """
-    Z, cost = draws[name]["value"], jnp.zeros(())
+    Z = draws[name]["value"]
+    cost = jnp.zeros(())
     # In a minibatch of Z, a row may only seem to be alone.
     whole = all(trace[x.name]["args"][0] == x.size for x in trace[name]["cond_indep_stack"])
     for feature, axis in cast(Dependents, draws[name]["infer"][DEPENDENTS]).features:
         site, draw = trace[feature], draws[feature]
         if whole and not unwrap(site["fn"]).event_shape:
-            transform, x = biject_to(entry_support(site)), draw["value"]
+            transform = biject_to(entry_support(site))
+            x = draw["value"]
             log_q = unwrap(draw["fn"].base_dist).log_prob(free := transform.inv(x))
             terms = _scaled(draw, log_q - transform.log_abs_det_jacobian(free, x)) - site_terms(
                 site

@@ -10,7 +10,9 @@ from jax import Array, lax
 from numpyro_ibp.core.checks import is_traced
 from numpyro_ibp.tracing.program import Args
 
-_STEPS, _BATCH, _RATE = 1000, 128, 0.003
+_STEPS = 1000
+_BATCH = 128
+_RATE = 0.003
 _DOUBT = 0.02  # of the search's Z. Sure odds would get no gradient from the bound
 
 
@@ -43,7 +45,8 @@ def taught(key: Array, encoder: Encoder, X: Array, Z: Array) -> object:
     """The encoder's variables, once it has learned to give this Z."""
     import optax  # it would double this package's import time
 
-    variables, adam = encoder.init(key, X[:2]), optax.adam(_RATE)
+    variables = encoder.init(key, X[:2])
+    adam = optax.adam(_RATE)
     shape = len(X), *encoder.apply(variables, X[:2]).shape[1:]
     if shape != Z.shape:
         raise ValueError(

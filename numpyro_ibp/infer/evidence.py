@@ -44,7 +44,8 @@ from numpyro_ibp.tracing.sites import log_prob
 from numpyro_ibp.tracing.structure import analyse
 
 # A jackknife of fewer effective weights than this cannot see how heavy their tail is.
-_LEAST_EFFECTIVE_SHARE, _LEAST_EFFECTIVE = 0.2, 8
+_LEAST_EFFECTIVE_SHARE = 0.2
+_LEAST_EFFECTIVE = 8
 _Chain = tuple[Array, Values]  # a key, and the latent sites
 
 
@@ -130,7 +131,8 @@ def _general(program: Program) -> _Kernel:
     def step(key: Array, values: Values, power: Array, scale: Array) -> Values:
         seeds, heated = rng.stream(rng.split(key)[1]), tempered(power)
         for site in discrete:
-            trace, name = heated.trace(values), site.name
+            trace = heated.trace(values)
+            name = site.name
             prior = Counted(trace[name]["fn"], values[name].sum(0)) if site.counted else None
             values = values | {name: general.sweep(next(seeds), heated, trace, site, prior)}
         if not continuous:

@@ -61,7 +61,8 @@ class _MeanField(Messenger):
     ) -> None:
         """`encode(event_dim)` gives the log odds of the rows. A `level` asks for quantiles."""
         self.layout, self.parameters, self.encode = layout, parameters, encode
-        self.hide, self.level = hide, level
+        self.hide = hide
+        self.level = level
         self.sizes: dict[str, int] = {}
         self.values: Values = {}
         super().__init__()
@@ -90,7 +91,8 @@ class _MeanField(Messenger):
 
     def _replace(self, msg: Site) -> None:
         name, fn = msg["name"], msg["fn"]
-        kind, shape = self.layout.kinds[name], sites.free_shape(msg)
+        kind = self.layout.kinds[name]
+        shape = sites.free_shape(msg)
         batch_ndim = len(fn.batch_shape) + len(msg["kwargs"]["sample_shape"])
         own = {
             role: numpyro.subsample(value, jnp.ndim(value) - batch_ndim)
@@ -125,7 +127,8 @@ class _MeanField(Messenger):
 
 def _discrete_law(site: Site, kind: str, own: Values) -> Entries:
     # An entry must be sure to 1 in 100 N, yet able to change sides in a few hundred steps.
-    logits, event_dim = jnp.sinh(jnp.clip(own["odds"], -10, 10)), site["fn"].event_dim
+    logits = jnp.sinh(jnp.clip(own["odds"], -10, 10))
+    event_dim = site["fn"].event_dim
     if kind == "levels":
         support = sites.entry_support(site)
         span = jnp.asarray(getattr(support, "upper_bound", jnp.inf) - support.lower_bound)
@@ -168,14 +171,16 @@ class AutoIBP(AutoGuide):
     ) -> None:
         check_positive("init_scale", init_scale)
         super().__init__(check_model(model), prefix=prefix)
-        self._init_values, self._init_scale = dict(init_values or {}), init_scale
+        self._init_values = dict(init_values or {})
+        self._init_scale = init_scale
         self._encoder = encoding.checked(encoder)
         self._layout: Layout | None = None
         self._arguments: tuple[Args, Kwargs] = ((), {})
 
     def _read(self, args: Args, kwargs: Kwargs) -> Layout:
         with handlers.block():
-            self._layout, self._arguments = read_layout(self.model, args, kwargs), (args, kwargs)
+            self._layout = read_layout(self.model, args, kwargs)
+            self._arguments = (args, kwargs)
         return self._layout
 
     def _parameters(
@@ -214,14 +219,16 @@ class AutoIBP(AutoGuide):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Values:
         if not args and not kwargs:
-            args, kwargs = self._arguments[0], dict(self._arguments[1])
+            args = self._arguments[0]
+            kwargs = dict(self._arguments[1])
         known = self._layout
         layout = known or self._read(args, kwargs)
         parameters = self._declare(layout, {})
         if any(value is None for own in parameters.values() for value in own.values()):
             # Nothing supplied the parameters, so a training run is beginning.
             layout = self._read(args, kwargs) if known else layout
-            key, program = numpyro.prng_key(), whole(self.model, args, kwargs)
+            key = numpyro.prng_key()
+            program = whole(self.model, args, kwargs)
             if key is None:
                 raise ValueError("AutoIBP needs a seed. Pass it to SVI, or use handlers.seed.")
             with handlers.block():
@@ -279,7 +286,8 @@ class AutoIBP(AutoGuide):
         """Each latent site's quantiles, entry by entry, along a new first axis."""
         check_between("quantiles", quantiles, 0, 1)
         each = [self._run(jax.random.key(0), params, (), {}, x) for x in np.ravel(quantiles)]
-        shape, names = np.shape(quantiles), cast(Layout, self._layout).kinds
+        shape = np.shape(quantiles)
+        names = cast(Layout, self._layout).kinds
         stacked = {name: jnp.stack([x[name] for x in each]) for name in names}
         return {name: x.reshape(shape + x.shape[1:]) for name, x in stacked.items()}
 

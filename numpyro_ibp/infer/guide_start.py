@@ -28,7 +28,8 @@ _LEAST_LEVELS = 16  # for a count whose prior has no moments to go by
 
 def _num_levels(site: Site) -> int:
     """How many values the guide allows. An unbounded count is cut off far above its prior."""
-    support, fn = sites.entry_support(site), site["fn"]
+    support = sites.entry_support(site)
+    fn = site["fn"]
     if hasattr(support, "upper_bound"):
         top = support.upper_bound
     else:
@@ -51,11 +52,9 @@ def _odds(site: Site, kind: str, known: bool) -> Array:
     confidence = known * (math.log(max(np.shape(value), default=1)) + 5)
     if kind != "levels":
         return confidence * (2.0 * value - 1)
-    low, count, fn = (
-        sites.entry_support(site).lower_bound,
-        _num_levels(site),
-        sites.unwrap(site["fn"]),
-    )
+    low = sites.entry_support(site).lower_bound
+    count = _num_levels(site)
+    fn = sites.unwrap(site["fn"])
     if known or fn.event_shape:
         return confidence * jax.nn.one_hot(value - low, count)
     # Even odds on far-fetched counts would give first gradients so large that Adam stalls.
@@ -123,7 +122,8 @@ def initial_parameters(
     parameters = parameters_at(trace, kinds, [*given, *found], scale)
     # A guess is half trusted. Held firmly, its spare features would grow to cover its wrong rows.
     for name in given.keys() & found:
-        Z, most = values[name], abs(parameters[name]["odds"])
+        Z = values[name]
+        most = abs(parameters[name]["odds"])
         odds = jnp.arcsinh(jax.scipy.special.logit((Z + Z.mean(-2, keepdims=True)) / 2))
         parameters[name]["odds"] = jnp.clip(odds, -most, most)
     return parameters

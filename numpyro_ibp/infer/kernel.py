@@ -74,7 +74,8 @@ class IBPGibbs(MCMCKernel):
                 "model must be a NumPyro model function, or a NUTS or HMC kernel built on one, "
                 f"but got {model!r}."
             )
-        self._inner, self._search = model, search
+        self._inner = model
+        self._search = search
         self._summary: Plan | None = None
         self._sparse = False
         self._slots = 0
@@ -131,7 +132,8 @@ class IBPGibbs(MCMCKernel):
             (program.args, program.kwargs),
             lambda key, given: plan.init(key, num_warmup, program, given, self._search),
         )
-        self._summary, self._sample_fn = Plan(plan.name, plan.reason), plan.step
+        self._summary = Plan(plan.name, plan.reason)
+        self._sample_fn = plan.step
         self._prepared = program, num_warmup, start
         self._slots = program.read(binding.count_slots)
         self._sparse = program.read(
@@ -151,7 +153,8 @@ class IBPGibbs(MCMCKernel):
         program = Program(
             self._inner.model, model_args, {} if model_kwargs is None else model_kwargs
         )
-        start, key = self._starter(program, num_warmup), typed_key(rng_key)
+        start = self._starter(program, num_warmup)
+        key = typed_key(rng_key)
 
         def chain(key: Array, given: Values | None) -> IBPGibbsState:
             state = start(key, checked_values(program, given))
@@ -173,10 +176,8 @@ class IBPGibbs(MCMCKernel):
     def sample(
         self, state: IBPGibbsState, model_args: Args, model_kwargs: Kwargs | None
     ) -> IBPGibbsState:
-        advance, program = (
-            self._sample_fn,
-            Program(self._inner.model, model_args, model_kwargs or {}),
-        )
+        advance = self._sample_fn
+        program = Program(self._inner.model, model_args, model_kwargs or {})
         if advance is None:
             raise RuntimeError("Call init before sample.")
 

@@ -41,10 +41,12 @@ class _Auxiliary(NamedTuple):
 
 
 class _Plan:
-    name, reason = "relaxed", "every binary site is a sigmoid of continuous ones"
+    name = "relaxed"
+    reason = "every binary site is a sigmoid of continuous ones"
 
     def __init__(self, program: Program, kernel: HMC, temperature: float) -> None:
-        self._structure, self._temperature = analyse(program), temperature
+        self._structure = analyse(program)
+        self._temperature = temperature
         self._names = [site.name for site in self._structure.discrete]
 
         def suits(site: sites.Site) -> bool:
@@ -79,7 +81,8 @@ class _Plan:
             values = self._search(start_key, given)
         else:
             values = warm_start(start_key, program, self._structure.slots, given, search)
-        trace, cooling = program.trace(values), int(_COOLING * num_warmup)
+        trace = program.trace(values)
+        cooling = int(_COOLING * num_warmup)
         temperature = self._temperature * (_WARMEST if cooling else 1)
         for name, own in zip(self._names, keys, strict=True):
             values |= values_for(own, name, trace[name]["fn"], values[name], temperature)
@@ -91,10 +94,8 @@ class _Plan:
         return self._state(key, trace, auxiliary, {})
 
     def step(self, state: IBPGibbsState, program: Program) -> IBPGibbsState:
-        (key, hmc_key), (values, inner, holders, cooling) = (
-            jax.random.split(state.rng_key),
-            state.auxiliary,
-        )
+        key, hmc_key = jax.random.split(state.rng_key)
+        values, inner, holders, cooling = state.auxiliary
         left = jnp.maximum(cooling - inner.hmc.i, 0) / jnp.maximum(cooling, 1)
         temperature = self._temperature * _WARMEST**left
         masses = {k: x for name in self._names for k, x in wall_masses(name, temperature).items()}
@@ -103,10 +104,8 @@ class _Plan:
             for name, x in inner.precisions.items()
             if name in masses
         }
-        inner, relaxed = (
-            inner._replace(precisions=inner.precisions | walled),
-            self._at(program, temperature),
-        )
+        inner = inner._replace(precisions=inner.precisions | walled)
+        relaxed = self._at(program, temperature)
         inner, trace = self._continuous.step(
             hmc_key, inner, relaxed, relaxed.trace(values), {}, holders
         )

@@ -44,7 +44,9 @@ class _Law(Distribution):
     def __init__(
         self, density: _Function, draw: _Function, parameters: tuple, batch: Shape, event: Shape
     ) -> None:
-        self.density, self.draw, self.parameters = density, draw, parameters
+        self.density = density
+        self.draw = draw
+        self.parameters = parameters
         super().__init__(batch, event)
 
     @property
@@ -65,7 +67,8 @@ def _logits(fn: Distribution) -> Array:
 
 def sample_margins(name: str, fn: Distribution, sharpness: float) -> Array:
     """Declare the sites. Returns a real array that is positive with the law of `fn`'s ones."""
-    base, shape = unwrap(fn), fn.shape()
+    base = unwrap(fn)
+    shape = fn.shape()
 
     def sample(role: str, law: Distribution) -> Array:
         # The site's own batch axes must meet the same plates as before.
@@ -96,7 +99,9 @@ def _gated(
     def law(density: _Function, draw: _Function, given: tuple, event: Shape, **sizes: int) -> _Law:
         return _Law(partial(density, **sizes), partial(draw, **sizes), given, alpha.shape, event)
 
-    r, rate, (alpha, beta, discount) = relaxation, feature_rate(rows, *process), process
+    r = relaxation
+    rate = feature_rate(rows, *process)
+    alpha, beta, discount = process
     vacancy = sample(
         "vacancy", law(r.vacancy_log_prob, r.draw_vacancy, (rate,), (), truncation=slots)
     )
@@ -129,12 +134,15 @@ def wall_masses(name: str, temperature: Array | float) -> dict[str, Array | floa
 
 def values_for(key: Array, name: str, fn: Distribution, Z: Array, temperature: float) -> Values:
     """Typical values of the sites of one binary site, at which it relaxes to nearly Z."""
-    values, clear, fn = {}, 6 * temperature, unwrap(fn)
+    values = {}
+    clear = 6 * temperature
+    fn = unwrap(fn)
     matrix = isinstance(fn, BinaryMatrix)
     law, rows = (fn.weights_law(), len(Z)) if matrix else (_logits(fn), max(Z.shape, default=1))
     if law is None:
         # Behind a closed gate lies a feature too. The first row stands in as its holder.
-        used, slots = Z.any(0), Z.shape[1]
+        used = Z.any(0)
+        slots = Z.shape[1]
         Z = Z.at[0].set(Z[0] | ~used)
         weights = jax.scipy.special.logit(Z.sum(0) / (rows + 1))
         values["vacancy"] = jnp.log(slots - used.sum() + 1.0)

@@ -54,14 +54,16 @@ def _sweep(
         new = redraw(seed, Z[:, k, None], 1 - Z[:, k, None], terms, odds)[:, 0]
         return Z.at[:, k].set(new), new.sum()
 
-    Z, fn = values[site.name], program.trace(values)[site.name]["fn"]
+    Z = values[site.name]
+    fn = program.trace(values)[site.name]["fn"]
     return slice_sampler.step(seed, _process(fn), Z.sum(0), Z, update)
 
 
 class _Plan(GeneralPlan):
     def __init__(self, structure: Structure, kernel: HMC, sliced: list[DiscreteSite]) -> None:
         super().__init__(structure, kernel, "")
-        self.name, self.reason = "slice", "; ".join(site.reason for site in structure.discrete)
+        self.name = "slice"
+        self.reason = "; ".join(site.reason for site in structure.discrete)
         # The general plan for the other sites. It shares this one's continuous kernel.
         self._sliced, self._rest = sliced, copy.copy(self)
         others = tuple(site for site in structure.discrete if site not in sliced)
@@ -74,7 +76,8 @@ class _Plan(GeneralPlan):
 
     def step(self, state: IBPGibbsState, program: Program) -> IBPGibbsState:
         key, seed = rng.split(state.rng_key)
-        values, overflow = dict(state.z), jnp.array(False)
+        values = dict(state.z)
+        overflow = jnp.array(False)
         for i, site in enumerate(self._sliced):
             values[site.name], full = _sweep(rng.fold(seed, i), program, values, site)
             overflow |= full
@@ -139,23 +142,30 @@ class _GaussianPlan(TunedPlan):
         data: object = None,
         on_shards: OnShards = in_one_piece,
     ) -> IBPGibbsState:
-        (key, seed), roles, trace = rng.split(state.rng_key), self.roles, program.trace(state.z)
+        key, seed = rng.split(state.rng_key)
+        roles = self.roles
+        trace = program.trace(state.z)
         prepared = data if isinstance(data, Prepared) else self.family.prepare(self.observed(trace))
-        plain, old, seeds = prepared.data, prepared.factors(self.parts(state.z)), rng.stream(seed)
-        counts, noise = old.Z.sum(0), self.dispersion(trace)
+        plain = prepared.data
+        old = prepared.factors(self.parts(state.z))
+        seeds = rng.stream(seed)
+        counts = old.Z.sum(0)
+        noise = self.dispersion(trace)
         fresh = law_of(trace[roles.A]).draw(next(seeds), old.A.shape)
         A = jnp.where(counts[:, None] > 0, old.A, fresh)
         seen = jnp.ones((1, A.shape[1])) if plain.observed is None else plain.observed
 
         def update(seed: Array, carry: Pair, k: Array, odds: SlotOdds) -> tuple[Pair, Array]:
-            (Z, R), z = carry, carry[0][:, k]
+            Z, R = carry
+            z = carry[0][:, k]
             gains = (dot(R, A[k]) + (z - 0.5) * dot(seen, A[k] ** 2)) / noise**2
             new, count = slots.redraw(
                 seed, odds, z.sum(keepdims=True), jnp.array(0), z, gains, Shard(len(z))
             )
             return (Z.at[:, k].set(new), R - seen * jnp.outer(new - z, A[k])), count[0]
 
-        start, process = (old.Z, gaussian.residual(plain, old)), _process(trace[roles.Z]["fn"])
+        start = (old.Z, gaussian.residual(plain, old))
+        process = _process(trace[roles.Z]["fn"])
         (Z, _), overflow = slice_sampler.step(next(seeds), process, counts, start, update)
         values = state.z | {roles.Z: Z.astype(state.z[roles.Z].dtype), roles.A: A}
         new = super().step(state._replace(z=values, rng_key=key), program, data, on_shards)

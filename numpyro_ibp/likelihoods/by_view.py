@@ -41,15 +41,14 @@ class ByView(NamedTuple):
         """From log likelihoods (..., sizes, views): each size's, and its log odds in each view."""
         if self.member.shape[1] == 1:
             return terms[..., 1:, 0], jnp.full_like(terms[..., 1:, :], jnp.inf)
-        out, within = (
-            terms[..., :1, :] + math.log(_ABSENT),
-            terms[..., 1:, :] + math.log1p(-_ABSENT),
-        )
+        out = terms[..., :1, :] + math.log(_ABSENT)
+        within = terms[..., 1:, :] + math.log1p(-_ABSENT)
         return jnp.logaddexp(out, within).sum(-1), within - out
 
     def _sizes(self, seed: Seed, terms: Array) -> Array:
         """A draw of each column's."""
-        seeds, (totals, odds) = rng.stream(seed), self._over_views(terms)
+        seeds = rng.stream(seed)
+        totals, odds = self._over_views(terms)
         place = rng.categorical(next(seeds), self.logs + totals)[..., None]
         odds = jnp.take_along_axis(odds, place[..., None], axis=-2)[..., 0, :]
         within = odds + rng.logistic(next(seeds), odds.shape) > 0
@@ -57,7 +56,8 @@ class ByView(NamedTuple):
         return sizes[..., self.member.argmax(1)]
 
     def draw(self, seed: Seed, shape: Shape) -> Array:
-        seeds, even = rng.stream(seed), jnp.zeros((*shape[:-1], len(_SIZES), self.member.shape[1]))
+        seeds = rng.stream(seed)
+        even = jnp.zeros((*shape[:-1], len(_SIZES), self.member.shape[1]))
         return self._sizes(next(seeds), even) * rng.normal(next(seeds), shape)
 
     def given(self, seed: Seed, slope: Array, curvature: Array) -> Normal:
@@ -68,7 +68,8 @@ class ByView(NamedTuple):
 
     def sums(self, x: AnyArray, active: AnyArray | bool) -> Arrays:
         """Which slots count, and each one's log density at each size."""
-        squares, sizes = dot(x**2, self.member)[:, None], _SIZES[:, None]
+        squares = dot(x**2, self.member)[:, None]
+        sizes = _SIZES[:, None]
         terms = -squares / (2 * sizes**2) - self.member.sum(0) * np.log(
             math.sqrt(2 * math.pi) * sizes
         )

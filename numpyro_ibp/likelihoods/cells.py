@@ -126,7 +126,8 @@ class Lines:
 
         It takes as many turns as a line has values in `own` that are not zero, and has no gradient.
         """
-        on, (count, width) = own != 0, other.shape
+        on = own != 0
+        count, width = other.shape
         places = jnp.arange(count, dtype=jnp.int32)[:, None]
 
         def turn(_: Array, state: tuple[Array, T]) -> tuple[Array, T]:
@@ -227,15 +228,18 @@ def from_dense(X: Operand, complete: bool | None = None) -> DenseCells:
 
 def from_sparse(X: sparse.sparray | sparse.spmatrix, allow_dense: bool = True) -> Cells:
     """The stored cells of a matrix that has no duplicates."""
-    entries, real = X.tocoo(), jnp.result_type(float)
+    entries = X.tocoo()
+    real = jnp.result_type(float)
     if allow_dense and X.nnz > _DENSE_ABOVE * X.shape[0] * X.shape[1]:
         values, stored = np.zeros((2, *X.shape), real)
         values[entries.coords], stored[entries.coords] = entries.data, 1
         return DenseCells(values, stored)
 
-    owners, places = [], []
+    owners = []
+    places = []
     for line, size in zip(entries.coords, X.shape, strict=True):
-        order, rank = np.argsort(line, kind="stable"), np.empty(X.nnz, int)
+        order = np.argsort(line, kind="stable")
+        rank = np.empty(X.nnz, int)
         lengths = np.bincount(line, minlength=size)
         rank[order] = np.arange(X.nnz) - np.repeat(lengths.cumsum() - lengths, lengths)
         chunks = -(-lengths // _WIDTH)

@@ -84,7 +84,8 @@ def leave_out(belief: Belief, prior: Prior, z: _Row, x: ByColumn, row: Array) ->
         return dot(root.mT, root), mean
 
     def update() -> Pair:
-        residual, step = x - (z[..., None] * belief.mean).sum(-2), gain / rest[..., None]
+        residual = x - (z[..., None] * belief.mean).sum(-2)
+        step = gain / rest[..., None]
         return belief.covariance + _outer(step, gain), belief.mean - _outer(step, residual)
 
     covariance, mean = lax.cond(risky.any(), afresh, update)
@@ -95,7 +96,8 @@ def include(belief: Belief, z: _Row, x: ByColumn) -> Belief:
     """Learn from a row."""
     gain = (belief.covariance * z[..., None, :]).sum(-1)
     variance = 1 + (gain * z).sum(-1)
-    residual, step = x - (z[..., None] * belief.mean).sum(-2), gain / variance[..., None]
+    residual = x - (z[..., None] * belief.mean).sum(-2)
+    step = gain / variance[..., None]
     return Belief(
         belief.gram + _outer(z, z),
         belief.cross + _outer(z, x),

@@ -91,7 +91,8 @@ def inverse_root(gram: Grams, ridge: BySlot) -> Grams:
     halves the speed of the matrix products that follow.
     """
     size = len(ridge)
-    index, eye = jnp.arange(size)[:, None], jnp.eye(size, dtype=gram.dtype)
+    index = jnp.arange(size)[:, None]
+    eye = jnp.eye(size, dtype=gram.dtype)
     floor = jnp.maximum(ridge, 4 * jnp.finfo(gram.dtype).eps * (gram * eye).sum(-1))
 
     def eliminate(k: Array, rows: Array) -> Array:
@@ -142,7 +143,8 @@ def _in_turn(seed: Seed, data: Data, factors: Factors, scales: Scales, shard: Sh
 
     Every column has a Gram matrix of its own. Z is binary, so its entries are counts of bits.
     """
-    (Z, A, offset), observed = factors, jnp.asarray(data.observed)
+    Z, A, offset = factors
+    observed = jnp.asarray(data.observed)
     i, j = np.triu_indices(len(A))
     place = np.zeros((len(A), len(A)), int)
     place[i, j] = place[j, i] = np.arange(len(i))
@@ -156,20 +158,24 @@ def _in_turn(seed: Seed, data: Data, factors: Factors, scales: Scales, shard: Sh
         seen, cross, sums, A, offset, loc, noise = columns
         counts = lax.map(lambda words: lax.population_count(pairs & words).sum(1), seen)
         counts, cells = shard.sum((counts.T, lax.population_count(seen).sum(1)))
-        counts, cells, A = counts.astype(A.dtype), cells.astype(A.dtype), A.T
+        counts = counts.astype(A.dtype)
+        cells = cells.astype(A.dtype)
+        A = A.T
         held = counts[np.diag(place)]
         variance = 0.0 if scales.offset is None else 1 / (cells + offset_prior)
 
         def visit(k: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
             A, offset = carry
             errors = sums - (held * A).sum(0) - cells * offset
-            pull, share = offset_prior * (loc - offset), held[k] * variance
+            pull = offset_prior * (loc - offset)
+            share = held[k] * variance
             slope = cross[:, k] - (counts[jnp.asarray(place)[k]] * A).sum(0) - held[k] * offset
             # Where every observed row holds the slot, only the priors tell it from the offset.
             # Differences of rounded terms would then swamp them, or make the precision negative.
             rest = 1.0 if scales.offset is None else (cells - held[k] + offset_prior) * variance
             slope = jnp.where(held[k] == cells, rest * slope, slope - share * errors)
-            precision, offset_slope = prior + held[k] * rest, errors + pull
+            precision = prior + held[k] * rest
+            offset_slope = errors + pull
             step = (slope - prior * A[k] - share * pull) / precision
             step += noise[:, k, 0] * lax.rsqrt(precision)
             shift = variance * offset_slope - share * step + noise[:, k, 1] * jnp.sqrt(variance)

@@ -10,7 +10,10 @@ def _nominal(
     x: np.ndarray, predictor: np.ndarray, old: np.ndarray, groups: np.ndarray, uniform: np.ndarray
 ) -> np.ndarray:
     """A Gibbs step: the losers given the winner, and then the winner given the best of them."""
-    x, predictor, old, logs = x.T, predictor.T, old.T, np.log(np.atleast_2d(uniform).T)
+    x = x.T
+    predictor = predictor.T
+    old = old.T
+    logs = np.log(np.atleast_2d(uniform).T)
     bound = nominal.total(x * old, groups, np)[groups] - predictor
     losers = predictor + intervals.draw_below(logs, bound, intervals.log_cdf(bound, np), np)
     starts = np.flatnonzero(np.diff(groups, prepend=-1))
@@ -24,10 +27,13 @@ def step(
 ) -> np.ndarray:
     """New hidden values from old ones. x has zeros where it is missing, and rows may share the
     uniform numbers."""
-    new, (_, curved, graded, levels) = np.array(x, float), mixed.blocks(law.layout)
+    new = np.array(x, float)
+    _, curved, graded, levels = mixed.blocks(law.layout)
     for columns in (curved, graded):
         if columns is not None:
-            cells, mean, scale = take(x, columns), take(predictor, columns), law.scales(columns)
+            cells = take(x, columns)
+            mean = take(predictor, columns)
+            scale = law.scales(columns)
             ends = law.bounds(law.curve if columns is curved else law.cuts, cells)
             low, high = ((end - mean) / scale for end in ends)
             new[:, columns] = mean + scale * intervals.draw(take(uniform, columns), low, high, np)

@@ -25,7 +25,8 @@ def log_pdf(z: AnyArray) -> AnyArray:
 
 def log_cdf(z: AnyArray, xp: ModuleType = jnp) -> AnyArray:
     """With one logarithm, where JAX's own has three. Far out it is right to 5 parts in 10⁶."""
-    far, inverse = z < -_FAR, -1 / xp.minimum(z, -_FAR)
+    far = z < -_FAR
+    inverse = -1 / xp.minimum(z, -_FAR)
     series = inverse * (1 - inverse**2 + 3 * inverse**4)
     near = special(xp).erfc(-xp.maximum(z, -_FAR) / math.sqrt(2)) / 2
     return xp.log(xp.where(far, series, near)) + xp.where(far, log_pdf(z), 0)

@@ -20,7 +20,8 @@ from numpyro_ibp.likelihoods.intervals import log_pdf, special
 
 SIZES = np.array([1.0, 2.5, 8.0, 100.0])  # of a real cell's noise; the last is a gross error's
 # The prior deviations of a bend's logit, and of the log of a gap between cuts.
-_BEND_SCALE, _GAP_SCALE = 1.5, 0.4
+_BEND_SCALE = 1.5
+_GAP_SCALE = 0.4
 _STRAIGHTEST, _MOST_LOGIT = 1e-3, 12.0  # within these a bend keeps its digits
 
 
@@ -98,7 +99,8 @@ class Curve(NamedTuple):
         """Of the hidden value, and the curve's mean slope between them."""
         least = xp.maximum(x - self.step / 2, 0)
         growth = xp.maximum(self.bend * self.step / (self.typical * self._inner(least)), 1e-12)
-        slope, low = xp.log1p(growth) / growth / self._inner(least), self.hidden(least, xp)
+        slope = xp.log1p(growth) / growth / self._inner(least)
+        low = self.hidden(least, xp)
         zero = self.hidden(self.step / 2, xp)
         return xp.where(x > 0, low, -BEYOND), xp.where(x > 0, low + slope * self.step, zero), slope
 
@@ -107,7 +109,9 @@ class Curve(NamedTuple):
     ) -> AnyArray:
         """A count's probability is divided by the step, so that all change with units alike."""
         low, high, slope = self.bounds(x, xp)
-        low, high, width = (low - predictor) / scale, (high - predictor) / scale, slope / scale
+        low = (low - predictor) / scale
+        high = (high - predictor) / scale
+        width = slope / scale
         # A zero takes the path of a wide interval, whose width then cancels.
         unit = xp.where(self.step > 0, self.step, 1)
         found = intervals.log_mean_pdf(low, high, xp.where(x > 0, width * self.step, 1), xp)
@@ -116,7 +120,8 @@ class Curve(NamedTuple):
 
 def cuts(layout: Layout, moved: AnyArray, xp: ModuleType = jnp) -> AnyArray:
     """(binary and ordinal columns, most levels + 1): the bounds of each level."""
-    found, learned = layout.cuts, layout.gaps
+    found = layout.cuts
+    learned = layout.gaps
     if learned.any():
         places = layout.curves.shape[1] + np.maximum(learned.cumsum() - 1, 0).reshape(learned.shape)
         old = np.diff(found) * learned
@@ -181,7 +186,8 @@ class Law(NamedTuple):
 
         A nominal cell's is under its winner.
         """
-        xp, groups = self.xp, self.layout.groups
+        xp = self.xp
+        groups = self.layout.groups
 
         def cells(
             scale: AnyArray, own: Curve | AnyArray, x: AnyArray, predictor: AnyArray
@@ -214,7 +220,8 @@ class Law(NamedTuple):
 
     def noise(self, normal: AnyArray, uniform: AnyArray, gross: bool) -> AnyArray:
         """A draw of it, from so many random numbers; with or without gross errors."""
-        xp, noise = self.xp, normal * noise_scales(self.layout, self.scale, self.xp)
+        xp = self.xp
+        noise = normal * noise_scales(self.layout, self.scale, self.xp)
         if self.shares is None:
             return noise
         sums = self.shares[self.layout.view, : None if gross else -1].cumsum(1)
@@ -223,7 +230,8 @@ class Law(NamedTuple):
 
     def shown(self, hidden: AnyArray) -> AnyArray:
         """The cells that these hidden values give."""
-        xp, (real, curved, graded, levels) = self.xp, blocks(self.layout)
+        xp = self.xp
+        real, curved, graded, levels = blocks(self.layout)
         parts = Blocks(None if real is None else take(hidden, real))
         if curved is not None:
             parts = parts._replace(curved=self.curve.shown(take(hidden, curved), xp))

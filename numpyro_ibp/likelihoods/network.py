@@ -41,7 +41,8 @@ class Graph:
 
 def prepare(X: Matrix, directed: bool, counted: bool) -> Graph:
     """If X is traced, every pair is listed."""
-    nodes, xp = X.shape[0], jnp if is_traced(X) else np
+    nodes = X.shape[0]
+    xp = jnp if is_traced(X) else np
     if is_traced(X):
         i, j = np.nonzero(~np.eye(nodes, dtype=bool) if directed else np.tri(nodes, k=-1).T)
         values = jnp.nan_to_num(X[i, j], nan=UNKNOWN)
@@ -51,14 +52,19 @@ def prepare(X: Matrix, directed: bool, counted: bool) -> Graph:
         # Blocks of like counts take like numbers of rounds.
         order = np.flatnonzero(directed | (cells.row < cells.col))
         order = order[np.argsort(-cells.data[order], kind="stable")]
-        i, j, values = cells.row[order], cells.col[order], cells.data[order]
+        i = cells.row[order]
+        j = cells.col[order]
+        values = cells.data[order]
     size = min(_BLOCK, len(i) + 1)
     spare = 0, size - len(i) % size
     ends = np.pad([i, j], ((0, 0), spare)).reshape(2, -1, size).swapaxes(0, 1).astype(np.int32)
     values = xp.pad(values, spare).reshape(-1, size).astype(np.int32)
 
-    own, other, pair = np.append(i, j), np.append(j, i), np.tile(np.arange(len(i)), 2)
-    order, lengths = np.argsort(own, kind="stable"), np.bincount(own, minlength=nodes)
+    own = np.append(i, j)
+    other = np.append(j, i)
+    pair = np.tile(np.arange(len(i)), 2)
+    order = np.argsort(own, kind="stable")
+    lengths = np.bincount(own, minlength=nodes)
     width = int(np.clip(2 ** np.ceil(np.log2(lengths.mean() + 1)), 4, 128))
     chunks = np.maximum(-(-lengths // width), 1)
     shifts = width * (chunks.cumsum() - chunks) - (lengths.cumsum() - lengths)
@@ -68,10 +74,8 @@ def prepare(X: Matrix, directed: bool, counted: bool) -> Graph:
         cells[np.arange(len(own)) + shifts[own[order]]] = x[order]
         return cells.reshape(-1, width)
 
-    owner, outward = (
-        np.repeat(np.arange(nodes, dtype=np.int32), chunks),
-        np.arange(len(own)) < len(i),
-    )
+    owner = np.repeat(np.arange(nodes, dtype=np.int32), chunks)
+    outward = np.arange(len(own)) < len(i)
     by_node = laid(other, 0), laid(pair, len(i)), laid(outward, 0) > 0
     return Graph(ends, values, owner, *by_node, directed, counted)
 
@@ -99,7 +103,8 @@ def log_pmf(x: AnyArray, rate: AnyArray, counted: bool, xp: ModuleType = jnp) ->
 
 
 def log_likelihood(graph: Graph, H: Array, M: Array) -> Array:
-    reach, total = dot(H, both_ways(M, graph.directed)), H.sum(0)
+    reach = dot(H, both_ways(M, graph.directed))
+    total = H.sum(0)
 
     def gains(block: tuple[Array, Array]) -> Array:
         """Over the pairs' being absent."""

@@ -67,7 +67,8 @@ def log_prob(
     """(columns, rows), by Gauss–Hermite quadrature about the mode. It is zero where missing."""
     gaps = _shortfalls(x, predictor, groups, xp)
     mode, curvature = _mode(gaps if xp is np else lax.stop_gradient(gaps), groups, xp)
-    nodes, logs = xp.asarray(_NODES), xp.asarray(np.log(_WEIGHTS) + _NODES**2 / 2)
+    nodes = xp.asarray(_NODES)
+    logs = xp.asarray(np.log(_WEIGHTS) + _NODES**2 / 2)
 
     def add(i: Size, found: AnyArray) -> AnyArray:
         noise = mode + nodes[i] / xp.sqrt(curvature)
@@ -92,10 +93,12 @@ def draw(seed: Seed, x: Array, predictor: Array, groups: np.ndarray) -> Array:
 
     The log of ∏ Φ(e + d) is concave, so its tangent bounds it, and e is drawn by rejection.
     """
-    seeds, gaps = rng.stream(seed), _shortfalls(x, predictor, groups, jnp)
+    seeds = rng.stream(seed)
+    gaps = _shortfalls(x, predictor, groups, jnp)
     mode = _mode(gaps, groups, jnp)[0]
     below = log_cdf(z := mode[groups] + gaps)
-    height, slope = total(below, groups), total(jnp.exp(log_pdf(z) - below), groups)
+    height = total(below, groups)
+    slope = total(jnp.exp(log_pdf(z) - below), groups)
 
     def attempt(carry: Arrays) -> Arrays:
         i, noise, done = carry

@@ -71,7 +71,8 @@ def split(X: Matrix) -> tuple[sparse.csr_array, sparse.csr_array]:
     counts = sparse.csr_array(X, dtype=float, copy=True)
     counts.sum_duplicates()
     missing = counts.copy()
-    missing.data, counts.data = 1.0 * np.isnan(counts.data), np.nan_to_num(counts.data)
+    missing.data = 1.0 * np.isnan(counts.data)
+    counts.data = np.nan_to_num(counts.data)
     counts.eliminate_zeros()
     missing.eliminate_zeros()
     return counts, missing
@@ -92,7 +93,8 @@ def prepare(
         return Data(stored, None, by_row)
     # A mask goes through matrix products, which are a hundred times faster for each cell.
     if complete is None and 50 * missing.nnz > X.shape[0] * X.shape[1]:
-        zero, mask = np.zeros((1, 1), by_row.dtype), np.zeros(X.shape, by_row.dtype)
+        zero = np.zeros((1, 1), by_row.dtype)
+        mask = np.zeros(X.shape, by_row.dtype)
         mask[missing.nonzero()] = 1
         return Data(stored, DenseCells(cast(Operand, zero), cast(Operand, mask)), by_row)
     return Data(stored, from_sparse(missing, False), by_row)
@@ -110,7 +112,8 @@ def zero_slope(overdispersion: Numbers | None) -> Array | float:
 
 def log_pmf(x: Numbers, rate: Array, overdispersion: Numbers | None = None) -> Array:
     # Stand-ins keep the gradient finite at a count or a rate of zero.
-    count, mean = jnp.where(x > 0, x, 1.0), jnp.where((x > 0) & (rate > 0), rate, 1.0)
+    count = jnp.where(x > 0, x, 1.0)
+    mean = jnp.where((x > 0) & (rate > 0), rate, 1.0)
     if overdispersion is None:
         terms = _saddle(count, mean)
     else:
@@ -175,7 +178,8 @@ def row_log_likelihood(
     data: Data, held: Float[Array, "slots rows"], features: Features, ratios: Ratios | None = None
 ) -> Callable[[Numbers | None], ByRow]:
     """Each row's, as a function of the overdispersion."""
-    side, missing = data.counts.rows, data.missing and data.missing.rows
+    side = data.counts.rows
+    missing = data.missing and data.missing.rows
     rate = rates(side, held, features, ratios=ratios.cells(side, True) if ratios else 1.0)
     counted = side.values > 0
     whole = (data.costs(features, True, ratios) * held).sum(0)

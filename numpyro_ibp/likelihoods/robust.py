@@ -52,7 +52,8 @@ def draw_precisions(
     seed: Seed, noise: ByCell, tails: Array, rate: Array
 ) -> tuple[ByCell, Bool[Array, "rows columns"]]:
     """Each cell's precision given its noise, and whether it is a gross error."""
-    seeds, (ordinary, gross) = rng.stream(seed), log_terms(noise, tails, rate)
+    seeds = rng.stream(seed)
+    ordinary, gross = log_terms(noise, tails, rate)
     is_gross = gross - ordinary + rng.logistic(next(seeds), noise.shape) > 0
     shape = jnp.where(is_gross, 1.0, (1 / tails + 1) / 2)
     rates = (jnp.where(is_gross, GROSS**2, 1 / tails) + squares(noise)) / 2

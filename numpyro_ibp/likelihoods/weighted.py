@@ -34,7 +34,8 @@ def _moments(side: Side, R: Array, other: Array, precision: Array) -> Pair:
         cells = side.other(other[0])  # a gather is the main cost, and so is made once
         slope, curvature = precision * side.totals(R * cells, side.stored * cells**2)
         return slope[None], curvature[None]
-    (i, j), weighted = np.triu_indices(len(other)), other * precision
+    i, j = np.triu_indices(len(other))
+    weighted = other * precision
     if side.stored is None:
         return side.project(R, weighted), dot(weighted, other.T)[i, j, None]
     return side.project(R, weighted), side.project(side.stored, weighted[i] * other[j])
@@ -67,7 +68,8 @@ def scan(
     starts = np.flatnonzero(np.equal(*np.triu_indices(size)))  # of each slot's overlaps
 
     def visit_block(b: Array, state: tuple[Array, T, tuple]) -> tuple[Array, T, tuple]:
-        (R, carry, drawn), slots = state, order[b]
+        R, carry, drawn = state
+        slots = order[b]
         old, lines = own[slots], other[slots]
         slopes, overlaps = total(_moments(side, R, lines, precisions[1]))
 
@@ -99,6 +101,7 @@ def scan(
 def slab(slope: Array, curvature: Array, prior: Normal, noise: Array) -> Pair:
     """The log likelihood gained over zero, with the value integrated out, and a posterior draw."""
     loc, scale = prior
-    precision, rest = curvature + scale**-2, slope - curvature * loc
+    precision = curvature + scale**-2
+    rest = slope - curvature * loc
     gain = loc * (slope + rest) + rest**2 / precision - log1p(curvature * scale**2)
     return gain / 2, loc + rest / precision + noise * lax.rsqrt(precision)

@@ -42,7 +42,8 @@ def factor_analysis(
     :param covariates: (rows, covariates) of numbers, centred and of about unit size. They add the
         site `effects`.
     """
-    robust, data = is_robust(noise), scaling.dense(X)
+    robust = is_robust(noise)
+    data = scaling.dense(X)
     rows, columns = data.shape
     centre, unit = scaling.units(location, scale, data, True, robust)
     floor = scaling.rounding(data, unit) if noise_floor is None else as_array(noise_floor)

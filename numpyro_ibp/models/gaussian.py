@@ -43,7 +43,8 @@ def gaussian(
     :param covariates: (rows, covariates) of numbers, centred and of about unit size. They add the
         site `effects`.
     """
-    robust, data = is_robust(noise), scaling.dense(X)
+    robust = is_robust(noise)
+    data = scaling.dense(X)
     rows, columns = data.shape
     centre, unit = scaling.units(location, scale, data, robust=robust)
 

@@ -57,7 +57,8 @@ def mixed(
         schema = read_schema(X, kinds)
         X, _, found = standardised(schema.matrix(), schema)
         layout, noise_floor = found["layout"], found["noise_floor"]
-    known, (rows, columns) = layout_of(layout), np.shape(X)
+    known = layout_of(layout)
+    rows, columns = np.shape(X)
 
     Z = sample_matrix(prior, rows, truncation)
     weight_scale = numpyro.sample("weight_scale", dist.Uniform(0.1, 3.0))
@@ -99,7 +100,8 @@ def _curve(x: np.ndarray, count: bool) -> tuple[list[float], float]:
 
 def _link(variable: Variable, view: int, x: np.ndarray) -> tuple[Link, float]:
     """With the column's scale. Its hidden values then have a deviation of about 1."""
-    link, x = Link(variable.kind, view, variable.width), x[~np.isnan(x)]
+    link = Link(variable.kind, view, variable.width)
+    x = x[~np.isnan(x)]
     if link.kind in ("positive", "count"):
         curve, scale = _curve(x, link.kind == "count")
         return link._replace(curve=curve), scale
@@ -113,7 +115,8 @@ def standardised(X: np.ndarray, schema: Schema) -> tuple[Matrix, Units, Kwargs]:
     views = (v for v, view in enumerate(schema.views) for _ in view.variables)
     links, scales = zip(*map(_link, schema.variables, views, schema.cells.T), strict=True)
     layout = Layout.of(links)
-    location, scale = np.zeros(X.shape[1]), np.array(scales)[layout.column]
+    location = np.zeros(X.shape[1])
+    scale = np.array(scales)[layout.column]
     if len(real := layout.where("real")):
         location[real], scale[real] = scaling.typical(X[:, real], by_column=True)
     idle = layout.kind == "constant"

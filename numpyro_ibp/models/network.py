@@ -18,7 +18,8 @@ from numpyro_ibp.search import weights
 from numpyro_ibp.tracing.program import Kwargs
 
 # The shapes of the affinities' priors. Most pairs of features have next to none.
-_WITHIN, _BETWEEN = 0.5, 0.15
+_WITHIN = 0.5
+_BETWEEN = 0.15
 
 
 def network(
@@ -47,11 +48,9 @@ def network(
         directed = graphs.directions(X, directed)  # type: ignore[assignment]
         X = weights.as_counts(graphs.read_graph(X, directed, None)[0])[0]
         found = _arguments(X)
-        directed, counted, density = (
-            directed or found["directed"],
-            found["counted"],
-            found["density"],
-        )
+        directed = directed or found["directed"]
+        counted = found["counted"]
+        density = found["density"]
     nodes = np.shape(X)[0]
 
     Z = sample_matrix(prior, nodes, truncation)
@@ -68,7 +67,8 @@ def network(
 
 
 def _arguments(X: Matrix) -> Kwargs:
-    (links, unknown), nodes = graphs.split(X), X.shape[0]
+    links, unknown = graphs.split(X)
+    nodes = X.shape[0]
     directed = bool((links != links.T).nnz or (unknown != unknown.T).nnz)
     density = links.sum() / (nodes * (nodes - 1) - unknown.nnz) / (2 - directed)
     return {

@@ -49,7 +49,9 @@ def _root_mean_square(values: AnyArray, weights: AnyArray) -> AnyArray:
 
 def pool(parts: Moments) -> Moments:
     """The moments of a whole, from those of its parts along the first axis."""
-    xp, seen, count = _xp(parts), parts.cells > 0, parts.cells.sum(0)
+    xp = _xp(parts)
+    seen = parts.cells > 0
+    count = parts.cells.sum(0)
     # Working from one observed value makes a constant column exactly constant.
     anchor = xp.where(count > 0, xp.where(seen, parts.mean, -xp.inf).max(0), 0)
     gaps = xp.where(seen, parts.mean - anchor, 0)
@@ -70,7 +72,8 @@ def location_and_scale(columns: Moments, by_column: bool = False) -> _Pair:
 
     A column with no value or no deviation takes after the rest. Constant data has a scale of 1.
     """
-    xp, seen = _xp(columns), columns.cells > 0
+    xp = _xp(columns)
+    seen = columns.cells > 0
     location = xp.where(seen, columns.mean, (columns.mean / xp.maximum(seen.sum(), 1)).sum())
     scale = _root_mean_square(columns.std, columns.cells)
     scale = xp.where(scale > 0, scale, 1)

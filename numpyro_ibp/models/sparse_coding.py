@@ -35,7 +35,8 @@ def sparse_coding(
     :param noise_floor: the least noise in each column, as a share of `scale`. By default it is the
         noise of rounding to that column's finest step, and at most 0.1.
     """
-    robust, data = is_robust(noise, "shared"), scaling.dense(X)
+    robust = is_robust(noise, "shared")
+    data = scaling.dense(X)
     rows, columns = data.shape
     centre, unit = scaling.units(location, scale, data, robust=robust)
     floor = scaling.rounding(data, unit) if noise_floor is None else noise_floor

@@ -47,7 +47,8 @@ class Template(ByName):
             )
         if not callable(scaling) and scaling not in [*SCALINGS]:
             raise ValueError(f"scaling must be one of {list(SCALINGS)}, but got {scaling!r}.")
-        self.model, self.name = check_model(model), getattr(model, "__name__", "model")
+        self.model = check_model(model)
+        self.name = getattr(model, "__name__", "model")
         self.family = family if isinstance(family, Family) else FAMILIES[family]
         self.scaling = scaling if callable(scaling) else SCALINGS[scaling]
         self.options = (options,) if isinstance(options, str) else tuple(options)

@@ -47,18 +47,22 @@ def _ascend(objective: Callable[[Array], Array], x: Array, movable: Array) -> tu
     def step(now: _Ascent) -> _Ascent:
         value, slope = jax.value_and_grad(objective)(now.x)
         valid = jnp.isfinite(value) & jnp.isfinite(slope).all()
-        better, progress = valid & (value > now.top), valid & (value > now.mark + _PROGRESS)
-        best, top = jnp.where(better, now.x, now.best), jnp.where(better, value, now.top)
+        better = valid & (value > now.top)
+        progress = valid & (value > now.mark + _PROGRESS)
+        best = jnp.where(better, now.x, now.best)
+        top = jnp.where(better, value, now.top)
         # A step out of bounds counts as a turn of every slope, which shortens the next.
         sign = jnp.where(valid, movable * jnp.sign(slope), -now.sign)
         change, state = rprop.update(-sign, now.rprop)
         # While most slopes keep their signs the steps are still growing, and may gain little yet.
         growing = (sign * now.sign).sum() > 0.8 * abs(sign).sum()
-        mark, idle = jnp.where(progress, top, now.mark), (now.idle + ~growing) * ~progress
+        mark = jnp.where(progress, top, now.mark)
+        idle = (now.idle + ~growing) * ~progress
         x = jnp.where(valid, now.x + change, best)
         return _Ascent(x, sign, best, top, state, now.steps + 1, mark, idle)
 
-    low, zero = jnp.array(-jnp.inf, x.dtype), jnp.array(0)
+    low = jnp.array(-jnp.inf, x.dtype)
+    zero = jnp.array(0)
     start = _Ascent(x, 0 * x, x, low, rprop.init(x), zero, low, zero)
     end = lax.while_loop(lambda now: (now.steps < _STEPS) & (now.idle < _PATIENCE), step, start)
     return end.best, end.top

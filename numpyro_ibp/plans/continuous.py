@@ -60,7 +60,8 @@ class Continuous:
     """Runs an `HMC` or `NUTS` kernel, and replaces its diagonal metric with one that follows Z."""
 
     def __init__(self, kernel: HMC, names: tuple[str, ...]) -> None:
-        self._kernel, self.names = kernel.wrap_model(_hold), names
+        self._kernel = kernel.wrap_model(_hold)
+        self.names = names
 
     def _kwargs(self, program: Program, trace: Trace, priors: Mapping[str, Counted]) -> Kwargs:
         held = {k: value for k, value in latent_values(trace).items() if k not in self.names}
@@ -90,7 +91,8 @@ class Continuous:
         priors: Mapping[str, Counted],
         holders: Values,
     ) -> tuple[ContinuousState, Trace]:
-        values, kwargs = latent_values(trace), self._kwargs(program, trace, priors)
+        values = latent_values(trace)
+        kwargs = self._kwargs(program, trace, priors)
         # HMC's own coordinates are finer near a bound; they hold unless the site has been moved.
         own = program.constrain(values, state.hmc.z)[0]
         free = {

@@ -35,7 +35,8 @@ class GeneralPlan:
     def __init__(
         self, structure: Structure, kernel: HMC, why_not_tuned: str, sliced: tuple[str, ...] = ()
     ) -> None:
-        self._structure, self._shapes = structure, sliced
+        self._structure = structure
+        self._shapes = sliced
         names = tuple(name for name in structure.continuous if name not in sliced)
         self._continuous = Continuous(kernel, names) if names else None
         main = [s for s in structure.discrete if s.name in structure.matrices] or structure.discrete
@@ -64,7 +65,8 @@ class GeneralPlan:
 
     def step(self, state: IBPGibbsState, program: Program) -> IBPGibbsState:
         key, hmc_key = jax.random.split(state.rng_key)
-        values, sticks = state.z, dict(state.auxiliary.sticks)
+        values = state.z
+        sticks = dict(state.auxiliary.sticks)
         flips = {}
         for site in self._structure.discrete:
             key, seed = rng.split(key)
@@ -87,7 +89,8 @@ class GeneralPlan:
             key, seed = rng.split(key)
             values = shapes.step(seed, program, values, self._shapes)
 
-        trace, continuous = program.trace(values), state.auxiliary.continuous
+        trace = program.trace(values)
+        continuous = state.auxiliary.continuous
         priors = self._priors(trace, sticks)
         if self._continuous:
             held = holders(self._structure, trace)
@@ -202,8 +205,10 @@ def sweep(
     seed: Array, program: Program, trace: Trace, site: DiscreteSite, prior: Counted | None
 ) -> Array:
     """Update every entry of one discrete site."""
-    values, support = sites.latent_values(trace), sites.entry_support(trace[site.name])
-    old, seeds = values[site.name], rng.stream(seed)
+    values = sites.latent_values(trace)
+    support = sites.entry_support(trace[site.name])
+    old = values[site.name]
+    seeds = rng.stream(seed)
     offers = 1 - old
     if support is not constraints.boolean:
         high = getattr(support, "upper_bound", None)

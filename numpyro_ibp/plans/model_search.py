@@ -39,7 +39,9 @@ class ModelSearch:
     """:param values: of every latent site. Those in `free` are fitted, and start there."""
 
     def __init__(self, program: Program, slots: Slots, values: Values, free: Values) -> None:
-        self.program, self.slots, self.values = program, slots, values
+        self.program = program
+        self.slots = slots
+        self.values = values
         trace = program.trace(values)
         self.supports = {name: sites.entry_support(trace[name]) for name in slots.weights}
         # A weight starts at 1, or in the middle of its support.
@@ -78,12 +80,14 @@ class ModelSearch:
 
         def visit(Z: Array, k: Array) -> tuple[Array, Array]:
             off, on = lax.map(lambda x: self._terms(Z.at[:, k].set(x), free), jnp.arange(2))
-            count, gain = Z[:, k].sum(), on - off
+            count = Z[:, k].sum()
+            gain = on - off
             # A weight that is off has not been fitted, and one that is on owes its Occam factor.
             owed = len(self.slots.weights) * jnp.log1p(2 * abs(gain).mean(where=Z[:, k] > 0)) / 2
             keep = gain > jnp.log((len(Z) - count + 1) / count) + jnp.nan_to_num(owed)
             new = jnp.where(jnp.isnan(gain), Z[:, k], keep).astype(Z.dtype)
-            total, m = jnp.nan_to_num(gain.sum(where=new > 0), posinf=1e20), new.sum()
+            total = jnp.nan_to_num(gain.sum(where=new > 0), posinf=1e20)
+            m = new.sum()
             choice = -jax.scipy.special.betaln(m + 0.5, len(Z) - m + 1.0)
             pays = total > self._costs(new[:, None], total)[0] + choice
             return Z.at[:, k].set(new * pays), total * pays
@@ -117,14 +121,17 @@ class ModelSearch:
         return (held != 0).astype(best.Z.dtype), free
 
     def _evidence(self, best: _Fit) -> scores.Evidence[Array]:
-        slots, spare = self.slots, best.Z.sum(0).argmin()
+        slots = self.slots
+        spare = best.Z.sum(0).argmin()
         Z, off = best.Z.at[:, spare].set(1), best.Z.at[:, spare].set(0)
         free = best.free | {
             k: best.free[k].at[:, spare].set(self.fresh[k][:, 0]) for k in self.supports
         }
-        table, without = slots.table(free), self._terms(off, free)
+        table = slots.table(free)
+        without = self._terms(off, free)
         # The widest site goes first: once that is negligible, a scale beside it may stay as it is.
-        widths, sides = slots.widths(free), jnp.zeros(self.width)
+        widths = slots.widths(free)
+        sides = jnp.zeros(self.width)
         for site in np.argsort(widths, kind="stable")[::-1]:
             own = np.repeat(np.arange(len(widths)), widths) == site
             tried = jnp.stack([table[spare], *(jnp.where(own, x, table[spare]) for x in _ENDS)])

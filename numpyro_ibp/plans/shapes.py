@@ -17,7 +17,8 @@ from numpyro_ibp.tracing.terms import all_terms, parents
 
 
 def find(program: Program, structure: Structure) -> tuple[str, ...]:
-    shapes, sources = program.shapes(), parents(program)
+    shapes = program.shapes()
+    sources = parents(program)
     observed = program.read(lambda trace: list(sites.observed_sites(trace)))
 
     def is_costly(name: str) -> bool:

@@ -95,7 +95,8 @@ class TunedPlan:
 
     @property
     def reason(self) -> str:
-        X, A = self.X, self.roles.A
+        X = self.X
+        A = self.roles.A
         return f"{X!r} is a factor likelihood, and its features {A!r} have a conjugate prior"
 
     @property
@@ -106,10 +107,13 @@ class TunedPlan:
 
     def observed(self, trace: Trace) -> Observed:
         """The data and its fixed companions, as concrete as the model's arguments are."""
-        X, fn, roles = trace[self.X]["value"], trace[self.X]["fn"], self.roles
+        X = trace[self.X]["value"]
+        fn = trace[self.X]["fn"]
+        roles = self.roles
         given = fn.offset, getattr(fn, "exposure", np.ones(()))
         offset, exposure = (x if is_traced(x) else np.asarray(x) for x in given)
-        latent, plain = roles.offset or roles.row_offset, not is_traced(exposure)
+        latent = roles.offset or roles.row_offset
+        plain = not is_traced(exposure)
         offset = None if latent else offset.reshape((1, 1, *offset.shape)[-2:])
         known = fn.covariates
         known = known if known is None or is_traced(known) else np.asarray(known)
@@ -118,7 +122,8 @@ class TunedPlan:
 
     def prepare(self, observed: Observed, complete: bool | None = None) -> object:
         """The family's data, paired with any covariates."""
-        data, known = self.family.prepare(observed, complete), observed.covariates
+        data = self.family.prepare(observed, complete)
+        known = observed.covariates
         return data if known is None else (data, known.astype(jnp.result_type(float)))
 
     def _lent(self, data: object, parts: Parts[Array]) -> tuple[object, Parts[Array]]:
@@ -131,7 +136,8 @@ class TunedPlan:
         """The same as a user holds it, with only the companions that differ between its rows."""
         X, exposure, offset, known = self.observed(trace)
         if self.transposed:
-            X, offset = X.T, None if offset is None else offset.T
+            X = X.T
+            offset = None if offset is None else offset.T
         return Observed(X, **Observed(X, exposure, offset, known).companions())
 
     def outline(self, trace: Trace) -> Outline:
@@ -141,7 +147,8 @@ class TunedPlan:
             if V
             else None
         )
-        slots, noise = trace[Z]["fn"].truncation, np.shape(self.dispersion(trace))
+        slots = trace[Z]["fn"].truncation
+        noise = np.shape(self.dispersion(trace))
         return Outline(
             slots, bool(offset), bool(row_offset), noise, bool(Y), mean, bool(self.roles.row_factor)
         )
@@ -177,7 +184,8 @@ class TunedPlan:
     ) -> IBPGibbsState:
         key, search_key = jax.random.split(key)
         trace = program.trace(given, lambda site: sites.neutral_value(site, jnp.zeros(())))
-        values, outline = latent_values(trace), program.read(self.outline)
+        values = latent_values(trace)
+        outline = program.read(self.outline)
         if not search or self.roles.Z in given:
             return self.state(key, program, values)
 
@@ -191,16 +199,12 @@ class TunedPlan:
 
     def _settle(self, state: IBPGibbsState, program: Program, given: Values) -> IBPGibbsState:
         """Fit the small sites to the search. A first sweep at the wrong noise would undo it."""
-        trace, parts, (key, seed) = (
-            program.trace(state.z),
-            self.parts(state.z),
-            rng.split(state.rng_key),
-        )
-        fn, counts, seeds = (
-            trace[self.roles.Z]["fn"],
-            state.z[self.roles.Z].sum(0),
-            rng.stream(seed),
-        )
+        trace = program.trace(state.z)
+        parts = self.parts(state.z)
+        key, seed = rng.split(state.rng_key)
+        fn = trace[self.roles.Z]["fn"]
+        counts = state.z[self.roles.Z].sum(0)
+        seeds = rng.stream(seed)
         odds = Counted(fn, counts, state.auxiliary).odds(seed)
         fixed = Conditions(
             counts, self.priors(trace), self.dispersion(trace), odds, Shard(fn.num_rows)
@@ -208,16 +212,19 @@ class TunedPlan:
         summary = self.family.summarise(
             *self._lent(self.prepare(self.observed(trace)), parts), fixed
         )
-        sums, noise = _sums(parts, counts, summary, fixed), self.roles.dispersion
+        sums = _sums(parts, counts, summary, fixed)
+        noise = self.roles.dispersion
         free = tuple(name for name in self.sliced if name not in given)
 
         def sweep(i: Array, carry: tuple[Values, Array | None]) -> tuple[Values, Array | None]:
-            values, trace = dict(carry[0]), program.trace(carry[0])
+            values = dict(carry[0])
+            trace = program.trace(carry[0])
             if noise and noise not in given and not self._search_gives_noise:
                 gain = partial(self.family.change, summary, old := values[noise])
                 law = self.priors(trace).dispersion
                 values[noise] = shrinkage.positive(rng.fold(next(seeds), i), law, gain, old)
-            prior, seed = Counted(trace[self.roles.Z]["fn"], counts, carry[1]), next(seeds)
+            prior = Counted(trace[self.roles.Z]["fn"], counts, carry[1])
+            seed = next(seeds)
             trace, prior = self._slice(rng.fold(seed, i), program, values, prior, sums, free)
             return latent_values(trace), prior.sticks
 
@@ -239,8 +246,11 @@ class TunedPlan:
         The entries that the data cannot see are then left stale, and out of the log density, and
         no flip rate is computed.
         """
-        (key, seed), trace, Z = rng.split(state.rng_key), program.trace(state.z), self.roles.Z
-        seeds, whole = rng.stream(seed), data is None
+        key, seed = rng.split(state.rng_key)
+        trace = program.trace(state.z)
+        Z = self.roles.Z
+        seeds = rng.stream(seed)
+        whole = data is None
         data = self.prepare(self.observed(trace)) if whole else data
         prior = Counted(trace[Z]["fn"], state.z[Z].sum(0).astype(int), state.auxiliary)
         fixed = self.priors(trace), self.dispersion(trace), prior.odds(next(seeds))
@@ -265,10 +275,12 @@ class TunedPlan:
 
         values = state.z | {k: x.astype(state.z[k].dtype) for k, x in self.named(parts).items()}
         trace, prior = self._slice(next(seeds), program, values, prior, sums, self.sliced)
-        values, laws = latent_values(trace), sums.laws
+        values = latent_values(trace)
+        laws = sums.laws
         if whole:
             filled, of_all = self.fill(next(seeds), trace, prior.counts)
-            values, laws = values | filled, laws | of_all
+            values = values | filled
+            laws = laws | of_all
 
         priors = self.priors(trace)
         likelihood = self.family.log_likelihood(sums.likelihood, self.dispersion(trace))
@@ -284,13 +296,17 @@ class TunedPlan:
         self, seed: Seed, trace: Trace, counts: BySlot
     ) -> tuple[Values, dict[str, tuple[Array, ...]]]:
         """A and V with their unseen entries drawn from the prior, and the sums of all entries."""
-        parts, values, sums = self.parts(latent_values(trace)), {}, {}
+        parts = self.parts(latent_values(trace))
+        values = {}
+        sums = {}
         for (part, on), own in zip(_active(parts, counts).items(), rng.stream(seed), strict=False):
-            name, old = getattr(self.roles, part), getattr(parts, part)
+            name = getattr(self.roles, part)
+            old = getattr(parts, part)
             law = law_of(trace[name])
             on, old = _as_swept(part, on, old)
             new = jnp.where(on, old, law.draw(own, old.shape))
-            (values[name],), sums[part] = _as_swept(part, new), law.sums(new, jnp.array(True))
+            (values[name],) = _as_swept(part, new)
+            sums[part] = law.sums(new, jnp.array(True))
         return values, sums
 
     def _other_terms(self, trace: Trace) -> list[Array]:
@@ -311,11 +327,9 @@ class TunedPlan:
         trace = program.trace(values)
         if not names:
             return trace, prior
-        dispersion, priors, terms = (
-            self.dispersion(trace),
-            self.priors(trace),
-            self._other_terms(trace),
-        )
+        dispersion = self.dispersion(trace)
+        priors = self.priors(trace)
+        terms = self._other_terms(trace)
         start, unravel = ravel_pytree({name: sites.unconstrain(trace[name]) for name in names})
 
         def log_density(x: Array) -> Array:
@@ -334,6 +348,7 @@ class TunedPlan:
 
 
 def _state(values: Values, key: Array, prior: Counted, *fields: Array) -> IBPGibbsState:
-    used, no_hmc = (prior.counts > 0).sum(), (jnp.array(False), jnp.ones(()))
+    used = (prior.counts > 0).sum()
+    no_hmc = (jnp.array(False), jnp.ones(()))
     density, likelihood, flips, tail = (jnp.asarray(x, float) for x in (*fields, prior.tail_mass()))
     return IBPGibbsState(values, key, prior.sticks, used, density, likelihood, flips, tail, *no_hmc)

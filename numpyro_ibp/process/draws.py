@@ -80,5 +80,6 @@ def draw_ibp(
     first = _draw_first_rows(first_key, num_rows, beta, discount, slots.shape)
     logits = draw_beta_logits(weight_key, 1 - discount, beta + discount + (first - 1), slots.shape)
     later = draw_rows(row_key, logits, num_rows, shape)
-    rows, first = jnp.arange(1, num_rows + 1)[:, None], first[..., None, :]
+    rows = jnp.arange(1, num_rows + 1)[:, None]
+    first = first[..., None, :]
     return jnp.where(rows > first, later, rows == first) * occupied[..., None, :]

@@ -56,7 +56,8 @@ def left_ordered_log_prob(
 @jax.jit
 def _class_log_prob(Z: Matrices, alpha: Num, beta: Num, discount: Num) -> Array:
     # Each pattern occurs an independent Poisson(w(m)) number of times.
-    num_rows, slots = Z.shape[-2], jnp.arange(Z.shape[-1])
+    num_rows = Z.shape[-2]
+    slots = jnp.arange(Z.shape[-1])
     ordered = _left_order(Z)
     counts = (ordered != 0).sum(-2)
     # The copies of a pattern are adjacent, and the product of their ranks is the factorial.

@@ -46,7 +46,8 @@ def ibp(
 
 
 def finite(seed: Seed, counts: BySlot, num_rows: int, alpha: Numbers, beta: Numbers) -> SlotOdds:
-    a, held = alpha * beta / len(counts), jnp.maximum(counts, 1)
+    a = alpha * beta / len(counts)
+    held = jnp.maximum(counts, 1)
     logits = _beta_logits(seed, a + held, num_rows - held + beta)
     birth = jnp.log(a) - jnp.log(num_rows - 1 + beta)
     return SlotOdds(logits, jnp.full(counts.shape, birth), False, (a, beta))
@@ -58,7 +59,8 @@ def _per_entry(*parameters: Num) -> list[Array]:
 
 def ibp_entries(Z: Array, alpha: Num, beta: Num, discount: Num) -> Array:
     """w(m + 1) / w(m) where m other rows hold the feature, and else w(1) over the free slots."""
-    num_rows, counts = Z.shape[-2], Z.sum(-2, keepdims=True)
+    num_rows = Z.shape[-2]
+    counts = Z.sum(-2, keepdims=True)
     alpha, beta, discount = _per_entry(alpha, beta, discount)
     others = counts - Z
     shared = (jnp.maximum(others, 1) - discount) / (num_rows - 1 - others + beta + discount)

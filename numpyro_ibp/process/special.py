@@ -36,7 +36,8 @@ def polynomial(coefficients: Sequence[ArrayLike], x: Array) -> Array:
 def exprel(x: Array) -> Array:
     """(eˣ − 1) / x, smooth through 0."""
     small = jnp.abs(x) < 0.25  # where the gradient cancels; 12 terms reach float64's rounding
-    near, far = jnp.where(small, x, 0.0), jnp.where(small, 1.0, x)
+    near = jnp.where(small, x, 0.0)
+    far = jnp.where(small, 1.0, x)
     series = polynomial([1 / math.factorial(i + 1) for i in range(12)], near)
     return jnp.where(small, series, jnp.expm1(far) / far)
 
@@ -44,7 +45,8 @@ def exprel(x: Array) -> Array:
 def logrel(x: Array) -> Array:
     """log(1 + x) / x, smooth through 0."""
     small = jnp.abs(x) < 0.25  # where the gradient cancels; 9 terms reach float64's rounding
-    near, far = jnp.where(small, x, 0.0), jnp.where(small, 1.0, x)
+    near = jnp.where(small, x, 0.0)
+    far = jnp.where(small, 1.0, x)
     # log(1 + x) = 2 atanh(x / (2 + x)), whose series converges much faster.
     series = polynomial([2 / (2 * i + 1) for i in range(9)], (near / (2 + near)) ** 2)
     return jnp.where(small, series / (2 + near), jnp.log1p(far) / far)

@@ -37,7 +37,8 @@ def _log_ratio(new: Array, old: Array, counts: Array, num_rows: int) -> Array:
 
 def redraw_larger(seed: Seed, sticks: BySlot, counts: Array, num_rows: int) -> Array:
     """Given the smallest stick, the others are independent and lie above it, in any order."""
-    low, high = jnp.full_like(sticks, sticks[-1]), jnp.zeros_like(sticks)
+    low = jnp.full_like(sticks, sticks[-1])
+    high = jnp.zeros_like(sticks)
     new = shrinkage.step(seed, lambda y: _log_ratio(y, sticks, counts, num_rows), sticks, low, high)
     return new.at[-1].set(sticks[-1])
 

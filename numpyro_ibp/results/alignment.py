@@ -129,7 +129,9 @@ def _follow(draws: dict[int, Draw], count: int, sketch: Callable[[Draw], np.ndar
 def _sketcher(rows: int, form: Form, gather: Gather) -> tuple[Callable[[Draw], np.ndarray], int]:
     """A function that gives a draw's rows in a form that keeps cosines, and the number of rows."""
     sizes = gather(rows)
-    total, fold, ones = sum(sizes), None, np.ones(rows)
+    total = sum(sizes)
+    fold = None
+    ones = np.ones(rows)
     if total > _SKETCH or len(sizes) > 1:
         rng = np.random.default_rng(0)
         signs = rng.choice(np.array([-1, 1], np.float32), rows)
@@ -166,7 +168,8 @@ def align(chains: list[Chain], form: Form, gather: Gather = lambda value: [value
     They come from the chain of highest mean density and the ones that agree with it: an average
     over different modes would give features that no chain holds.
     """
-    draws, length = [draw for chain in chains for draw in chain.draws], len(chains[0].draws)
+    draws = [draw for chain in chains for draw in chain.draws]
+    length = len(chains[0].draws)
     sketch, rows = _sketcher(len(draws[0].bits), form, gather)
     tracks = [
         _follow(dict(enumerate(chain.draws, c * length)), len(draws), sketch)
@@ -174,7 +177,8 @@ def align(chains: list[Chain], form: Form, gather: Gather = lambda value: [value
     ]
     densities = [chain.traces["log_density"].mean(dtype=float) for chain in chains]
     best, *others = np.argsort(-np.array(densities), kind="stable").tolist()
-    total, agreeing = tracks[best], [best]
+    total = tracks[best]
+    agreeing = [best]
     for c in others:
         i, j, _ = _match(tracks[best], tracks[c], _SAME_ON_AVERAGE)
         unmatched = np.concatenate([np.delete(tracks[best].seen, i), np.delete(tracks[c].seen, j)])
@@ -183,12 +187,14 @@ def align(chains: list[Chain], form: Form, gather: Gather = lambda value: [value
             agreeing.append(c)
     total = total.take(total.seen > len(agreeing) * length / 2)
 
-    share, members = shares(total.members, draws, form, rows), total.members.copy()
+    share = shares(total.members, draws, form, rows)
+    members = total.members.copy()
     for c in set(others) - set(agreeing):
         i, j, sign = _match(total, tracks[c], _SAME_ON_AVERAGE)
         members[i] += sign * tracks[c].members[j]
     if form.complement:
-        flip, share = share > 0.5, np.minimum(share, 1 - share)
+        flip = share > 0.5
+        share = np.minimum(share, 1 - share)
     elif form.law.counts or (prior := draws[0].parameters.V_prior) is None or prior[0]:
         flip = np.sign(total.members).sum(1) < 0  # the sign has a meaning
     else:

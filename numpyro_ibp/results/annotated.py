@@ -57,7 +57,8 @@ def write(
     figures: dict[str, np.ndarray],
 ) -> "AnnData":
     """Columns that were not fitted get zeros, as they do in scanpy's PCA."""
-    labels, shape = posterior.labels, (len(weights), len(loadings))
+    labels = posterior.labels
+    shape = (len(weights), len(loadings))
     if not isinstance(key, str) or not key:
         raise TypeError(f'key must be a name, such as "ibp", but got {key!r}.')
     if adata is None:

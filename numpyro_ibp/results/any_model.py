@@ -31,8 +31,11 @@ def _cells(site: Site, axis: int) -> np.ndarray:
 
 
 def reader(run: Run) -> tuple[Form, Observed, Callable[[Values, int], Draw]]:
-    program, last = run.program, run.draws[-1]
-    trace, sources, (rows, slots) = program.trace(last), parents(program), last[run.matrix].shape
+    program = run.program
+    last = run.draws[-1]
+    trace = program.trace(last)
+    sources = parents(program)
+    rows, slots = last[run.matrix].shape
     blocks = {name: _cells(trace[name], axis) for name, axis in run.outputs.items()}
     own = [k for k, x in run.axes.items() if not x.by_entry and k not in sources[run.matrix]]
 
@@ -45,7 +48,8 @@ def reader(run: Run) -> tuple[Form, Observed, Callable[[Values, int], Draw]]:
     features = {name: site_of(name) for name in blocks}
     if not blocks:  # the likelihood is a factor, or Z feeds only other latent sites
         width = last[own[0]].size // slots if own else 1
-        blocks, features = {"": np.full((rows, width), np.nan)}, {"": own[0] if own else None}
+        blocks = {"": np.full((rows, width), np.nan)}
+        features = {"": own[0] if own else None}
     centred = {k: np.nan_to_num(X - column_means(X)) for k, X in blocks.items() if not features[k]}
     transposed = [(np.ndim(trace[k]["value"]), x) for k, x in run.outputs.items()] == [(2, 1)]
 
@@ -63,7 +67,8 @@ def reader(run: Run) -> tuple[Form, Observed, Callable[[Values, int], Draw]]:
         return found
 
     def pack(values: Values, iteration: int) -> Draw:
-        Z, V = values[run.matrix], values.get(run.weights or "")
+        Z = values[run.matrix]
+        V = values.get(run.weights or "")
         held = Z * (1.0 if V is None else V)
 
         def block(name: str) -> np.ndarray:

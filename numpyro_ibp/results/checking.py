@@ -11,7 +11,8 @@ from scipy import special
 from numpyro_ibp.data.tables import Names
 from numpyro_ibp.results.posterior import Posterior, spaced
 
-_DRAWS, _CELLS = 40, 2**17
+_DRAWS = 40
+_CELLS = 2**17
 _FALSE_ALARMS = 1e-4  # the chance of one for each statistic, were its law Gaussian
 _MOST_NAMED = 5
 _MOST_PAIRED = 256  # columns; of more, evenly spaced ones are paired
@@ -29,7 +30,8 @@ _WORDS = {
 def _statistics(
     x: np.ndarray, noise: np.ndarray, seen: np.ndarray, paired: np.ndarray
 ) -> dict[str, np.ndarray]:
-    noise, cells = seen * np.clip(noise, -30, 30), np.maximum(seen.sum(0), 1)
+    noise = seen * np.clip(noise, -30, 30)
+    cells = np.maximum(seen.sum(0), 1)
     size = abs(noise).sum(0) / cells
     own = noise / (size + 1e-12)  # so that a column's shape is judged apart from its size
     bounded = np.clip(own, -3, 3)
@@ -58,13 +60,18 @@ def _labels(names: Names, positions: np.ndarray) -> list[str]:
 
 
 def misfits(posterior: Posterior) -> Iterator[str]:
-    (rows, x), law, rng = posterior.sample(_CELLS), posterior.form.law, np.random.default_rng(0)
-    seen, x, pairs = ~np.isnan(x), np.nan_to_num(x), []
+    rows, x = posterior.sample(_CELLS)
+    law = posterior.form.law
+    rng = np.random.default_rng(0)
+    seen = ~np.isnan(x)
+    x = np.nan_to_num(x)
+    pairs = []
     paired = np.array(spaced(range(x.shape[1]), _MOST_PAIRED))
     draws = spaced(posterior.predictive, _DRAWS)
     for index in np.resize(np.arange(len(draws)), _DRAWS):
         at = posterior.on_rows(rows, draws[index])
-        mean, scale = law.mean(*at), np.sqrt(law.variance(*at)) + 1e-12
+        mean = law.mean(*at)
+        scale = np.sqrt(law.variance(*at)) + 1e-12
         counted = seen & (law.gross(x, *at) < 0.5)
         pairs.append(
             [_statistics(y, (y - mean) / scale, counted, paired) for y in (x, law.sample(rng, *at))]
@@ -83,7 +90,8 @@ def misfits(posterior: Posterior) -> Iterator[str]:
         found, replicated = (np.array([pair[i][name] for pair in pairs]) for i in (0, 1))
         if not found.size or (name == "zeros" and not law.counts):
             continue
-        gaps, errors = found.mean(0) - replicated.mean(0), replicated.std(0, ddof=1)
+        gaps = found.mean(0) - replicated.mean(0)
+        errors = replicated.std(0, ddof=1)
         bar = -special.stdtrit(_DRAWS - 1, _FALSE_ALARMS / len(gaps))
         excess = gaps / np.maximum(bar * np.maximum(errors, np.median(errors)), least)
         what, labels = names.get(name, ("column", columns))

@@ -15,7 +15,8 @@ from numpyro_ibp.results.support import STABLE
 
 # Beyond these a mean is off by a quarter of a deviation or more. Vehtari and others ask for 1.01
 # and 400, which a scalar that is itself to be published should meet.
-_MAX_R_HAT, _LEAST_ESS = 1.2, 15
+_MAX_R_HAT = 1.2
+_LEAST_ESS = 15
 _FULL = 0.9  # of the slots. Lasting features that take so many leave no room for a birth
 _UNEXPLAINED = 2.0  # times the noise; the features of a sound fit leave less than the noise itself
 _UNSEEN = 0.05  # an error in a feature's direction that leaves its cosine above 0.998
@@ -147,7 +148,8 @@ def _chains(
     frozen: list[str],
     own_model: bool,
 ) -> Iterator[str]:
-    count, agreeing = len(posterior.chains), posterior.alignment.agreeing
+    count = len(posterior.chains)
+    agreeing = posterior.alignment.agreeing
     tested = support is not None and not np.isnan(support).any()
     if frozen:
         yield (

@@ -32,7 +32,8 @@ class Draw(NamedTuple):
 
     @classmethod
     def pack(cls, Z: AnyArray, V: AnyArray | None, found: Description, iteration: int) -> "Draw":
-        found, held = jax.tree.map(np.array, found), np.asarray(Z, bool)
+        found = jax.tree.map(np.array, found)
+        held = np.asarray(Z, bool)
         used = found.counts > 0
         found = found._replace(
             A=found.A[used], counts=found.counts[used], next_row=found.next_row[used]
@@ -56,10 +57,8 @@ class Draw(NamedTuple):
         return held
 
     def predictor(self, rows: slice = slice(None)) -> np.ndarray:
-        predictor, more = (
-            self.held(rows) @ self.A + self.parameters.offset,
-            self.parameters.row_offset,
-        )
+        predictor = self.held(rows) @ self.A + self.parameters.offset
+        more = self.parameters.row_offset
         return predictor if more is None else predictor + more[rows, None]
 
 
@@ -97,9 +96,12 @@ def lagging(chains: list[Chain], cells: int) -> list[int]:
 
 def describe_prior(fn: Distribution, Z: Array) -> Values:
     """The slots' counts, and the law of further rows, under a matrix prior or plain `Bernoulli`."""
-    counts, rows, process = Z.sum(0).astype(int), getattr(fn, "num_rows", len(Z)), None
+    counts = Z.sum(0).astype(int)
+    rows = getattr(fn, "num_rows", len(Z))
+    process = None
     if isinstance(fn, BinaryMatrix):
-        (probs, rate), process = fn.next_row(counts), fn.buffet()
+        probs, rate = fn.next_row(counts)
+        process = fn.buffet()
     else:
         probs = jnp.broadcast_to(fn.probs, Z.shape).mean(0)
         rate = (probs * (counts == 0)).sum()
@@ -109,7 +111,8 @@ def describe_prior(fn: Distribution, Z: Array) -> Values:
 
 
 def describe(plan: TunedPlan, trace: Trace) -> Description[Array]:
-    roles, fn = plan.roles, trace[plan.X]["fn"]
+    roles = plan.roles
+    fn = trace[plan.X]["fn"]
     A = trace[roles.A]["value"] * (trace[roles.Y]["value"].T if roles.Y else 1)
     found = describe_prior(trace[roles.Z]["fn"], trace[roles.Z]["value"]) | {"A": A}
     for part in ("A", "V", "row_offset", "row_factor"):
@@ -135,7 +138,8 @@ def describe(plan: TunedPlan, trace: Trace) -> Description[Array]:
 def scalars(trace: Trace, Z: str) -> Values:
     """What a chain records at every iteration, for a state that does not carry it."""
     terms = {name: sites.log_prob(site) for name, site in sites.sample_sites(trace).items()}
-    fn, zero = sites.unmask(trace[Z]["fn"]), jnp.zeros(())
+    fn = sites.unmask(trace[Z]["fn"])
+    zero = jnp.zeros(())
     return {k: x for k, x in sites.latent_values(trace).items() if not np.ndim(x)} | {
         "num_features": (trace[Z]["value"].sum(0) > 0).sum(),
         "log_density": sum(terms.values(), zero),

@@ -14,7 +14,8 @@ def in_units(posterior: Posterior, effects: np.ndarray) -> np.ndarray:
 
 def labelled(posterior: Posterior, values: np.ndarray) -> Labelled:
     """A table whenever X or the covariates were one, or the terms need their names."""
-    labels, design = posterior.labels, posterior.labels.design
+    labels = posterior.labels
+    design = posterior.labels.design
     if design is None or not (labels.kind or design.labels.kind or any(design.levels)):
         return values
     if labels.kind in (None, "pandas", "xarray"):

@@ -16,7 +16,8 @@ _CELLS = 2**21  # larger data is judged by evenly spaced rows
 
 def _by_regression(posterior: Posterior, summary: Summary) -> np.ndarray:
     """Where the law is unknown: each feature's part of a linear fit of X to the weights."""
-    (rows, x), known = posterior.sample(_CELLS), posterior.sites
+    rows, x = posterior.sample(_CELLS)
+    known = posterior.sites
     x = np.nan_to_num(x - column_means(x))
     if known and len(known.outputs) > 1:
         x /= x.std(0) + 1e-300  # the sites have their own units
@@ -30,7 +31,9 @@ def _predictor(
     posterior: Posterior, summary: Summary, rows: np.ndarray, step: float
 ) -> tuple[np.ndarray, Parameters]:
     """Of some rows of X, with their weights so much of the way from their means to their own."""
-    law, mean, transposed = posterior.form.law, summary.parameters, posterior.form.transposed
+    law = posterior.form.law
+    mean = summary.parameters
+    transposed = posterior.form.transposed
     A, weights = Found.of(posterior.form, mean.A, summary.held)
     base = weights.mean(0) @ A + (mean.row_offset if transposed else mean.offset)
     if mean.row_offset is not None and not transposed:
@@ -64,15 +67,20 @@ def shares(posterior: Posterior, summary: Summary) -> np.ndarray:
         return _by_regression(posterior, summary)
     if isinstance(posterior.form.law, Mixed):
         return mixed.explained(posterior, summary, _CELLS // 8)
-    (rows, x), law, mean = posterior.sample(_CELLS), posterior.form.law, summary.parameters
+    rows, x = posterior.sample(_CELLS)
+    law = posterior.form.law
+    mean = summary.parameters
     A, weights = Found.of(posterior.form, mean.A, summary.held)
     known = law.known(posterior.observed.take(rows), mean)
     weights = weights[rows] - weights.mean(0)
     before, after = (_predictor(posterior, summary, rows, step) for step in (0, 1))
-    seen, x = ~np.isnan(x), np.nan_to_num(x)
+    seen = ~np.isnan(x)
+    x = np.nan_to_num(x)
     seen = seen * (law.gross(x, *after) < 0.5)
-    first, change = before[0], after[0] - before[0]
-    slopes, last = np.zeros(x.shape), law.deviance(x, *before)
+    first = before[0]
+    change = after[0] - before[0]
+    slopes = np.zeros(x.shape)
+    last = law.deviance(x, *before)
     total = (seen * last).sum()
     fall = last - law.deviance(x, *after)
     np.divide(fall, change, slopes, where=abs(change) > 1e-9 * (1 + abs(first)))

@@ -31,14 +31,17 @@ def _names(index: Names, size: int) -> np.ndarray:
 
 def _pointwise(posterior: Posterior, unit: str) -> tuple[tuple[str, ...], np.ndarray, np.ndarray]:
     """The dimensions, each draw's log likelihood, and the data."""
-    cells, draws = math.prod(posterior.shape), posterior.draws
+    cells = math.prod(posterior.shape)
+    draws = posterior.draws
     needed = 40 * cells + 4 * len(draws) * (
         cells if unit == "cell" else posterior.observed.X.shape[0]
     )
     posterior.check_memory("The pointwise log likelihood", needed, 'Pass pointwise="row" or None.')
     x = posterior.cells(slice(None))
-    seen, jacobian = posterior.like_X(~np.isnan(x)), np.log(posterior.units.scale)
-    whole, found = seen.all(), []
+    seen = posterior.like_X(~np.isnan(x))
+    jacobian = np.log(posterior.units.scale)
+    whole = seen.all()
+    found = []
     for draw in draws:
         terms = posterior.form.law.log_prob(np.nan_to_num(x), *posterior.at(draw, slice(None)))
         terms = posterior.like_X(terms) - jacobian
@@ -54,9 +57,12 @@ def to_arviz(posterior: Posterior, pointwise: str | None) -> "DataTree":
     if pointwise not in ("cell", "row", None):
         raise ValueError(f'pointwise must be "cell", "row" or None, but got {pointwise!r}.')
     arviz, xarray = optional("arviz", "arviz"), optional("xarray", "arviz")
-    chains, draws, members = posterior.chains, posterior.draws, posterior.alignment.members
+    chains = posterior.chains
+    draws = posterior.draws
+    members = posterior.alignment.members
     kept = [draw.iteration for draw in chains[0].draws]
-    (rows, columns), labels = posterior.observed.X.shape, posterior.labels
+    rows, columns = posterior.observed.X.shape
+    labels = posterior.labels
     coords = {
         "feature": np.arange(len(members)),
         "row": _names(labels[0], rows),

@@ -103,7 +103,9 @@ def _regress(held: np.ndarray, predictor: np.ndarray, transposed: bool) -> _Foun
 
 
 def _regression_reader(run: Run, trace: Trace) -> _Reader:
-    program, Z, last = run.program, run.matrix, run.draws[-1]
+    program = run.program
+    Z = run.matrix
+    last = run.draws[-1]
     matrices = [name for name in run.outputs if np.ndim(trace[name]["value"]) == 2]
     if len(matrices) != 1:
         raise _NoProduct
@@ -113,21 +115,25 @@ def _regression_reader(run: Run, trace: Trace) -> _Reader:
         @jax.jit
         def read(values: Values) -> Values:
             trace = program.trace(values)
-            found, shape = read_law(unmask(trace[X]["fn"]))[1], np.shape(trace[X]["value"])
+            found = read_law(unmask(trace[X]["fn"]))[1]
+            shape = np.shape(trace[X]["value"])
             cells = {name: jnp.broadcast_to(x, shape) for name, x in found.items()}
             weights = {"V": trace[V]["value"]} if V else {}
             return describe_prior(unmask(trace[Z]["fn"]), values[Z]) | weights | cells
 
         def unpack(values: Values) -> _Found | None:
             found = {name: np.asarray(x, float) for name, x in read(values).items()}
-            predictor, held = found.pop("predictor"), np.asarray(values[Z]) * found.get("V", 1.0)
+            predictor = found.pop("predictor")
+            held = np.asarray(values[Z]) * found.get("V", 1.0)
             factors = _regress(held, predictor.T if transposed else predictor, transposed)
             return factors and found | factors
 
-        site, fn = trace[X], unmask(trace[X]["fn"])
+        site = trace[X]
+        fn = unmask(trace[X]["fn"])
         if np.shape(site["value"])[transposed] != len(last[Z]) or not (first := unpack(last)):
             return None
-        law, others = read_law(fn)[0], first.keys() & {"dispersion", "df"}
+        law = read_law(fn)[0]
+        others = first.keys() & {"dispersion", "df"}
         known = not any(np.ptp(first[name], axis=0).any() for name in others)  # alike in all rows
         complement = bool(first["offset"].any() and not V and not law.counts)
 
@@ -137,7 +143,8 @@ def _regression_reader(run: Run, trace: Trace) -> _Reader:
             for name in others:
                 line = found[name][0]
                 found[name] = (line[:, None] if transposed else line) if np.ptp(line) else line[0]
-            weights, on = found.pop("V", None), np.asarray(values[Z]) > 0
+            weights = found.pop("V", None)
+            on = np.asarray(values[Z]) > 0
             found["A"] = np.maximum(found["A"], 0) if law.counts else found["A"]
             found["A_prior"] = any_model.empirical_prior(found["A"][on.any(0)], law.counts)
             if weights is not None:
@@ -160,7 +167,8 @@ def _regression_reader(run: Run, trace: Trace) -> _Reader:
 
 
 def _run(program: Program, draws: list[Values]) -> Run:
-    trace, probe = program.trace(draws[-1]), Probe(program)
+    trace = program.trace(draws[-1])
+    probe = Probe(program)
     matrices, data = sites.matrix_sites(trace), named.observed(trace)
     flat = [name for name in matrices if draws[-1][name].ndim == 2]
     if not flat:
@@ -174,7 +182,8 @@ def _run(program: Program, draws: list[Values]) -> Run:
         return [k for k in data if Z in probe.parents[k] and rows in np.shape(trace[k]["value"])]
 
     Z = next(filter(fed, flat), flat[0])
-    shapes, rows = {k: np.shape(trace[k]["value"]) for k in fed(Z)}, len(draws[-1][Z])
+    shapes = {k: np.shape(trace[k]["value"]) for k in fed(Z)}
+    rows = len(draws[-1][Z])
     outputs = {name: shape.index(rows) for name, shape in shapes.items()}
     if any(x.count(rows) > 1 for x in shapes.values()) and isinstance(
         found := probe.row_axes(Z), dict

@@ -105,7 +105,8 @@ def _read_state(state: Record, model: str) -> State:
     # In version 1 a prior's site could have the name of a part that its template lacks.
     plain = model in ("gaussian", "binary") and "noise" not in state
     lacking = ("spread", "row_offset") if plain else ()
-    values, keys = state["values"], _PARTS.keys() - lacking
+    values = state["values"]
+    keys = _PARTS.keys() - lacking
     parts = Parts(state["bits"], **{_PARTS[key]: values.get(key) for key in keys})
     parts = parts._replace(**{_NOISE[key]: x for key, x in state.get("noise", {}).items()})
     parts = parts._replace(**{_MORE[key]: x for key, x in state.get("more", {}).items()})
@@ -130,7 +131,8 @@ def _present(**values: object) -> dict[str, object]:
 
 
 def write_fit(path: str | os.PathLike, posterior: Posterior, origin: Origin | None) -> None:
-    (X, exposure, offset, covariates), form = posterior.observed, posterior.form
+    X, exposure, offset, covariates = posterior.observed
+    form = posterior.form
     same = GAUSSIAN if isinstance(form.law, NormalNoise) else form.law
     same = MIXED if isinstance(same, Mixed) else NETWORK if isinstance(same, Network) else same
     observation = next((name for name, law in _LAWS.items() if law is same), "own")
@@ -227,7 +229,9 @@ def read_fit(path: str | os.PathLike, template: Template | None) -> tuple[Poster
                 f"model is {name_of(template)!r}, but the file's template is {saved!r}. Pass the "
                 "template that made it, or none."
             )
-        flags, units, alignment = content["form"], content["units"], content["alignment"]
+        flags = content["form"]
+        units = content["units"]
+        alignment = content["alignment"]
         law = RATINGS if flags["ratings"] else _LAWS[flags["observation"]]
         law = origin.template.family if template and origin and origin.template else law
         law = Mixed(layout_of(content["layout"])) if law is MIXED else law
@@ -279,7 +283,8 @@ def write_checkpoint(path: os.PathLike, number: int, settings: dict, run: Progre
 
 def read_checkpoint(path: os.PathLike) -> tuple[int, dict, Progress]:
     def build(content: Record) -> tuple[int, dict, Progress]:
-        run, settings = content["run"], _renamed(content["settings"])
+        run = content["run"]
+        settings = _renamed(content["settings"])
         states = [_read_state(state, settings["model"]) for state in run["states"]]
         sizes = run["truncation"], run["limit"], run["num_warmup"], run["num_samples"], run["thin"]
         return content["number"], settings, Progress(states, *sizes, _read_chains(run["chains"]))

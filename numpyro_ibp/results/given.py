@@ -29,13 +29,17 @@ from numpyro_ibp.tracing.terms import Probe
 _HELD = "_ibp_given"  # the model keyword through which a draw travels
 _HELD_DRAWS = 4
 # For each held draw. The likelihood is cooled from a power at which no feature stands out.
-_COOLING, _WARMUP, _KEPT, _HOTTEST = 30, 50, 25, 1e-3
+_COOLING = 30
+_WARMUP = 50
+_KEPT = 25
+_HOTTEST = 1e-3
 
 
 class _NewRows(Messenger):
     def __init__(self, probs: Values, heat: Array) -> None:
         super().__init__()
-        self._probs, self._heat = probs, heat
+        self._probs = probs
+        self._heat = heat
 
     def process_message(self, msg: Site) -> None:
         if msg["type"] != "sample":
@@ -60,7 +64,8 @@ def _along_rows(run: Run, transposed: bool) -> list[str]:
     axes = dict.fromkeys(run.outputs, 0) if transposed else run.outputs
     X = run.program.read(lambda trace: [np.shape(trace[k]["value"])[x] for k, x in axes.items()])
     rows = X[0] if X else len(run.draws[0][run.matrix])
-    first, point = np.arange(rows) % 2 == 0, probe.point(0.7)
+    first = np.arange(rows) % 2 == 0
+    point = probe.point(0.7)
 
     def confined(name: str, terms: np.ndarray) -> bool:
         among = [axes[name]] if name in axes else range(terms.ndim)
@@ -155,20 +160,22 @@ def _sample(run: Run, new: Program, local: list[str], parents: np.ndarray) -> li
 
 @full_precision()
 def given(posterior: Posterior, old: Run, args: Args, kwargs: Kwargs) -> Posterior:
-    program, parents = (
-        replace(old.program, args=args, kwargs=kwargs),
-        held_draws(posterior, _HELD_DRAWS),
-    )
+    program = replace(old.program, args=args, kwargs=kwargs)
+    parents = held_draws(posterior, _HELD_DRAWS)
     local = _local_sites(old, program, posterior.form.transposed)
-    draws, parents = _sample(old, program, local, parents), np.tile(parents, _KEPT)
-    Z, before, used = old.matrix, posterior.draws, [old.used[i] for i in parents]
+    draws = _sample(old, program, local, parents)
+    parents = np.tile(parents, _KEPT)
+    Z = old.matrix
+    before = posterior.draws
+    used = [old.used[i] for i in parents]
     run = old._replace(program=program, draws=draws, used=used)
     form, observed, pack = any_model.reader(run)
 
     def packed(i: int) -> Draw:
         if Z not in local:
             return pack(draws[i], i)
-        own, held = before[parents[i]], draws[i][Z][:, used[i]] > 0
+        own = before[parents[i]]
+        held = draws[i][Z][:, used[i]] > 0
         V = None if own.V is None else np.ones(held.shape)[held]
         if own.V is not None and run.weights:
             V = draws[i][run.weights][:, used[i]][held]
@@ -181,7 +188,8 @@ def given(posterior: Posterior, old: Run, args: Args, kwargs: Kwargs) -> Posteri
     chain = Chain(
         list(map(packed, range(len(draws)))), {k: x for k, x in traces.items() if k not in draws[0]}
     )
-    alignment, known = posterior.alignment.of_draws(parents), posterior.sites
+    alignment = posterior.alignment.of_draws(parents)
+    known = posterior.sites
     form = form._replace(complement=posterior.form.complement)
     assert known is not None
     values, axes = named.aligned(run, alignment.members, np.arange(len(draws)), form.complement)

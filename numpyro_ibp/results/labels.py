@@ -97,7 +97,8 @@ def write_index(index: "Index") -> list[dict]:
 
 
 def read_index(content: list[Record]) -> "Index":
-    pandas, levels = optional("pandas", "pandas"), []
+    pandas = optional("pandas", "pandas")
+    levels = []
     for level in content:
         labels = list(map(_untyped, level["labels"]))
         values = pandas.Index(labels, dtype=object, name=level["name"], tupleize_cols=False)
@@ -122,7 +123,8 @@ def write_labels(labels: Labels) -> dict[str, object]:
 def read_labels(content: Record) -> Labels:
     if not content["labels"]:
         return Labels()
-    kind, (first, second) = content.get("table", "pandas"), content.get("dims", Labels().dims)
+    kind = content.get("table", "pandas")
+    first, second = content.get("dims", Labels().dims)
     indexed = kind in ("pandas", "xarray")
     rows, columns = (read_index(x) if x and indexed else x for x in content["labels"])
     return Labels(rows, columns, kind, (first, second), content.get("layer"))

@@ -14,16 +14,19 @@ _CELLS, _FEWEST_DRAWS = 2**25, 12  # a cell's law is costly, so a large table us
 
 
 def _parts(posterior: Posterior) -> tuple[Schema, Mixed]:
-    schema, law = posterior.labels.schema, posterior.form.law
+    schema = posterior.labels.schema
+    law = posterior.form.law
     assert schema and isinstance(law, Mixed)
     return schema, law
 
 
 def _averages(posterior: Posterior, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """These rows' means in X's units, and the chance of each level of the graded columns."""
-    law, width = _parts(posterior)[1], posterior.shape[1]
+    law = _parts(posterior)[1]
+    width = posterior.shape[1]
     draws = spaced(posterior.predictive, max(_CELLS // max(len(rows) * width, 1), _FEWEST_DRAWS))
-    means, above = np.zeros((len(rows), width)), np.zeros((len(rows), *law.layout.cuts.shape))
+    means = np.zeros((len(rows), width))
+    above = np.zeros((len(rows), *law.layout.cuts.shape))
     for draw in draws:
         predictor, given = posterior.on_rows(rows, draw)
         for part in chunks(len(rows), width, 2**16):
@@ -36,7 +39,8 @@ def _averages(posterior: Posterior, rows: np.ndarray) -> tuple[np.ndarray, np.nd
 def _cells(posterior: Posterior, matrix: np.ndarray) -> np.ndarray:
     """From a matrix in X's units, with what the columns that the model leaves out have."""
     schema, law = _parts(posterior)
-    cells, kinds = schema.from_matrix(matrix), np.array([x.kind for x in law.layout.links])
+    cells = schema.from_matrix(matrix)
+    kinds = np.array([x.kind for x in law.layout.links])
     cells[:, kinds == "constant"] = np.fmax.reduce(
         schema.cells[:, kinds == "constant"], initial=np.nan
     )
@@ -45,7 +49,8 @@ def _cells(posterior: Posterior, matrix: np.ndarray) -> np.ndarray:
 
 def _drawn(posterior: Posterior, matrix: np.ndarray) -> np.ndarray:
     """The same for draws, which must be values that the columns could have."""
-    cells, schema = _cells(posterior, matrix), _parts(posterior)[0]
+    cells = _cells(posterior, matrix)
+    schema = _parts(posterior)[0]
     kinds = np.array([x.kind for x in schema.variables])
     cells[:, kinds == "count"] = cells[:, kinds == "count"].round()
     # The model gives a column without zeros a slight chance of one.
@@ -55,14 +60,16 @@ def _drawn(posterior: Posterior, matrix: np.ndarray) -> np.ndarray:
 
 def _best(posterior: Posterior, rows: np.ndarray) -> np.ndarray:
     """Each number's mean, and each label's likeliest value."""
-    (means, chances), law = _averages(posterior, rows), _parts(posterior)[1]
+    means, chances = _averages(posterior, rows)
+    law = _parts(posterior)[1]
     means[:, law.layout.where("binary", "ordinal")] = chances.argmax(-1)
     return _cells(posterior, means)
 
 
 def impute(posterior: Posterior) -> Labelled:
     schema = _parts(posterior)[0]
-    cells, rows = schema.cells.copy(), np.flatnonzero(np.isnan(schema.cells).any(1))
+    cells = schema.cells.copy()
+    rows = np.flatnonzero(np.isnan(schema.cells).any(1))
     cells[rows] = np.where(np.isnan(cells[rows]), _best(posterior, rows), cells[rows])
     return schema.tables(cells)
 
@@ -83,7 +90,8 @@ def _order(label: object) -> tuple[float, str]:
 
 
 def probabilities(posterior: Posterior, column: object, view: str | None) -> Labelled:
-    (schema, law), found = _parts(posterior), []
+    schema, law = _parts(posterior)
+    found = []
     for j, (own, name, variable) in enumerate(schema.columns()):
         if view in (None, own.name) and positions([column], [name]) == [0]:
             found.append((j, own.labels, variable))
@@ -93,8 +101,10 @@ def probabilities(posterior: Posterior, column: object, view: str | None) -> Lab
         raise ValueError(
             f"Of X's columns {names[:12]} have labels, and column {column!r} {problem}."
         )
-    (j, labels, variable), everyone = found[0], np.arange(posterior.shape[0])
-    (means, chances), levels = _averages(posterior, everyone), variable.levels or []
+    j, labels, variable = found[0]
+    everyone = np.arange(posterior.shape[0])
+    means, chances = _averages(posterior, everyone)
+    levels = variable.levels or []
     if variable.kind in ("binary", "ordinal"):
         place = np.searchsorted(law.layout.where("binary", "ordinal"), schema.starts[j])
         values = chances[:, place, : len(levels)].clip(0, 1)
@@ -118,7 +128,8 @@ def probabilities(posterior: Posterior, column: object, view: str | None) -> Lab
 
 def intervals(posterior: Posterior, probability: float) -> tuple[Labelled, Labelled]:
     """A nominal column has no order, and is left missing."""
-    schema, bounds = _parts(posterior)[0], prediction.intervals(posterior, probability)
+    schema = _parts(posterior)[0]
+    bounds = prediction.intervals(posterior, probability)
     unordered = np.array([x.kind == "nominal" for x in schema.variables])
     low, high = (np.where(unordered, np.nan, _drawn(posterior, x)) for x in bounds)
     return schema.tables(low), schema.tables(high)
@@ -135,15 +146,19 @@ def tables(posterior: Posterior, draws: np.ndarray, new: bool, completing: bool)
 
 def words(posterior: Posterior, summary: Summary, top: int) -> list[str]:
     """What each feature changes most in an average row, with a weight of 1 against none."""
-    (schema, law), given = _parts(posterior), summary.parameters
-    A, starts = given.A, schema.starts
+    schema, law = _parts(posterior)
+    given = summary.parameters
+    A = given.A
+    starts = schema.starts
     without = given.offset + summary.held.mean(0) @ A - summary.held.mean(0)[:, None] * A
     changes = (law.mean(without + A, given) - law.mean(without, given)) * posterior.units.scale
     columns = list(schema.columns())
 
     def word(change: np.ndarray, j: int) -> str:
-        (view, name, variable), own = columns[j], change[starts[j] : starts[j + 1]]
-        title, levels = name if view.name is None else f"{view.name}: {name}", variable.levels
+        view, name, variable = columns[j]
+        own = change[starts[j] : starts[j + 1]]
+        title = name if view.name is None else f"{view.name}: {name}"
+        levels = variable.levels
         if not levels or variable.kind == "constant":
             return f"{title} ({own[0]:+.3g})"
         if variable.kind == "ordinal":
@@ -161,12 +176,18 @@ def explained(posterior: Posterior, summary: Summary, cells: int) -> np.ndarray:
 
     A column's fall in deviance is divided by the features' parts in its predictor's variance.
     """
-    (rows, x), law, mean = posterior.sample(cells), posterior.form.law, summary.parameters
+    rows, x = posterior.sample(cells)
+    law = posterior.form.law
+    mean = summary.parameters
     assert isinstance(law, Mixed)
-    layout, A, weights = law.layout, mean.A, summary.held[rows] - summary.held.mean(0)
+    layout = law.layout
+    A = mean.A
+    weights = summary.held[rows] - summary.held.mean(0)
     known = law.known(posterior.observed.take(rows), mean)
     base = known.predictor(summary.held.mean(0) @ A + mean.offset + np.zeros(x.shape))
-    seen, x, change = ~np.isnan(x), np.nan_to_num(x), weights @ A
+    seen = ~np.isnan(x)
+    x = np.nan_to_num(x)
+    change = weights @ A
     seen &= law.gross(x, base + change, mean) < 0.5
     starts = np.flatnonzero(np.diff(layout.column, prepend=-1))
 

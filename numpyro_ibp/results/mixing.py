@@ -43,7 +43,8 @@ def mixing(name: str, values: np.ndarray) -> tuple[float, float, float]:
         return np.nan, np.nan, np.nan
     half = values.shape[1] // 2
     split = np.concatenate([values[:, :half], values[:, -half:]])
-    bulk, folded = _normal_scores(split), _normal_scores(abs(split - np.median(values)))
+    bulk = _normal_scores(split)
+    folded = _normal_scores(abs(split - np.median(values)))
     with np.errstate(divide="ignore", invalid="ignore"):
         r_hat = np.fmax(gelman_rubin(bulk), gelman_rubin(folded))
         tail = np.fmin.reduce(

@@ -38,10 +38,13 @@ def as_adjacency(posterior: Posterior, cells: np.ndarray) -> np.ndarray:
 
 def missing_links(posterior: Posterior, top: int, unknown_only: bool) -> Labelled:
     """A few draws pick candidates among all pairs, and then all draws score those."""
-    law, (links, unknown) = law_of(posterior, "missing_links"), split(posterior.observed.X)
-    nodes, (i, j) = links.shape[0], unknown.tocoo().coords
+    law = law_of(posterior, "missing_links")
+    links, unknown = split(posterior.observed.X)
+    nodes = links.shape[0]
+    i, j = unknown.tocoo().coords
     if not unknown_only:
-        slots, found = len(posterior.draws[0].A) + 1, []
+        slots = len(posterior.draws[0].A) + 1
+        found = []
         draws = spaced(posterior.predictive, max(_WORK // (nodes**2 * slots), 1))
         left = np.hstack(
             [
@@ -50,7 +53,8 @@ def missing_links(posterior: Posterior, top: int, unknown_only: bool) -> Labelle
             ]
         )
         right = np.vstack([np.vstack([x.A, x.parameters.offset]) for x in draws])
-        least, most = 0.0, 20 * top + 1000
+        least = 0.0
+        most = 20 * top + 1000
         for rows in chunks(nodes, nodes, 2**22):
             rates = left[rows] @ right
             rates[links[rows].nonzero()] = -1
@@ -68,7 +72,8 @@ def missing_links(posterior: Posterior, top: int, unknown_only: bool) -> Labelle
     if not law.directed:
         i, j = np.unique(np.sort([i, j], axis=0), axis=1)
     chances = -np.expm1(prediction.log_densities_at(posterior, i, j, np.zeros(len(i))))
-    order, labels = np.argsort(-chances, kind="stable")[:top], posterior.labels
+    order = np.argsort(-chances, kind="stable")[:top]
+    labels = posterior.labels
     names = np.arange(nodes) if labels.columns is None else np.asarray(labels.columns)
     columns = {"rank": np.arange(len(order)), "source": names[i[order]], "target": names[j[order]]}
     return labels.table({**columns, "probability": chances[order]}, "rank")
@@ -76,6 +81,7 @@ def missing_links(posterior: Posterior, top: int, unknown_only: bool) -> Labelle
 
 def node_order(weights: np.ndarray, assignments: np.ndarray) -> np.ndarray:
     """By each node's main feature, with those of none last, and then by its other features."""
-    held, sizes = assignments > 0.5, weights / (weights.mean(0) + 1e-300) ** 0.5
+    held = assignments > 0.5
+    sizes = weights / (weights.mean(0) + 1e-300) ** 0.5
     main = np.column_stack([held * sizes, np.full(len(held), 1e-300)]).argmax(1)
     return np.lexsort([*np.packbits(held, axis=1).T[::-1], main])

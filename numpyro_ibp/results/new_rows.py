@@ -18,7 +18,8 @@ from numpyro_ibp.search import one_blas_thread
 
 # docs/results.md has the errors at these lengths.
 _SWEEPS = 50  # of `transform`
-_SCORED_DRAWS, _SCORED_SWEEPS = 16, 8
+_SCORED_DRAWS = 16
+_SCORED_SWEEPS = 8
 _GIVEN_DRAWS = 40
 
 
@@ -31,7 +32,8 @@ class Explored(NamedTuple):
 
 
 def _explore(rows: Rows, probs: np.ndarray, sweeps: int, seed: int) -> Explored:
-    rng, logits = np.random.default_rng(seed), special.logit(probs)
+    rng = np.random.default_rng(seed)
+    logits = special.logit(probs)
     for heat in rows.heats():
         rows.begin(0.5, heat)
         for k, logit in enumerate(logits):
@@ -40,13 +42,15 @@ def _explore(rows: Rows, probs: np.ndarray, sweeps: int, seed: int) -> Explored:
     rows.settle()
 
     assignments, weights = np.zeros((2, *rows.held.shape))
-    estimates, (depths,) = [], rng.spawn(1)
+    estimates = []
+    (depths,) = rng.spawn(1)
     for sweep in range(-rows.burn, sweeps):
         log_weight = 0.0 + rows.begin(depths.uniform(1e-12, 1), 1.0)
         for k, (coin, u) in enumerate(rng.uniform(1e-12, 1, (len(logits), 2))):
             slab = rows.slab(k, 1.0)
             odds = slab.gain + logits[k]
-            on, (weight, correction) = special.logit(coin) < odds, slab.draw(u)
+            on = special.logit(coin) < odds
+            weight, correction = slab.draw(u)
             rows.set(k, on * weight)
             sign = 2 * on - 1
             log_weight += special.log_expit(sign * logits[k]) - special.log_expit(sign * odds)
@@ -83,7 +87,8 @@ def by_rows_of_X(posterior: Posterior, given: Parameters, held: np.ndarray) -> P
 def _run(
     posterior: Posterior, given: Parameters, new: Observed, sweeps: int, seed: int
 ) -> Explored:
-    law, slots = posterior.form.law, len(given.A)
+    law = posterior.form.law
+    slots = len(given.A)
     count, width = new.X.shape
     width = 8 * (new.X.nnz // max(count, 1) if sparse.issparse(new.X) else width)
     width += new.X.shape[1] * (new.covariates is not None)  # their effects are on every cell
@@ -103,14 +108,17 @@ def transform(
     posterior: Posterior, summary: Summary, new: Observed
 ) -> tuple[np.ndarray, np.ndarray]:
     """The assignments and the weights, under the aligned features."""
-    given, count = by_rows_of_X(posterior, summary.parameters, summary.held), len(summary.existence)
+    given = by_rows_of_X(posterior, summary.parameters, summary.held)
+    count = len(summary.existence)
     found = _run(posterior, given, new, _SWEEPS, 0)
     return found.assignments[:, :count], found.weights[:, :count]
 
 
 def score(posterior: Posterior, new: Observed) -> np.ndarray:
     """Averaged over draws from all chains, in X's units."""
-    X, transposed, densities = new.X, posterior.form.transposed, []
+    X = new.X
+    transposed = posterior.form.transposed
+    densities = []
     for seed, draw in enumerate(spaced(posterior.predictive, _SCORED_DRAWS)):
         given = by_rows_of_X(posterior, draw.parameters, draw.held() if transposed else draw.A)
         densities.append(_run(posterior, given, new, _SCORED_SWEEPS, seed).log_density)
@@ -125,13 +133,18 @@ def score(posterior: Posterior, new: Observed) -> np.ndarray:
 
 def given(posterior: Posterior, new: Observed) -> Posterior:
     """A chain with a draw of the new rows under each of some draws of the features."""
-    parents, transposed, draws = held_draws(posterior, _GIVEN_DRAWS), posterior.form.transposed, []
-    before, densities = posterior.draws, np.zeros(len(parents))
+    parents = held_draws(posterior, _GIVEN_DRAWS)
+    transposed = posterior.form.transposed
+    draws = []
+    before = posterior.draws
+    densities = np.zeros(len(parents))
     for seed, old in enumerate(before[i] for i in parents):
-        own, slots = old.parameters, len(old.A)
+        own = old.parameters
+        slots = len(old.A)
         law = by_rows_of_X(posterior, own, old.held() if transposed else old.A)
         found = _run(posterior, law, new, 1, seed)
-        held, densities[seed] = found.last[:, :slots], found.log_density.sum()
+        held = found.last[:, :slots]
+        densities[seed] = found.log_density.sum()
         if own.row_factor is not None:
             factors = found.row_factors
             own = own._replace(row_factor=factors[:, 0] if transposed else factors)

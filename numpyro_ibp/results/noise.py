@@ -18,11 +18,9 @@ def describe(posterior: Posterior, mean: Parameters) -> Noise:
         return {"model": "network", "activity": posterior.labels.on(mean.row_factor.ravel(), "row")}
     if mean.row_factor is None:
         return {"model": "plain"}
-    on, factors, dispersion = (
-        posterior.labels.on,
-        mean.row_factor.ravel(),
-        np.asarray(mean.dispersion),
-    )
+    on = posterior.labels.on
+    factors = mean.row_factor.ravel()
+    dispersion = np.asarray(mean.dispersion)
     if posterior.form.law is POISSON:
         return {"model": "plain", "depth": on(factors, "row")}
     if posterior.form.law.counts:

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.axis import Axis
 
-_BLUE, _RED = "#2166ac", "#b2182b"
+_BLUE = "#2166ac"
+_RED = "#b2182b"
 _MAX_PIXELS = 500
 _MAX_TICKS = 30  # more labels would overlap
 
@@ -66,13 +67,12 @@ def features(
             f"image_shape must be (height, width) or (height, width, 3), with {values.shape[1]} "
             f"pixels in all, but got {shape}."
         )
-    top, count = check_count("top", top), min(len(values), check_count("max_features", most))
+    top = check_count("top", top)
+    count = min(len(values), check_count("max_features", most))
     if axes is None:
         across = max(min(count, 4 if shape is None else 8), 1)
-        down, size = (
-            max(math.ceil(count / across), 1),
-            (1.2, 1.35) if shape else (2.6, 0.7 + top / 6),
-        )
+        down = max(math.ceil(count / across), 1)
+        size = (1.2, 1.35) if shape else (2.6, 0.7 + top / 6)
         axes = _subplots(down, across, figsize=(size[0] * across, size[1] * down))
     axes = np.asarray(axes, object)
     for k, ax in enumerate(axes.flat):
@@ -102,7 +102,8 @@ def features(
 
 
 def support(ax: Axes | None, explained: np.ndarray, support: np.ndarray, least: float) -> Axes:
-    ax, stable = ax or _subplots(figsize=(5, 3.5)).item(), support > least
+    ax = ax or _subplots(figsize=(5, 3.5)).item()
+    stable = support > least
     ax.axhline(least, color="grey", linewidth=0.8, linestyle="--")
     shown = np.maximum(explained, 1e-5)
     ax.scatter(shown, support, color=np.where(stable, _RED, "grey"))
@@ -114,7 +115,8 @@ def support(ax: Axes | None, explained: np.ndarray, support: np.ndarray, least: 
 
 def adjacency(ax: Axes | None, links: sparse.csr_array, order: np.ndarray, names: Names) -> Axes:
     """A large network is shown by the density of links in blocks of nodes."""
-    ax, nodes = ax or _subplots(figsize=(5, 5)).item(), len(order)
+    ax = ax or _subplots(figsize=(5, 5)).item()
+    nodes = len(order)
     i, j = links[order][:, order].nonzero()
     ends = -0.5, nodes - 0.5
     image = np.histogram2d(i, j, min(nodes, _MAX_PIXELS), (ends, ends))[0]

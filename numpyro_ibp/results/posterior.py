@@ -66,7 +66,8 @@ class Posterior(NamedTuple):
 
     @property
     def left_out(self) -> list[int]:
-        X, others = self.observed.X, set(range(len(self.chains))) - set(self.alignment.agreeing)
+        X = self.observed.X
+        others = set(range(len(self.chains))) - set(self.alignment.agreeing)
         stored = np.isnan(self.form.law.absent) or self.form.law.coupled
         cells = X.nnz if sparse.issparse(X) and stored else None
         return sorted(others & set(lagging(self.chains, cells or self.num_rows * self.shape[1])))
@@ -79,7 +80,8 @@ class Posterior(NamedTuple):
 
     def on_rows(self, rows: np.ndarray, draw: Draw) -> tuple[np.ndarray, Parameters]:
         """`at`, for some rows of X, and laid out as X is."""
-        given, transposed = draw.parameters, self.form.transposed
+        given = draw.parameters
+        transposed = self.form.transposed
         if transposed:
             predictor = draw.predictor()[:, rows].T
             noise = given.dispersion
@@ -101,13 +103,15 @@ class Posterior(NamedTuple):
     def _filled(self, part: Matrix) -> np.ndarray:
         if not sparse.issparse(part):
             return np.array(part, float)
-        cells, stored = np.full(part.shape, self.form.law.absent), part.tocoo()
+        cells = np.full(part.shape, self.form.law.absent)
+        stored = part.tocoo()
         cells[stored.coords] = stored.data
         return cells
 
     def agreeing(self) -> tuple[np.ndarray, list[Draw]]:
         """The members and draws of the chains that the summaries come from."""
-        draws, index = self.draws, self.agreeing_draws
+        draws = self.draws
+        index = self.agreeing_draws
         return self.alignment.members[:, index], [draws[i] for i in index]
 
     @property
@@ -132,13 +136,15 @@ class Posterior(NamedTuple):
 
     def at(self, draw: Draw, rows: slice) -> tuple[np.ndarray, Parameters]:
         """The predictor of some rows, and the draw's parameters for them."""
-        given, known = draw.parameters, self.observed
+        given = draw.parameters
+        known = self.observed
         if given.dispersion is not None and given.dispersion.ndim == 2:
             given = given._replace(dispersion=given.dispersion[rows])
         cut = rows
         if known.covariates is not None:
             if not self.form.transposed:
-                known, cut = known.take(rows), slice(None)
+                known = known.take(rows)
+                cut = slice(None)
             known = self.form.law.known(known, given)
         known = known._replace(
             offset=None if known.offset is None else self.like_X(np.asarray(known.offset))
@@ -171,7 +177,8 @@ class Posterior(NamedTuple):
 
 def held_draws(posterior: Posterior, count: int) -> np.ndarray:
     """About so many draws to hold for new rows. Together they have every feature."""
-    index, has = posterior.agreeing_draws, posterior.alignment.whole().members != 0
+    index = posterior.agreeing_draws
+    has = posterior.alignment.whole().members != 0
     chosen = spaced(index.tolist(), count)
     for feature in has:
         if not feature[chosen].any():
@@ -190,12 +197,16 @@ class Summary(NamedTuple):
 
 
 def summarise(posterior: Posterior) -> Summary:
-    (members, draws), form = posterior.agreeing(), posterior.form
-    (rows, columns), seen = posterior.shape, np.count_nonzero(members, axis=1)
-    assignments, weighted = np.zeros((rows, len(members))), draws[0].V is not None
+    members, draws = posterior.agreeing()
+    form = posterior.form
+    rows, columns = posterior.shape
+    seen = np.count_nonzero(members, axis=1)
+    assignments = np.zeros((rows, len(members)))
+    weighted = draws[0].V is not None
     held = np.zeros_like(assignments) if weighted else assignments
     A, columns_held = np.zeros((2, len(members), columns))
-    mean_row, row_offset = np.zeros(columns), np.zeros(rows if form.transposed else 0)
+    mean_row = np.zeros(columns)
+    row_offset = np.zeros(rows if form.transposed else 0)
     others = np.zeros(columns)
     for member, draw in zip(members.T, draws, strict=True):
         values = posterior.values_in(member, draw)
@@ -218,7 +229,8 @@ def summarise(posterior: Posterior) -> Summary:
     if weighted:
         held /= seen
 
-    A, share = A / seen[:, None], shares(members, draws, form, posterior.num_rows)
+    A = A / seen[:, None]
+    share = shares(members, draws, form, posterior.num_rows)
     if (consensus := posterior.alignment.consensus) is not None:
         A = consensus[: len(A)]
     # The slots of different draws do not line up, so their means come from the alignment.
@@ -234,7 +246,8 @@ def summarise(posterior: Posterior) -> Summary:
         if form.law.counts:
             # That also makes up for how weights and features covary. With large counts it would
             # put a row that holds nothing further off than its own noise does.
-            exposure, direct = posterior.observed.exposure, mean.offset + others
+            exposure = posterior.observed.exposure
+            direct = mean.offset + others
             noise = np.sqrt((direct + 1) / (1 if exposure is None else np.mean(exposure))) / 3
             offset = np.maximum(offset.clip(direct - noise, direct + noise), mean.offset / 2)
         mean = mean._replace(offset=offset)

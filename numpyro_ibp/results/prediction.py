@@ -24,7 +24,8 @@ def tails(probability: float) -> list[float]:
 
 def means(posterior: Posterior) -> np.ndarray:
     posterior.check_memory("The mean of every cell", 8 * math.prod(posterior.shape), _FIX)
-    total, draws = np.zeros(posterior.shape), posterior.predictive
+    total = np.zeros(posterior.shape)
+    draws = posterior.predictive
     for rows in chunks(*posterior.shape):
         for draw in draws:
             total[rows] += posterior.form.law.mean(*posterior.at(draw, rows))
@@ -36,9 +37,12 @@ def _at_cells(
     posterior: Posterior, draw: Draw, rows: np.ndarray, columns: np.ndarray
 ) -> tuple[np.ndarray, Parameters]:
     """The predictor of these cells of X, and the draw's parameters for them."""
-    (X, exposure, offset, covariates), given = posterior.observed, draw.parameters
+    X, exposure, offset, covariates = posterior.observed
+    given = draw.parameters
     i, j = (columns, rows) if posterior.form.transposed else (rows, columns)
-    held, features, predictor = draw.held(), draw.A.T.copy(), given.offset[j].astype(float)
+    held = draw.held()
+    features = draw.A.T.copy()
+    predictor = given.offset[j].astype(float)
     if offset is not None:
         predictor += np.broadcast_to(offset, X.shape)[rows, columns]
     if given.row_offset is not None:
@@ -62,11 +66,9 @@ def _units_at(posterior: Posterior, columns: np.ndarray) -> list[np.ndarray]:
 
 def means_at(posterior: Posterior, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
     """At these cells of X."""
-    (location, scale), law, draws = (
-        _units_at(posterior, columns),
-        posterior.form.law,
-        posterior.predictive,
-    )
+    location, scale = _units_at(posterior, columns)
+    law = posterior.form.law
+    draws = posterior.predictive
     total = sum(law.mean(*_at_cells(posterior, draw, rows, columns)) for draw in draws)
     return location + scale * total / len(draws)
 
@@ -75,12 +77,11 @@ def log_densities_at(
     posterior: Posterior, rows: np.ndarray, columns: np.ndarray, values: np.ndarray
 ) -> np.ndarray:
     """The log predictive density of values at these cells of X, which run along the last axis."""
-    (location, scale), law, draws = (
-        _units_at(posterior, columns),
-        posterior.form.law,
-        posterior.predictive,
-    )
-    x, total = (values - location) / scale, np.full(values.shape, -np.inf)
+    location, scale = _units_at(posterior, columns)
+    law = posterior.form.law
+    draws = posterior.predictive
+    x = (values - location) / scale
+    total = np.full(values.shape, -np.inf)
     for draw in draws:
         total = np.logaddexp(total, law.log_prob(x, *_at_cells(posterior, draw, rows, columns)))
     return total - np.log(len(draws) * scale)
@@ -90,7 +91,8 @@ def outliers(posterior: Posterior) -> np.ndarray:
     posterior.check_memory(
         "The outliers", 8 * math.prod(posterior.shape), "Fit fewer rows at a time."
     )
-    total, draws = np.zeros(posterior.shape), spaced(posterior.predictive, _OUTLIER_DRAWS)
+    total = np.zeros(posterior.shape)
+    draws = spaced(posterior.predictive, _OUTLIER_DRAWS)
     for rows in chunks(*posterior.shape):
         x = posterior.cells(rows)
         for draw in draws:
@@ -103,11 +105,14 @@ def outliers(posterior: Posterior) -> np.ndarray:
 
 def intervals(posterior: Posterior, probability: float) -> np.ndarray:
     """(2, *X's shape): quantiles of replicates, which are the same at every call."""
-    levels, (count, width) = tails(probability), posterior.shape
+    levels = tails(probability)
+    count, width = posterior.shape
     posterior.check_memory(
         "The intervals of every cell", 16 * count * width, "Use sample_predictive."
     )
-    rng, bounds, draws = np.random.default_rng(0), np.empty((2, count, width)), posterior.predictive
+    rng = np.random.default_rng(0)
+    bounds = np.empty((2, count, width))
+    draws = posterior.predictive
     repeats = math.ceil(_REPLICATES * max(0.1 / (1 - probability), 1) ** 0.5 / len(draws))
     for rows in chunks(count, width * repeats * len(draws), 2**24):
         replicates = []
@@ -118,7 +123,8 @@ def intervals(posterior: Posterior, probability: float) -> np.ndarray:
         ordered = np.sort(np.moveaxis(np.concatenate(replicates), 0, -1).copy())
         places = (np.array(levels) * ordered.shape[-1]).astype(int)
         bounds[:, rows] = np.moveaxis(ordered[..., places], -1, 0)
-    bounds, X = posterior.in_units(bounds), posterior.observed.X
+    bounds = posterior.in_units(bounds)
+    X = posterior.observed.X
     if not posterior.form.columns_hold:
         # Nothing shows the level of a column with no observed cell. It may be any other column's.
         empty = (X != X).sum(0) == X.shape[0]
@@ -139,7 +145,9 @@ def _new_predictor(
 ) -> tuple[np.ndarray, Parameters]:
     """The buffet carried on. Features that a new row brings are open to the rows after it."""
     given = by_rows_of_X(posterior, draw.parameters, draw.held())
-    A, probs, first = given.A, given.next_row.astype(float), np.zeros(0, int)
+    A = given.A
+    probs = given.next_row.astype(float)
+    first = np.zeros(0, int)
     if not posterior.form.transposed:
         total, discount, learned = given.process.astype(float)
         unsure = (probs > 0) & (probs < 1) & bool(learned)
@@ -150,11 +158,10 @@ def _new_predictor(
         new = _from_prior(rng, posterior, given.A_prior, len(first), A.shape[1])
         if posterior.form.columns_hold and len(draw.A):
             new *= rng.random(new.shape) < (draw.A != 0).mean()
-        A, probs = (
-            np.vstack([A, new]),
-            np.append(probs, rng.beta(1 - discount, earlier[first] + discount)),
-        )
-    first, row = np.append(np.full(len(A) - len(first), -1), first), np.arange(rows)[:, None]
+        A = np.vstack([A, new])
+        probs = np.append(probs, rng.beta(1 - discount, earlier[first] + discount))
+    first = np.append(np.full(len(A) - len(first), -1), first)
+    row = np.arange(rows)[:, None]
     held = 1.0 * ((row == first) | (row > first) & (rng.random((rows, len(A))) < probs))
     if given.V_prior is not None:
         held *= _from_prior(rng, posterior, given.V_prior, *held.shape)
@@ -167,7 +174,9 @@ def samples(
     """Replicates of X, or of new rows with these companions."""
     shape = (count, *(new or posterior.observed).X.shape)
     posterior.check_memory("These draws", 8 * math.prod(shape), "Lower num_draws or num_rows.")
-    result, draws, (location, scale) = np.empty(shape), posterior.predictive, posterior.units
+    result = np.empty(shape)
+    draws = posterior.predictive
+    location, scale = posterior.units
     for i, index in enumerate(np.resize(rng.permutation(len(draws)), count)):
         if new is None:
             cells = posterior.form.law.sample(rng, *posterior.at(draws[index], slice(None)))
@@ -183,9 +192,12 @@ def samples(
 def _covariance_parts(posterior: Posterior, draw: Draw) -> tuple[np.ndarray, np.ndarray]:
     """F and d, where a new row's covariance is FᵀF + diag(d). New features are left out."""
     given = by_rows_of_X(posterior, draw.parameters, draw.held())
-    law, A, probs = posterior.form.law, given.A, given.next_row.astype(float)
+    law = posterior.form.law
+    A = given.A
+    probs = given.next_row.astype(float)
     if law.linear:
-        mean, square = 1.0, 1.0
+        mean = 1.0
+        square = 1.0
         if given.V_prior is not None:
             a, b = given.V_prior.astype(float)
             gamma = law.counts
@@ -203,10 +215,8 @@ def _covariance_parts(posterior: Posterior, draw: Draw) -> tuple[np.ndarray, np.
 
 def covariance(posterior: Posterior, probability: float | None = None) -> np.ndarray:
     """The posterior mean or, given a probability, the bounds of the intervals."""
-    levels, size = (
-        tails(probability) if probability is not None else None,
-        posterior.observed.X.shape[1],
-    )
+    levels = tails(probability) if probability is not None else None
+    size = posterior.observed.X.shape[1]
     if any(
         x.levels for x in (posterior.labels.schema.variables if posterior.labels.schema else ())
     ):

@@ -24,7 +24,8 @@ class State(NamedTuple):
     def pack(
         cls, key: np.ndarray, parts: Parts[np.ndarray], sites: dict[str, np.ndarray]
     ) -> "State":
-        Z, V = parts.Z.astype(bool), parts.V
+        Z = parts.Z.astype(bool)
+        V = parts.V
         return cls(key, parts._replace(Z=np.packbits(Z, axis=1), V=V if V is None else V[Z]), sites)
 
     @property
@@ -33,7 +34,8 @@ class State(NamedTuple):
 
     def unpack(self, truncation: int) -> Parts[np.ndarray]:
         """With empty slots added to make up the truncation."""
-        Z, V = np.unpackbits(self.parts.Z, axis=1, count=self.slots), None
+        Z = np.unpackbits(self.parts.Z, axis=1, count=self.slots)
+        V = None
         if self.parts.V is not None:
             V = np.ones(Z.shape, self.parts.V.dtype)
             V[Z > 0] = self.parts.V

@@ -60,7 +60,8 @@ def _derived_axes(run: Run, read: Callable[[Values], Values]) -> dict[str, int |
     turned = {k: jnp.roll(values[k], 1, x.axis) for k, x in run.axes.items()}
     turned[run.matrix] = jnp.roll(values[run.matrix], 1, 1)
 
-    (before, after), found = jax.device_get([read(values), read(values | turned)]), {}
+    before, after = jax.device_get([read(values), read(values | turned)])
+    found = {}
     sources = run.program.sources(lambda trace: {k: trace[k]["value"] for k in before})
     for name, x in before.items():
         if sources[name] & run.unaligned or not isinstance(x, np.ndarray):
@@ -113,7 +114,8 @@ def aligned(
     signed |= {k: bool((x < 0).any()) for k, x in read(run.draws[0]).items()} if read else {}
     totals = dict.fromkeys(axes, np.zeros(()))
     for i in kept:
-        used, member = np.flatnonzero(run.used[i]), members[:, i]
+        used = np.flatnonzero(run.used[i])
+        member = members[:, i]
         values = jax.device_get(run.draws[i] | (read(run.draws[i]) if read else {}))
         for name, axis in axes.items():
             x = values[name]

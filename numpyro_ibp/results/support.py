@@ -66,7 +66,8 @@ def scores(features: np.ndarray, halves: np.ndarray) -> np.ndarray:
 
     :param halves: `versions` in the two halves of each split in turn.
     """
-    first, second = halves[::2], halves[1::2]
+    first = halves[::2]
+    second = halves[1::2]
     between = np.maximum((first * second).sum(-1), 0)
     own = (_unit(first + second) * _unit(features)).sum(-1)
     # The halves agree less than two samples of the full size would (Spearman 1910; Brown 1910).

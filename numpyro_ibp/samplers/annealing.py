@@ -29,7 +29,8 @@ def pilot(
     move: Move[T, U], tune: Callable[[T, float], U], chains: T, log_likelihoods: AnyArray
 ) -> tuple[np.ndarray, list[U]]:
     """Powers from 0 to 1, and a tuning for each step between them."""
-    powers, tunings = [0.0], []
+    powers = [0.0]
+    tunings = []
     while (last := powers[-1]) < 1:
         stride = _PILOT_STRIDE / max(_deviation(np.asarray(log_likelihoods, float)), 1e-30)
         # At least ten steps, however flat the likelihood; and a first one, however steep.

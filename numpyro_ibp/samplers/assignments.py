@@ -46,7 +46,8 @@ def step(
     A slot that would become empty keeps its rows, and an empty one stays empty: births and deaths
     are another step.
     """
-    seed, length = shard.own(seed), len(factors.Z)
+    seed = shard.own(seed)
+    length = len(factors.Z)
     logits = jnp.where(counts > 0, logits, -jnp.inf)
     # Shards would have to confer after each block, and so more often the longer they were.
     if length <= blocks.MOST_ROWS or shard.size is not None:
@@ -55,7 +56,8 @@ def step(
     def visit(i: Array, first: Array, size: int, carry: tuple[_Scan, Array]) -> tuple[_Scan, Array]:
         (Z, errors), counts = carry
         part, old = _some_rows(data, Z, lambda x: blocks.take(x, first, size))
-        outside, held = counts - _holders(old, counts, shard), factors._replace(Z=old)
+        outside = counts - _holders(old, counts, shard)
+        held = factors._replace(Z=old)
         # Each block has noise of its own, so it is exact to visit a row in two of them.
         new = _block(rng.fold(seed, i), part, held, counts, outside, noise_scale, logits, shard)
         return blocks.put((Z, errors), first, new), outside + _holders(new[0], counts, shard)
@@ -83,7 +85,8 @@ def _block(
     shard: Shard,
 ) -> _Scan:
     """`step` for some of the rows. `counts` includes the holders that are `outside` them."""
-    Z, (length, slots) = factors.Z, factors.Z.shape
+    Z = factors.Z
+    length, slots = factors.Z.shape
     places = jnp.arange(slots, dtype=jnp.uint32)
     scan = _scan_complete if data.observed is None else _scan_missing
 
@@ -129,13 +132,15 @@ def _errors_at_rest(data: Data, factors: Factors, threshold: ByEntry) -> ByRow:
     Z, A, offset = factors
     if data.observed is None:
         gram = dot(A, A.T)
-        (alone, base), overlap = _project(data, A, offset), dot(Z, gram)
+        alone, base = _project(data, A, offset)
+        overlap = dot(Z, gram)
         gain = alone - overlap + (Z - 0.5) * jnp.diag(gram)
         terms = Z * (overlap - 2 * alone)
     else:
         R = residual(data, factors)
         gain = dot(R, A.T) + (Z - 0.5) * dot(data.observed, (A**2).T)
-        base, terms = (R**2).sum(1), jnp.zeros(())
+        base = (R**2).sum(1)
+        terms = jnp.zeros(())
     return base + jnp.where((gain > threshold) == (Z > 0), terms, jnp.inf).sum(1)
 
 
@@ -172,7 +177,8 @@ def _scan_missing(
     data: Data, factors: Factors, threshold: ByEntry, others: BySlot, shard: Shard
 ) -> _Scan:
     """Every row has a Gram matrix of its own, so this walks the slots and keeps the residual."""
-    (Z, A, _), observed = factors, jnp.asarray(data.observed)
+    Z, A, _ = factors
+    observed = jnp.asarray(data.observed)
     threshold = threshold - (Z - 0.5) * dot(observed, (A**2).T)
 
     def visit(R: Array, slot: Arrays) -> tuple[Array, ByRow]:

@@ -26,10 +26,13 @@ def step(
     seed: Seed, X: ByCell, observed: ByCell | None, factors: Factors, scales: Scales, odds: SlotOdds
 ) -> Factors:
     """One sweep, and then a draw of A and a free offset. The old ones only fill missing cells."""
-    (Z, A, offset), seeds = factors, rng.stream(seed)
-    (rows, slots), columns = Z.shape, X.shape[1]
+    Z, A, offset = factors
+    seeds = rng.stream(seed)
+    rows, slots = Z.shape
+    columns = X.shape[1]
     assert odds.shapes is not None
-    (a, b), prior = odds.shapes, Prior.of(scales, slots, columns)
+    a, b = odds.shapes
+    prior = Prior.of(scales, slots, columns)
     if observed is not None:
         noise = scales.noise * rng.normal(next(seeds), X.shape)
         X = jnp.where(observed > 0, X, dot(Z, A) + offset + noise)
@@ -43,8 +46,10 @@ def step(
         n, z, x, seen = row
         own = rng.stream(rng.fold(next(seeds), n))
         belief = collapsed.leave_out(belief, prior, z, x, n)
-        counts, seen = belief.counts, jnp.ones(columns) if seen is None else seen
-        shared, free = is_slot & (counts > 0), is_slot & (counts == 0)
+        counts = belief.counts
+        seen = jnp.ones(columns) if seen is None else seen
+        shared = is_slot & (counts > 0)
+        free = is_slot & (counts == 0)
         logits = jnp.log(counts + a) - jnp.log(rows - 1 - counts + b)
         thresholds = -logits - rng.logistic(next(own), z.shape)
         unseen = jnp.where(counts == 0, 1 / prior.ridge, 0)
@@ -76,13 +81,18 @@ def _redraw_shared(
 
     Few entries change, so each turn scores all the slots left and jumps to the first that does.
     """
-    (z, x, seen), index = row, jnp.arange(len(shared))
-    norms, diagonal = dot(belief.mean**2, seen), jnp.diag(belief.covariance)
+    z, x, seen = row
+    index = jnp.arange(len(shared))
+    norms = dot(belief.mean**2, seen)
+    diagonal = jnp.diag(belief.covariance)
 
     def jump(carry: tuple[Array, BySlot, Array]) -> tuple[Array, BySlot, Array]:
         first, z, _ = carry
-        residual, overlap = seen * (x - dot(z, belief.mean)), dot(belief.covariance, z)
-        error, variance, sign = dot(residual, residual), dot(z, overlap + unseen), 1 - 2 * z
+        residual = seen * (x - dot(z, belief.mean))
+        overlap = dot(belief.covariance, z)
+        error = dot(residual, residual)
+        variance = dot(z, overlap + unseen)
+        sign = 1 - 2 * z
         flipped = error - 2 * sign * dot(belief.mean, residual) + norms
         gains = fit(flipped, variance + 2 * sign * overlap + diagonal) - fit(error, variance)
         flips = shared & (index >= first) & (gains > sign * thresholds)

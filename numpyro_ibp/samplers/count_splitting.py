@@ -36,7 +36,8 @@ def split(seed: Seed, tokens: Lines, rate: Array, factors: Pair) -> Pair:
 
     left = rng.uniform(seed, tokens.index.shape) * tokens.adopt(rate)
     left = tokens.each_held(held, features, count_down, left)
-    slot, ones = jnp.where(left > 0, len(held) - 1, -left).astype(int), tokens.stored.astype(int)
+    slot = jnp.where(left > 0, len(held) - 1, -left).astype(int)
+    ones = tokens.stored.astype(int)
 
     def totals(like: Array, line: Operand) -> Array:
         places = jnp.zeros(like.size, int).at[slot * like.shape[1] + line]
@@ -52,7 +53,9 @@ def _bursts(seed: Seed, side: Lines, tokens: Tokens, sizes: Array) -> tuple[Line
     :param sizes: each cell's rate over the overdispersion.
     """
     size = tokens.lines.adopt(sizes)
-    first = tokens.lines.stored * (rng.uniform(seed, size.shape) * (size + tokens.lines.values) <= size)
+    first = tokens.lines.stored * (
+        rng.uniform(seed, size.shape) * (size + tokens.lines.values) <= size
+    )
     bursts = tokens.lines.hand_back(first, side.values)
     return replace(side, values=bursts), replace(tokens.lines, stored=first)
 
@@ -78,7 +81,8 @@ def step(
 ) -> tuple[Parts[Array], BySlot, Array]:
     """Returns the parts, the slots' counts and the log likelihood without overdispersion."""
     counts, priors, excess, odds, shard = given
-    (held, features), seeds = poisson_gibbs.factors(data, parts), rng.stream(seed)
+    held, features = poisson_gibbs.factors(data, parts)
+    seeds = rng.stream(seed)
     side = cast(Lines, data.counts.rows)
     lines = tokens.lines
     per_rate = poisson.zero_slope(excess)
@@ -99,7 +103,8 @@ def step(
         return poisson_gibbs.Slot(side, side.other(features[k]), costs[k], None, shard)
 
     def on_whole_counts(k: Array, carry: Arrays) -> Arrays:
-        (rate, held, counts), old = carry, carry[1][k] > 0
+        rate, held, counts = carry
+        old = carry[1][k] > 0
         spare = weights.draw(rng.fold(next(seeds), k), old.shape) if weights else exposure
         change = jnp.where(old, -held[k], spare)
         gain = jnp.sign(change) * slot(k).gain(rate, change)
@@ -121,7 +126,8 @@ def step(
 
     def on_tokens(k: Array, held: Array) -> Array:
         """With the weights integrated out. The slot stays in use."""
-        gain, weight = -costs[k] * exposure, exposure
+        gain = -costs[k] * exposure
+        weight = exposure
         if weights:
             gain = -weights.shape * jnp.log1p(costs[k] / weights.rate)
             law = Gamma(weights.shape + by_row[k], weights.rate + costs[k])

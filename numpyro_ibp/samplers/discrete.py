@@ -44,11 +44,13 @@ def by_rows(seed: Seed, Z: ByEntry, offers: ByEntry, terms: Fn, odds: SlotOdds |
     If each row touches only its own term, one evaluation scores every row's offer. The result is
     then tested by Metropolis against the whole density, so it is exact even if they do not.
     """
-    rows, seeds = jnp.arange(len(Z)), rng.stream(seed)
+    rows = jnp.arange(len(Z))
+    seeds = rng.stream(seed)
 
     def visit(k: Array, carry: tuple[ByEntry, BySlot, Array]) -> tuple[ByEntry, BySlot, Array]:
         Z, counts, current = carry
-        old, (birth, logit) = Z[:, k], _slot_odds(odds, counts, k)
+        old = Z[:, k]
+        birth, logit = _slot_odds(odds, counts, k)
         narrow, pick, bar = rng.uniform(rng.fold(next(seeds), k), (3,))
         # Single rows keep the chain irreducible where a hidden coupling defeats whole slots.
         active = (narrow > _ONE_ROW) | (rows == (pick * len(Z)).astype(int))
@@ -68,7 +70,8 @@ def by_rows(seed: Seed, Z: ByEntry, offers: ByEntry, terms: Fn, odds: SlotOdds |
             backward = gains(new, back, new_terms, back_terms)
             reverse = jnp.where(moved, backward - forward, 0)
             proposal = reverse - softplus(backward) + softplus(forward)
-            m, first = new.sum(), jnp.sign(new.sum()) - jnp.sign(counts[k])
+            m = new.sum()
+            first = jnp.sign(new.sum()) - jnp.sign(counts[k])
             prior = _times(first, birth) + _times(m - counts[k] - first, logit)
             accept = jnp.log(bar) < (new_terms - current + proposal).sum() + prior
             return jnp.where(accept, new, old), jnp.where(accept, new_terms, current)
@@ -86,7 +89,9 @@ def by_entries(seed: Seed, Z: ByEntry, offers: ByEntry, terms: Fn, odds: SlotOdd
     def visit(i: Array, carry: tuple[ByEntry, BySlot, Array]) -> tuple[ByEntry, BySlot, Array]:
         Z, counts, current = carry
         k, n = jnp.divmod(i, len(Z))
-        old, offer, (birth, logit) = Z[n, k], offers[n, k], _slot_odds(odds, counts, k)
+        old = Z[n, k]
+        offer = offers[n, k]
+        birth, logit = _slot_odds(odds, counts, k)
         proposed = terms(Z.at[n, k].set(offer))
         prior = _times(offer - old, jnp.where(counts[k] == old, birth, logit))
         moved = (proposed - current).sum() + prior + noise[n, k] > 0

@@ -46,8 +46,10 @@ def births_and_deaths(
     shard: Shard,
 ) -> tuple[Factors, BySlot, Array]:
     """The last part of `step`. `errors` are the rows' squared residuals."""
-    (Z, A, _), seeds = factors, rng.stream(seed)
-    length, (counts, old) = len(Z), singletons.census(Z, shard)
+    Z, A, _ = factors
+    seeds = rng.stream(seed)
+    length = len(Z)
+    counts, old = singletons.census(Z, shard)
     shared = factors._replace(A=jnp.where(counts[:, None] > 1, A, 0))
 
     def residuals(rows: BySlot) -> tuple[Features, Features]:
@@ -71,7 +73,8 @@ def weighted_births_and_deaths(
     seed: Seed, data: Data, factors: Factors, scales: Scales, odds: SlotOdds, shard: Shard
 ) -> tuple[Factors, BySlot]:
     """The same where `data.observed` holds each cell's precision, and the noise scale is 1."""
-    (Z, A, offset), seeds = factors, rng.stream(seed)
+    Z, A, offset = factors
+    seeds = rng.stream(seed)
     counts, old = singletons.census(Z, shard)
     cells = (
         data.X - dot(Z, jnp.where(counts[:, None] > 1, A, 0)) - offset,
@@ -93,11 +96,14 @@ def _moved(
     shard: Shard,
 ) -> tuple[Factors, BySlot, Features]:
     """Give the one-row slots their new holders, and features drawn for those rows."""
-    (Z, A, offset), (old, new) = factors, holders
-    held, slots = new != singletons.NO_ROW, jnp.arange(len(A))
+    Z, A, offset = factors
+    old, new = holders
+    held = new != singletons.NO_ROW
+    slots = jnp.arange(len(A))
     together = (held & (new == new[:, None])).astype(A.dtype)
     features, R = gaussian.draw_singletons(seed, *rows, together, scales)
     for each, value in ((old, 0), (new, 1)):
         Z = Z.at[singletons.places(each, len(Z), shard), slots].set(value, mode="drop")
-    A, counts = jnp.where(held[:, None], features, A), jnp.where(counts > 1, counts, held)
+    A = jnp.where(held[:, None], features, A)
+    counts = jnp.where(counts > 1, counts, held)
     return Factors(Z, A, offset), counts.astype(A.dtype), R

@@ -80,11 +80,15 @@ def hidden(
     seed: Seed, layout: Layout, data: Data, parts: Parts[Array], given: Conditions[Normal]
 ) -> tuple[Parts[Array], DenseCells]:
     """The parts with new noise, and the hidden values with their precisions."""
-    seeds, shard, priors, old = rng.stream(seed), given.shard, given.priors, parts.dispersion
+    seeds = rng.stream(seed)
+    shard = given.shard
+    priors = given.priors
+    old = parts.dispersion
     assert priors.dispersion and old is not None
     # A search knows nothing of the least noise that the model allows.
     old = jnp.clip(old, 1.001 * priors.dispersion.low, 0.999 * priors.dispersion.high)
-    law, found = _law(layout, parts._replace(dispersion=old)), {}
+    law = _law(layout, parts._replace(dispersion=old))
+    found = {}
 
     def within(scale: Array, own: Curve | Array, x: AnyArray, mean: Array, uniform: Array) -> Array:
         low, high = ((end - mean) / scale for end in law.bounds(own, x))
@@ -93,10 +97,15 @@ def hidden(
     for block, columns in mixed.blocks(layout)._asdict().items():
         if (cells := getattr(data, block)) is None:
             continue
-        x, seen, own = cells.values, _seen(cells, shard), shard.own(next(seeds))
-        predictor, uniform, weights = _predictor(parts, columns), rng.uniform(own, x.shape), seen
+        x = cells.values
+        seen = _seen(cells, shard)
+        own = shard.own(next(seeds))
+        predictor = _predictor(parts, columns)
+        uniform = rng.uniform(own, x.shape)
+        weights = seen
         if block == "real":
-            values, sizes = x, law.by_column(block, _sizes, x - predictor, uniform)
+            values = x
+            sizes = law.by_column(block, _sizes, x - predictor, uniform)
             weights = seen * jnp.asarray(SIZES**-2)[sizes]
             counts = jnp.stack([(seen * (sizes == i)).sum(1) for i in range(len(SIZES))], axis=1)
             counts = dot(np.eye(layout.num_views)[:, layout.view[columns]], shard.sum(counts))
@@ -129,7 +138,8 @@ def hidden(
 def _by_column(
     moved: Array | None, law: Law, block: str, cells: Block, predictor: Array, shard: Shard
 ) -> Array:
-    law, unused = law._replace(moved=moved), jnp.zeros(2, jnp.uint32)
+    law = law._replace(moved=moved)
+    unused = jnp.zeros(2, jnp.uint32)
     terms = _in_cache(
         lambda _, *x: jnp.asarray(law.block_log_prob(block, *x)), unused, cells.values, predictor
     )
@@ -137,7 +147,8 @@ def _by_column(
 
 
 def log_likelihood(layout: Layout, data: Data, parts: Parts[Array], shard: Shard) -> Array:
-    law, total = _law(layout, parts), jnp.zeros(())
+    law = _law(layout, parts)
+    total = jnp.zeros(())
     for block, columns in mixed.blocks(layout)._asdict().items():
         if (cells := getattr(data, block)) is not None:
             total += _by_column(
@@ -151,9 +162,13 @@ def links(seed: Seed, layout: Layout, data: Data, parts: Parts[Array], shard: Sh
 
     Returns them, and the log likelihood.
     """
-    seeds, owners, law, old = rng.stream(seed), layout.owners, _law(layout, parts), parts.links
+    seeds = rng.stream(seed)
+    owners = layout.owners
+    law = _law(layout, parts)
+    old = parts.links
     assert old is not None
-    size, moving = len(layout.column), ("curved", "graded")[: 1 + layout.gaps.any()]
+    size = len(layout.column)
+    moving = ("curved", "graded")[: 1 + layout.gaps.any()]
     reach, bar = rng.uniform(next(seeds), (2, size))
     # The posterior's width is at least a few over the root of the rows, and at most the prior's.
     width = (3 / jnp.sqrt(9.0 + shard.num_rows * np.bincount(owners, minlength=size))) ** reach
@@ -161,7 +176,8 @@ def links(seed: Seed, layout: Layout, data: Data, parts: Parts[Array], shard: Sh
     sums = jnp.zeros((2, size))
     for block in (block for block in moving if getattr(data, block) is not None):
         columns = getattr(mixed.blocks(layout), block)
-        cells, predictor = getattr(data, block), _predictor(parts, columns)
+        cells = getattr(data, block)
+        predictor = _predictor(parts, columns)
         at = partial(
             _by_column, law=law, block=block, cells=cells, predictor=predictor, shard=shard
         )

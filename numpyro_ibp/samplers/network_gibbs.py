@@ -31,7 +31,11 @@ class Traced(NamedTuple):
 
 def factors(parts: Parts[Array]) -> tuple[Array, Array]:
     """H and M."""
-    Z, A, V, offset, between = parts.Z, parts.A, parts.V, parts.offset, parts.between
+    Z = parts.Z
+    A = parts.A
+    V = parts.V
+    offset = parts.offset
+    between = parts.between
     assert V is not None and offset is not None and between is not None
     assert parts.row_factor is not None
     return network.amounts(Z * V, parts.row_factor), network.matrix(A, between, offset)
@@ -44,20 +48,25 @@ def _pick(uniform: Array, weights: Array) -> Array:
 
 
 def trace_links(seed: Seed, graph: Graph, H: Array, M: Array) -> Traced:
-    W, seeds = network.both_ways(M, graph.directed), rng.stream(seed)
+    W = network.both_ways(M, graph.directed)
+    seeds = rng.stream(seed)
     reach = dot(H, W.T)
 
     def visit(carry: Arrays, block: Arrays) -> tuple[Arrays, Array]:
-        (by_node, by_pair, unwatched), (b, (i, j), x) = carry, block
-        weights, rest = H[i] * reach[j], 1.0 * (x == UNKNOWN)
+        by_node, by_pair, unwatched = carry
+        b, (i, j), x = block
+        weights = H[i] * reach[j]
+        rest = 1.0 * (x == UNKNOWN)
         if not graph.counted:
-            rate, u = positive(weights.sum(1)), rng.uniform(rng.fold(next(seeds), b), x.shape)
+            rate = positive(weights.sum(1))
+            u = rng.uniform(rng.fold(next(seeds), b), x.shape)
             arrival = jnp.minimum(-jnp.log1p(u * jnp.expm1(-rate)) / rate, 1)
             rest = jnp.where(x > 0, 1 - arrival, rest)
 
         def one_each(turn: Array, carry: Arrays) -> Arrays:
             u = rng.uniform(rng.fold(rng.fold(next(seeds), b), turn), (3, len(x)))
-            first, live = _pick(u[0], weights), (x > turn).astype(H.dtype)
+            first = _pick(u[0], weights)
+            live = (x > turn).astype(H.dtype)
             second = _pick(u[1], W[first] * H[j])
             by_node = carry[0].at[i, first].add(live).at[j, second].add(live)
             if not graph.directed:
@@ -90,9 +99,12 @@ def _nodes(
 ) -> tuple[Array, BySlot]:
     """H, node by node: which features it holds, with their weights, and then its activity."""
     counts, priors, _, odds, _ = given
-    weights, activities, seeds = priors.V, priors.row_factor, rng.stream(seed)
+    weights = priors.V
+    activities = priors.row_factor
+    seeds = rng.stream(seed)
     assert weights and activities
-    slots, owed = len(counts), traced.by_node
+    slots = len(counts)
+    owed = traced.by_node
     # Shapes are known in advance, so all random numbers are drawn outside the loop.
     shapes = (weights.shape + owed).at[:, -1].set(activities.shape + owed.sum(1))
     gammas = Gamma(shapes, jnp.ones(())).draw(next(seeds), H.shape)
@@ -101,18 +113,24 @@ def _nodes(
     log_factorials = jnp.asarray(special.gammaln(np.arange(slots + 1) + 1.0))
     rest = traced.rest.ravel()[graph.places]
     if graph.directed:
-        rest, M = jnp.stack([rest * graph.outward, rest * ~graph.outward], 1), jnp.stack([M.T, M])
+        rest = jnp.stack([rest * graph.outward, rest * ~graph.outward], 1)
+        M = jnp.stack([M.T, M])
     else:
-        rest, M = rest[:, None], (M + M.T)[None]
+        rest = rest[:, None]
+        M = (M + M.T)[None]
 
     def visit(carry: Arrays, chunk: Arrays) -> tuple[Arrays, None]:
-        (H, before, row, total, counts, unwatched), (i, last, partners, rest) = carry, chunk
+        H, before, row, total, counts, unwatched = carry
+        i, last, partners, rest = chunk
         H = H.at[before].set(row)  # a write after the reads would make XLA copy all of H
         unwatched += (rest[:, :, None] * H[partners]).sum(1)
-        old, activity = H[i], H[i, -1]
+        old = H[i]
+        activity = H[i, -1]
         cost = (jnp.maximum(total - old - unwatched, 0)[:, :, None] * M).sum((0, 1))
-        others, rate = counts - (old[:-1] > 0), weights.rate + activity * cost[:-1]
-        free, was = (others == 0).sum(), old[:-1] > 0
+        others = counts - (old[:-1] > 0)
+        rate = weights.rate + activity * cost[:-1]
+        free = (others == 0).sum()
+        was = old[:-1] > 0
         logits = jnp.where(
             others > 0, odds.logits, odds.birth - odds.pooled * jnp.log(free + 1e-30)
         )
@@ -140,11 +158,14 @@ def _nodes(
 def step(
     seed: Seed, graph: Graph, parts: Parts[Array], given: Conditions[Gamma]
 ) -> tuple[Parts[Array], BySlot]:
-    (H, M), seeds, priors = factors(parts), rng.stream(seed), given.priors
+    H, M = factors(parts)
+    seeds = rng.stream(seed)
+    priors = given.priors
     assert priors.between and priors.offset
     traced = trace_links(next(seeds), graph, H, M)
     M = _affinities(next(seeds), H, traced, (priors.A, priors.between, priors.offset))
     H, counts = _nodes(next(seeds), graph, H, M, traced, given)
-    Z, activity = H[:, :-1] > 0, H[:, -1:]
+    Z = H[:, :-1] > 0
+    activity = H[:, -1:]
     parts = parts._replace(Z=Z, V=positive(H[:, :-1] / activity), row_factor=activity)
     return parts._replace(A=jnp.diag(M)[:-1, None], between=M[:-1, :-1], offset=M[-1, -1]), counts

@@ -39,14 +39,17 @@ class Slot(NamedTuple):
 
     def gain(self, rate: Array, change: Array) -> Array:
         """Each line's, from a change in its value."""
-        x, step, excess = self.side.values, self.step(rate, change), self.overdispersion
+        x = self.side.values
+        step = self.step(rate, change)
+        excess = self.overdispersion
         if self.varied and excess is not None:
             return self._total(masked(self.side, poisson.varied_gain(x, rate, step, excess)))
         return self._total(poisson.log_gain(x, rate, step, excess)) - change * self.cost
 
     def split(self, rate: Array) -> Pair:
         """For a unit of each line's value: its share of the counts, and its cost."""
-        x, excess = self.side.values, self.overdispersion
+        x = self.side.values
+        excess = self.overdispersion
         if self.varied and excess is not None:
             weight = masked(self.side, self.other / (1 + excess * rate))
             return self._total(weight * x / rate), self._total(weight)
@@ -95,7 +98,9 @@ def _depths(
 
     It is then only the background's weight. A second test allows for the weights' prior.
     """
-    seeds, (count, amount), (own, weights) = rng.stream(seed), held, priors
+    seeds = rng.stream(seed)
+    count, amount = held
+    own, weights = priors
     new = _move(next(seeds), slot, rate, old, own)
     log_ratio = -count * weights.shape * jnp.log(new / old)
     log_ratio -= weights.rate * amount * (1 / new - 1 / old)
@@ -112,7 +117,9 @@ def rescaled(
     seed: Seed, parts: Parts[Array], V: Array, counts: BySlot, given: slots.Conditions[Gamma]
 ) -> Parts[Array]:
     """With these weights, which are slots by rows, once each slot has traded size with them."""
-    A, features, weights = parts.A, given.priors.A, given.priors.V
+    A = parts.A
+    features = given.priors.A
+    weights = given.priors.V
     assert weights
     held = given.shard.sum((parts.Z.T * V).sum(1))
     surplus = counts * weights.shape - jnp.broadcast_to(features.shape, A.shape).sum(1)
@@ -133,10 +140,12 @@ def step(
     :param varied: whether the dispersion is a variation, and the counts hold every cell.
     """
     counts, priors, overdispersion, odds, shard = given
-    (held, features), seeds = factors(data, parts), rng.stream(seed)
+    held, features = factors(data, parts)
+    seeds = rng.stream(seed)
     known = data.exposure
     data = data.at_depths(parts.row_factor)
-    held, num_slots = shard.real(held.T).T, len(counts)
+    held = shard.real(held.T).T
+    num_slots = len(counts)
     per_rate = poisson.zero_slope(overdispersion)
     ratios = data.ratios(parts.effects)
 
@@ -145,7 +154,8 @@ def step(
     costs = per_rate * shard.sum(data.costs(held, False, ratios))
 
     def visit_feature(k: Array, carry: Pair) -> Pair:
-        (rate, features), pair = carry, (priors.A, priors.offset or priors.A)
+        rate, features = carry
+        pair = (priors.A, priors.offset or priors.A)
         prior = Gamma(*(jnp.where(k < num_slots, *each) for each in zip(*pair, strict=True)))
         slot = Slot(side, side.other(held[k]) * of_cells, costs[k], overdispersion, shard, varied)
         new = _move(rng.fold(next(seeds), k), slot, rate, positive(features[k]), prior)
@@ -165,7 +175,8 @@ def step(
     side = data.counts.rows
     of_cells = ratios.cells(side, True) if ratios else 1.0
     costs = per_rate * data.costs(features, True, ratios)
-    old, weights = parts.Z.T > 0, jnp.broadcast_to(data.exposure, held[:-1].shape)
+    old = parts.Z.T > 0
+    weights = jnp.broadcast_to(data.exposure, held[:-1].shape)
     if priors.V:
         prior = Gamma(priors.V.shape, priors.V.rate / data.exposure)
         weights = jnp.where(old, held[:-1], prior.draw(shard.own(next(seeds)), weights.shape))
@@ -179,7 +190,8 @@ def step(
     def visit_rows(k: Array, carry: Arrays) -> Arrays:
         rate, counts, Z, weights = carry
         weight = weights[k]
-        slot, sign = in_rows(k), jnp.where(old[k], -1, 1)
+        slot = in_rows(k)
+        sign = jnp.where(old[k], -1, 1)
         gain = sign * slot.gain(rate, sign * weight)
         on, counts = slots.redraw(
             rng.fold(next(seeds), k), odds, counts, k, old[k], gain, shard, opened
@@ -203,10 +215,8 @@ def step(
     parts = parts._replace(Z=Z.T, A=features[:-1], offset=features[-1])
     exposure = data.exposure
     if priors.V and (law := priors.row_factor):
-        amounts, laws = (
-            (Z.sum(0), (Z * weights).sum(0)),
-            (law._replace(rate=law.rate / known), priors.V),
-        )
+        amounts = (Z.sum(0), (Z * weights).sum(0))
+        laws = (law._replace(rate=law.rate / known), priors.V)
         exposure = _depths(shard.own(next(seeds)), in_rows(-1), rate, exposure, amounts, laws)
         parts = parts._replace(row_factor=(exposure / known)[:, None])
     if priors.V:

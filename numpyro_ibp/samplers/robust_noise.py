@@ -16,7 +16,10 @@ from numpyro_ibp.samplers.slots import Conditions
 
 
 def _noise(parts: Parts[Array]) -> tuple[Array, Array, Array, Array]:
-    scale, factor, tails, rate = parts.dispersion, parts.row_factor, parts.tails, parts.outlier_rate
+    scale = parts.dispersion
+    factor = parts.row_factor
+    tails = parts.tails
+    rate = parts.outlier_rate
     assert scale is not None and factor is not None and tails is not None and rate is not None
     return scale, factor, tails, rate
 
@@ -41,7 +44,8 @@ def _tails(
 
     The scales follow so as to keep scale · (1 + tails), of which the data tells independently.
     """
-    (scale, factor, tails, rate), seeds = _noise(parts), rng.stream(seed)
+    scale, factor, tails, rate = _noise(parts)
+    seeds = rng.stream(seed)
     assert given.priors.tails and given.priors.dispersion
     reach, bar = rng.uniform(next(seeds), (2,))
     # The posterior's width is about one over the root of the cells. A few steps are far longer.
@@ -62,8 +66,10 @@ def step(
     seed: Seed, R: ByCell, seen: ByCell, parts: Parts[Array], given: Conditions[Gamma]
 ) -> tuple[Parts[Array], ByCell]:
     """Returns the parts, and each cell's whole precision, which is zero where `seen` is."""
-    (scale, factor, _, rate), seeds = _noise(parts), rng.stream(seed)
-    priors, shard = given.priors, given.shard
+    scale, factor, _, rate = _noise(parts)
+    seeds = rng.stream(seed)
+    priors = given.priors
+    shard = given.shard
     assert priors.dispersion and priors.row_factor and priors.outlier_rate
     # A search knows nothing of the least noise that the model allows.
     least = getattr(priors.dispersion.support, "lower_bound", 0)
@@ -73,7 +79,8 @@ def step(
     noise = R * jnp.sqrt(factor) / scale
     weights, gross = robust.draw_precisions(shard.own(next(seeds)), noise, tails, rate)
     weights, errors = weights * seen, weights * seen * robust.squares(noise)
-    wrong, cells = _total(1.0 * gross, seen, shard), _total(seen, seen, shard)
+    wrong = _total(1.0 * gross, seen, shard)
+    cells = _total(seen, seen, shard)
 
     def rate_gain(x: Array) -> Array:
         return wrong * jnp.log(x / rate) + (cells - wrong) * (jnp.log1p(-x) - jnp.log1p(-rate))

@@ -22,7 +22,8 @@ State = tuple[Factors, BySlot]  # with the slots' counts
 
 def likeness(counts: BySlot, A: Features) -> Array:
     """A weight for each pair of slots in use. Alike features are likeliest to belong together."""
-    unit, used = A * lax.rsqrt((A**2).sum(1, keepdims=True) + 1e-30), counts > 0
+    unit = A * lax.rsqrt((A**2).sum(1, keepdims=True) + 1e-30)
+    used = counts > 0
     # The floor lets any pair be tried, once in 500 times as often as twins.
     return jnp.where(
         used & used[:, None] & ~np.eye(len(A), dtype=bool), dot(unit, unit.T) ** 4 + 0.002, 0
@@ -50,14 +51,19 @@ def step(
 def _move(
     seed: Seed, data: Data, state: State, scales: Scales, logits: BySlot, shard: Shard
 ) -> State:
-    ((Z, A, offset), counts), seeds = state, rng.stream(seed)
-    draws, pairs = rng.uniform(next(seeds), (len(A) + 2, len(A))), likeness(counts, A)
-    races, (coin, bar) = -jnp.log(draws[1:]), draws[0, :2]
+    (Z, A, offset), counts = state
+    seeds = rng.stream(seed)
+    draws = rng.uniform(next(seeds), (len(A) + 2, len(A)))
+    pairs = likeness(counts, A)
+    races = -jnp.log(draws[1:])
+    coin, bar = draws[0, :2]
     j, k = jnp.divmod((pairs / races[1:]).argmax(), len(A))
     pair, thirds = _chances(pairs, j, k)
     slots = jnp.stack([j, k, (thirds / races[0]).argmax()])
     sign = 1.0 * (coin > 2 / 3) - (coin < 1 / 3)
-    new_A, three, old = A.at[j].add(sign * A[k]), A[slots], Z[:, slots]
+    new_A = A.at[j].add(sign * A[k])
+    three = A[slots]
+    old = Z[:, slots]
     # Each way's amounts of the present features, before the change and after it.
     ways = jnp.asarray(_WAYS, A.dtype)
     amounts = jnp.stack([ways, ways.at[:, 1].add(sign * ways[:, 0])])
@@ -84,6 +90,7 @@ def _move(
     # With fewer than three slots in use the ratio is NaN.
     accept = (jnp.log(bar) < gain + prior + jnp.log(back)) & (held > 0).all()
 
-    Z, A = Z.at[:, slots].set(jnp.where(accept, new, old)), jnp.where(accept, new_A, A)
+    Z = Z.at[:, slots].set(jnp.where(accept, new, old))
+    A = jnp.where(accept, new_A, A)
     counts = counts.at[slots].set(jnp.where(accept, held.astype(counts.dtype), counts[slots]))
     return Factors(Z, A, offset), counts

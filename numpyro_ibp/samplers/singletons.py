@@ -49,12 +49,14 @@ def _propose_rows(seed: Seed, logits: ByRow, count: int, shard: Shard) -> Pair:
     Picking a shard, a block of √N rows and then a row takes one pass over the rows for all draws,
     and has none of the rounding of a long cumulative sum.
     """
-    size, seeds = math.isqrt(len(logits) - 1) + 1, rng.stream(seed)
+    size = math.isqrt(len(logits) - 1) + 1
+    seeds = rng.stream(seed)
     blocks = jnp.pad(logits, (0, -len(logits) % size), constant_values=-jnp.inf).reshape(-1, size)
     totals = logsumexp(blocks, axis=1)
     block = rng.categorical(next(seeds), jnp.broadcast_to(totals, (count, len(totals))))
     rows = block * size + rng.categorical(next(seeds), blocks[block])
-    rows, total = jnp.minimum(rows, len(logits) - 1), logsumexp(totals)
+    rows = jnp.minimum(rows, len(logits) - 1)
+    total = logsumexp(totals)
     if shard.axis is None:
         return rows, total
     totals = shard.gather(total)
@@ -78,12 +80,15 @@ def step(
     own when it has j. The proposal is the conditional law at j = 0, with the gain capped: otherwise
     a row far from the rest would draw every proposal even after it has the feature that it needs.
     """
-    slots, length, seeds = len(rows), len(statistics[0]), rng.stream(seed)
+    slots = len(rows)
+    length = len(statistics[0])
+    seeds = rng.stream(seed)
     logits = jnp.minimum(log_ratio(*statistics, jnp.array(0)), math.log(shard.num_rows))
     proposals, total = _propose_rows(next(seeds), shard.real(logits, -jnp.inf), slots, shard)
     coins = rng.logistic(next(seeds), (slots,))
     bars = jnp.log(rng.uniform(next(seeds), (slots,)))
-    open_slots, both = counts <= 1, jnp.stack([rows, proposals], 1).ravel()
+    open_slots = counts <= 1
+    both = jnp.stack([rows, proposals], 1).ravel()
     table = fetch(lambda at: [x[at] for x in (logits, *statistics)], both, length, shard)
 
     def visit(k: Array, rows: BySlot) -> BySlot:

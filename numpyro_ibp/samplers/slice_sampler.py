@@ -35,7 +35,8 @@ def _unused(seed: Seed, process: Process, level: Array, room: Array, size: int) 
     """
     alpha, beta, discount = as_floats(*process[1:])
     log_ratio = lax.lgamma(1 + beta) - lax.lgamma(1 - discount) - lax.lgamma(beta + discount)
-    c, power = alpha * jnp.exp(log_ratio), process.num_rows - 1 + beta + discount
+    c = alpha * jnp.exp(log_ratio)
+    power = process.num_rows - 1 + beta + discount
 
     def extend(carry: Arrays) -> Arrays:
         i, time, _, found, count = carry
@@ -59,7 +60,9 @@ def step(
     `update(seed, carry, k, odds)` redraws slot k given the odds of a matrix of that one slot, and
     returns the carry and the slot's count. An empty slot's parameters must follow their prior.
     """
-    size, used, seeds = len(counts), counts > 0, rng.stream(seed)
+    size = len(counts)
+    used = counts > 0
+    seeds = rng.stream(seed)
     logits = ibp(next(seeds), counts, *process).logits
     weights = log_sigmoid(logits)
     level = jnp.where(used, weights, 0).min() + jnp.log(rng.uniform(next(seeds)))
@@ -75,7 +78,8 @@ def step(
     order = jnp.argsort(~above, stable=True)
 
     def visit(i: Array, state: tuple[T, Array]) -> tuple[T, Array]:
-        (carry, used), k = state, order[i]
+        carry, used = state
+        k = order[i]
         # The level has density 1 / μ*, which rises if this feature becomes the least in use.
         least = jnp.where(used.at[k].set(False), weights, 0).min()
         birth = logits[k] + jnp.maximum(least - weights[k], 0)

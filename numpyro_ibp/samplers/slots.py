@@ -55,7 +55,8 @@ def redraw(
     Given `open_slots`, a closed slot stays empty, and an open one is likelier to be in use.
     """
     seeds = rng.stream(seed)
-    logit, birth = odds.logits[k], odds.log_birth(k, (counts == 0).sum() - (counts[k] == 0))
+    logit = odds.logits[k]
+    birth = odds.log_birth(k, (counts == 0).sum() - (counts[k] == 0))
     new = shard.real(gains + logit + rng.logistic(shard.own(next(seeds)), old.shape) > 0, False)
     count = shard.sum(new.sum(dtype=counts.dtype))
     born = jnp.sign(count) - jnp.sign(counts[k])

@@ -57,7 +57,8 @@ def step(
 
 def _pair_weights(kind: Array, counts: Array, A: Array) -> Array:
     """The chance of each (j, k)."""
-    used, alike = counts > 0, shear.likeness(counts, A)
+    used = counts > 0
+    alike = shear.likeness(counts, A)
     weights = jnp.where(kind == SPLIT, ~used, jnp.where(kind == COMPLEMENT, 1, alike))
     weights = jnp.where(used[:, None] & ~np.eye(len(A), dtype=bool), weights, 0)
     return weights / weights.sum()
@@ -77,9 +78,12 @@ def _log_prior(counts: Array, pair: Array, odds: SlotOdds, num_rows: int) -> Arr
 def _move(
     seed: Seed, data: Data, state: State, scales: Scales, odds: SlotOdds, shard: Shard
 ) -> State:
-    ((Z, A, offset), counts, error), seeds = state, rng.stream(seed)
-    (rows, slots), size = Z.shape, 2 if scales.offset is None else 3
-    design, observed = jnp.asarray(_DESIGN[:, :size], A.dtype), data.observed
+    (Z, A, offset), counts, error = state
+    seeds = rng.stream(seed)
+    rows, slots = Z.shape
+    size = 2 if scales.offset is None else 3
+    design = jnp.asarray(_DESIGN[:, :size], A.dtype)
+    observed = data.observed
     which, flip, bar = rng.uniform(next(seeds), (3,))
     kind = (which * (size + 1)).astype(int)
     dealing = kind <= MERGE

@@ -33,7 +33,8 @@ def _transposed(parts: Parts[Array]) -> bool:
 
 def residual(cells: Cells, parts: Parts[Array], shard: Shard) -> Array:
     """Laid out for the columns."""
-    side, (held, features) = cells.columns, _factors(parts)
+    side = cells.columns
+    held, features = _factors(parts)
     R = side.values - side.adopt(cells.rows.held_product(held, features))
     if parts.offset is not None:
         R -= side.own(parts.offset)
@@ -82,9 +83,12 @@ def step(
 ) -> tuple[Parts[Array], Array, tuple[Array, Array]]:
     """Returns the parts, the slots' counts and `errors`. What the data cannot see is stale."""
     counts, priors, noise_scale, odds, shard = given
-    (held, features), seeds, weights_prior = _factors(parts), rng.stream(seed), priors.V
+    held, features = _factors(parts)
+    seeds = rng.stream(seed)
+    weights_prior = priors.V
     opened = slots.open_slots(next(seeds), given)
-    precision, one = jnp.ravel(noise_scale**-2), jnp.ones(())
+    precision = jnp.ravel(noise_scale**-2)
+    one = jnp.ones(())
     by_row, by_column = (precision, one) if noise_scale.shape[1:] == (1,) else (one, precision)
 
     def draw_feature(
@@ -99,12 +103,16 @@ def step(
         on = gain + priors.Y[k] + rng.logistic(rng.fold(next(seeds), k), slope.shape) > 0
         return None, (on * value, (size, on))
 
-    side, precisions, R = cells.columns, (by_column, by_row), residual(cells, parts, shard)
+    side = cells.columns
+    precisions = (by_column, by_row)
+    R = residual(cells, parts, shard)
     before = jnp.ones(features.shape), None if parts.Y is None else parts.Y.T > 0
     R, _, (features, (sizes, Y)) = weighted.scan(
         side, R, features, held, precisions, draw_feature, None, shard.sum, opened, before
     )
-    offset, row_offset, old = parts.offset, parts.row_offset, parts.Z.T > 0
+    offset = parts.offset
+    row_offset = parts.row_offset
+    old = parts.Z.T > 0
     if offset is not None and (prior := priors.offset):
         ones = shard.real(jnp.ones(held.shape[1]))
         R, offset = known_slots(next(seeds), side, R, offset, prior, ones, precisions, shard.sum)
@@ -121,7 +129,8 @@ def step(
 
     def draw_weights(counts: Array, k: Array, slope: Array, curvature: Array) -> tuple[Array, Pair]:
         noise = rng.normal(shard.own(rng.fold(next(seeds), k)), slope.shape)
-        gain, value = slope - curvature / 2, jnp.ones(())
+        gain = slope - curvature / 2
+        value = jnp.ones(())
         if weights_prior:
             gain, value = weighted.slab(slope, curvature, weights_prior, noise)
         on, counts = slots.redraw(
@@ -129,7 +138,8 @@ def step(
         )
         return counts, (on * value, on)
 
-    side, precisions = cells.rows, (by_row, by_column)
+    side = cells.rows
+    precisions = (by_row, by_column)
     R, counts, (held, Z) = weighted.scan(
         side,
         side.adopt(R),

@@ -18,11 +18,13 @@ from numpyro_ibp.core import rng
 from numpyro_ibp.core.axes import ByEntry, Fn, Seed
 
 _KEEP, _INSTEAD, _AS_WELL = range(3)  # what a row does with slot j
-_NEWTON_STEPS, _NUDGE = 6, 0.02
+_NEWTON_STEPS = 6
+_NUDGE = 0.02
 _SUREST = 12.0  # log odds of a row's choice; a row that the launch misjudges costs no more
 # A launch cannot tell twins apart. So of the splits and merges, a quarter give the rows these log
 # odds, for two slots with the same rows, and a quarter those, for two with the same values.
-_SAME_ROWS, _SAME_VALUES = (0.0, 0.0, 4.0), (0.0, 0.0, -4.0)
+_SAME_ROWS = (0.0, 0.0, 4.0)
+_SAME_VALUES = (0.0, 0.0, -4.0)
 
 
 class State(NamedTuple):
@@ -72,7 +74,8 @@ def _squared_cosines(rows: Array) -> Array:
 
 def _choices(state: State, grow: Array, paired: Array) -> Array:
     """The chance of picking each j and k. Rare features die oftener, and alike ones merge."""
-    counts, same = state.Z.sum(0), jnp.eye(state.Z.shape[1], dtype=bool)
+    counts = state.Z.sum(0)
+    same = jnp.eye(state.Z.shape[1], dtype=bool)
     used = counts > 0
     alike = jnp.maximum(_squared_cosines(state.features), _squared_cosines(state.Z.T * 1.0))
     shrink = used[:, None] * jnp.where(paired, 0.02 + alike**2, 1 / jnp.maximum(counts, 1))
@@ -93,7 +96,8 @@ def step(
     :param density: gives a vector that sums to a state's log density.
     :param terms: gives each row's log likelihood. It only guides the proposal.
     """
-    seeds, (rows, slots) = rng.stream(seed), state.Z.shape
+    seeds = rng.stream(seed)
+    rows, slots = state.Z.shape
     coins = rng.uniform(next(seeds), (3,))
     grow, paired = coins[0] < 0.5, coins[1] < 0.5
     chances = _choices(state, grow, paired)

@@ -37,7 +37,8 @@ def _regress(signs: Matrix, Z: Matrix, known: Matrix, variance: float) -> tuple[
 
 def _prune(Z: Matrix, modes: Matrix, covariance: Matrix, variance: float) -> np.ndarray:
     """The slots to keep, dropping the least useful while the Laplace evidence rises."""
-    keep, counts = np.ones(Z.shape[1], bool), Z.sum(0)
+    keep = np.ones(Z.shape[1], bool)
+    counts = Z.sum(0)
     prior = betaln(counts, len(Z) - counts + 1)
     while keep.any():
         variances = np.diagonal(covariance, 0, 1, 2)[:, (slots := np.flatnonzero(keep))]
@@ -55,7 +56,9 @@ def _prune(Z: Matrix, modes: Matrix, covariance: Matrix, variance: float) -> np.
 
 def _assign(signs: Matrix, Z: Matrix, start: Start) -> Matrix:
     """Two greedy passes over the slots."""
-    Z, A, shares = Z.copy(), start.A, (start.Z.sum(0) + 0.5) / (len(start.Z) + 1)
+    Z = Z.copy()
+    A = start.A
+    shares = (start.Z.sum(0) + 0.5) / (len(start.Z) + 1)
     predictor = Z @ A + start.offset
     current = log_ndtr(signs * predictor).sum(1)
     for k in [*range(len(A))] * 2:
@@ -88,7 +91,8 @@ def find(rng: np.random.Generator, X: Matrix, limit: int, C: Matrix | None = Non
     X = np.asarray(X, float)
     Z = covariates.around(lambda x: linear.find(rng, x, True, limit), X, C).Z.astype(float)
     known = np.column_stack([np.ones(len(X)), *([] if C is None else [C])])
-    signs, variance = _signs(X), 1.0
+    signs = _signs(X)
+    variance = 1.0
     for turn in range(3):
         Z = Z[:, Z.any(0)]
         Z = Z[:, _prune(Z, *_regress(signs, Z, known, variance), variance)]

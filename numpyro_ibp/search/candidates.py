@@ -13,7 +13,8 @@ def leading_directions(R: Matrix) -> tuple[Matrix, Matrix]:
     tall = R.shape[0] > R.shape[1]
     squares, vectors = np.linalg.eigh(R.T @ R if tall else R @ R.T)
     keep = np.flatnonzero(squares > 1e-10 * squares[-1])[::-1]
-    values, vectors = np.sqrt(squares[keep]), vectors[:, keep]
+    values = np.sqrt(squares[keep])
+    vectors = vectors[:, keep]
     return values, R @ vectors / values if tall else vectors
 
 
@@ -68,7 +69,8 @@ def two_valued(rng: np.random.Generator, model: Model, count: int = 64) -> Guess
         guesses = _two_means(guesses @ span @ span.T)
     # Blends explain more variance than true features, so only the guesses that lie best in the
     # subspace go forward. The rest get their turn once these are taken out.
-    squares, counts = (guesses @ span) ** 2, guesses.sum(1)
+    squares = (guesses @ span) ** 2
+    counts = guesses.sum(1)
     new = counts - squares[:, : 1 + model.Z.shape[1]].sum(1)
     outside = (counts - squares.sum(1) + 0.1) / (new + 0.1)
     return guesses[outside <= 1.3 * outside.min() + 0.05]

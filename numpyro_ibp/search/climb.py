@@ -6,14 +6,16 @@ from numpyro_ibp.search import candidates
 from numpyro_ibp.search.score import Matrix, Model, Problem, evaluate, select
 
 # A climb ends when it stops gaining, so the first two only bound the time.
-_MAX_ROUNDS, _MAX_CLIMBS = 30, 10
+_MAX_ROUNDS = 30
+_MAX_CLIMBS = 10
 _PATIENCE = 3  # climbs that gain nothing; each drops other slots, so one failure says little
 _NARROW = 4  # columns
 
 
 def assign(Z: Matrix, A: Matrix, R: Matrix, observed: Matrix | None, costs: Matrix) -> Matrix:
     """Flip, in each row, the entry that helps most, until none does. `costs` penalise being on."""
-    Z, R = Z.copy(), R.copy()
+    Z = Z.copy()
+    R = R.copy()
     sizes = np.broadcast_to((A**2).sum(1), Z.shape) if observed is None else observed @ (A**2).T
     rows = np.arange(len(Z) if len(A) else 0)
     for _ in range(2 * len(A)):

@@ -19,14 +19,17 @@ _TINY = 1e-12  # keeps rates and costs off zero, far below one count
 
 class Table:
     def __init__(self, X: sparse.csr_array, missing: sparse.csr_array) -> None:
-        self.X, self.missing, self.cells = X, missing, X.tocoo().coords
+        self.X = X
+        self.missing = missing
+        self.cells = X.tocoo().coords
 
     def like(self, values: Matrix) -> sparse.csr_array:
         return sparse.csr_array((values, self.X.indices, self.X.indptr), self.X.shape)
 
     def rates(self, H: Matrix, A: Matrix) -> Matrix:
         """H is rows by slots, and A columns by slots."""
-        rates, (rows, columns) = np.empty(self.X.nnz), self.cells
+        rates = np.empty(self.X.nnz)
+        rows, columns = self.cells
         H, A = H.astype(np.float32), A.astype(np.float32)
         for first in range(0, len(rates), 2048):
             part = slice(first, first + 2048)
@@ -72,7 +75,8 @@ class Table:
             first, second = (first, second) if by_rows else (first.T, second.T)
             slope = first @ other - (self.row_costs(A) if by_rows else self.column_costs(H))
             gram = np.stack([second @ (other * slot[:, None]) for slot in other.T])
-            least, free = 0 * own if by_rows else own / 10, (own > 0) | (not locked)
+            least = 0 * own if by_rows else own / 10
+            free = (own > 0) | (not locked)
             for k in [*range(own.shape[1] - by_rows)] * 30:
                 curvature = gram[k, :, k]
                 step = np.divide(slope[:, k], curvature, out=0 * curvature, where=curvature > 0)
@@ -82,7 +86,9 @@ class Table:
 
     def thin(self, H: Matrix, A: Matrix) -> None:
         """Set to zero each weight that gains its row less than one nat."""
-        rates, costs, (rows, columns) = self.rates(H, A), self.row_costs(A), self.cells
+        rates = self.rates(H, A)
+        costs = self.row_costs(A)
+        rows, columns = self.cells
         for k in range(H.shape[1] - 1):
             part = np.minimum(H[rows, k] * A[columns, k], rates * (1 - 1e-6))
             gain = self.like(-self.X.data * np.log1p(-part / rates)).sum(1) - H[:, k] * costs[:, k]
@@ -92,7 +98,8 @@ class Table:
 
 def _scores(rng: np.random.Generator, table: Table, exposure: Matrix, limit: int) -> Matrix:
     """How much each row has of each direction that stands above the noise."""
-    X, missing = table.X, table.missing
+    X = table.X
+    missing = table.missing
     r, c = np.ones((X.shape[0], 1)), np.ones((X.shape[1], 1))
     for _ in range(3):
         c = (X.sum(0)[:, None] + 0.5) / (table.column_costs(r) + 0.5)
@@ -135,7 +142,8 @@ def _weights(H: Matrix, exposure: Matrix) -> tuple[np.ndarray, Matrix]:
 
 def extend(X: sparse.csr_array, missing: sparse.csr_array, exposure: Matrix, start: Start) -> Start:
     """Z and V for these rows, with the features held."""
-    table, A = Table(X, missing), np.vstack([start.A, start.offset]).T.copy()
+    table = Table(X, missing)
+    A = np.vstack([start.A, start.offset]).T.copy()
     H = _with_background(np.tile(start.Z.mean(0), (X.shape[0], 1)), exposure)
     table.fit(H, A, 15, features=False)
     table.thin(H, A)

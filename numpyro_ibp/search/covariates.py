@@ -25,7 +25,8 @@ _HELD = 0.5  # of a slot's usual amount; less may be only a trace
 
 def regress(X: Matrix, design: Matrix) -> Matrix:
     """Each column's coefficients, unmoved by a few wild cells. NaN is missing."""
-    seen, inverse = ~np.isnan(X), np.linalg.pinv(design, 1e-6)
+    seen = ~np.isnan(X)
+    inverse = np.linalg.pinv(design, 1e-6)
     centre = np.ma.median(np.ma.array(X, mask=~seen), axis=0).filled(0)
     X, found = np.where(seen, X - centre, 0), np.zeros((design.shape[1], X.shape[1]))
     for _ in range(8):
@@ -57,7 +58,8 @@ def effects(X: Matrix, C: Matrix, held: Matrix | None = None, A: Matrix | None =
 
 def _sparse_effects(X: sparse.csr_array, C: Matrix) -> Matrix:
     """On ratings, where a column has few cells and needs a ridge."""
-    design, seen = np.column_stack([C, np.ones(len(C))]), X.copy()
+    design = np.column_stack([C, np.ones(len(C))])
+    seen = X.copy()
     seen.data[:] = 1
     grams = np.stack([seen.T @ (design * x[:, None]) for x in design.T], axis=1)
     grams += np.diag(np.append(np.full(C.shape[1], _RIDGE), 1))
@@ -99,7 +101,8 @@ def around(
     if sparse.issparse(X):
         found = _sparse_effects(X, C)
         return find(_less(X, C, found))._replace(effects=found)
-    X, C = np.asarray(X.T if transposed else X, float), np.asarray(C, float)
+    X = np.asarray(X.T if transposed else X, float)
+    C = np.asarray(C, float)
 
     def search(taken: Matrix) -> Start:
         rest = X - C @ taken
@@ -150,15 +153,19 @@ def _level(amounts: Matrix, C: Matrix) -> Matrix:
 
 def _count_effects(X: Matrix, seen: Matrix, C: Matrix, H: Matrix, A: Matrix, B: Matrix) -> Matrix:
     """Fisher scoring of log-linear effects, in turn with multiplicative updates of the factors."""
-    factors, B = seen * np.exp(C @ B), B.copy()
+    factors = seen * np.exp(C @ B)
+    B = B.copy()
     for _ in range(_PASSES):
         H = H * ((X / (H @ A + 1e-12)) @ A.T) / (factors @ A.T + 1e-12)
         A = A * (H.T @ (X / (H @ A + 1e-12))) / (H.T @ factors + 1e-12)
-        rate, old = H @ A * factors, B.copy()
+        rate = H @ A * factors
+        old = B.copy()
         for p, c in enumerate(C.T):
             step = ((c @ (X - rate) - B[p]) / (c**2 @ rate + 1)).clip(-0.5, 0.5)
             change = np.exp(np.outer(c, step))
-            B[p], factors, rate = B[p] + step, factors * change, rate * change
+            B[p] = B[p] + step
+            factors = factors * change
+            rate = rate * change
         if ((B - old) ** 2).mean() < _STILL**2:
             break
     return B + _level(H * A.sum(1), C)

@@ -29,17 +29,21 @@ class _Bound:
     """A mean-field fit on data of unit scale, with the residual of its observed cells."""
 
     def __init__(self, X: Cells, outline: Outline) -> None:
-        self.outline, (rows, columns) = outline, X.shape
+        self.outline = outline
+        rows, columns = X.shape
         if sparse.issparse(X):
             self.R = sparse.csr_array(X, dtype=np.float32, copy=True)
-            self.cells, self.M = self.R.tocoo().coords, self.R.copy()
+            self.cells = self.R.tocoo().coords
+            self.M = self.R.copy()
             self.M.data[:] = 1
         else:
-            self.R, self.M = np.nan_to_num(X).astype(np.float32), (~np.isnan(X)).astype(np.float32)
+            self.R = np.nan_to_num(X).astype(np.float32)
+            self.M = (~np.isnan(X)).astype(np.float32)
         self.H, self.P, self.A = (np.zeros((0, size), np.float32) for size in (rows, rows, columns))
         self.offset, self.row_offset = np.zeros(columns), np.zeros(rows)
         self.by_row, self.by_column = np.ones(rows, np.float32), np.ones(columns, np.float32)
-        self.feature_variance, self.value = 1.0, -np.inf
+        self.feature_variance = 1.0
+        self.value = -np.inf
         self.shift()
         self.fit_noise()
 
@@ -55,7 +59,8 @@ class _Bound:
 
     def shift(self) -> None:
         """Fit the offsets. A rating's biases rest on few cells each, and need shrinking."""
-        (rows, columns), ridge = self.R.shape, 3.0 if self.outline.ratings else 1e-6
+        rows, columns = self.R.shape
+        ridge = 3.0 if self.outline.ratings else 1e-6
         if self.outline.offset:
             step = (self.R.sum(0) - ridge * self.offset) / (self.M.sum(0) + ridge)
             self.offset = self.offset + step
@@ -91,7 +96,8 @@ class _Bound:
         if dense:
             self.P[k] = 1
             return slope / precision, 1 / precision, 0.0
-        gain, least = (slope**2 / precision - np.log(precision)) / 2, 0.5 / (len(slope) + 1)
+        gain = (slope**2 / precision - np.log(precision)) / 2
+        least = 0.5 / (len(slope) + 1)
         share = min(max(float(self.P[k].sum()) / len(slope), least), 1 - least)
         P = self.P[k] = expit(gain + math.log(share / (1 - share)))
         surprise = P @ np.log(P / share + 1e-30) + (1 - P) @ np.log((1 - P) / (1 - share) + 1e-30)
@@ -101,17 +107,22 @@ class _Bound:
         """Coordinate ascent. From the third pass on, slots that lower the bound are dropped."""
         variances = np.zeros_like(self.A)
         for turn in range(passes):
-            keep, cost, sizes = np.ones(len(self.A), bool), 0.0, self.sizes(variances)
+            keep = np.ones(len(self.A), bool)
+            cost = 0.0
+            sizes = self.sizes(variances)
             H_squares = np.zeros_like(self.H)
             for k, (old_h, old_a) in enumerate(zip(self.H.copy(), self.A.copy(), strict=True)):
                 mean, variance, surprise = self.weigh(k, dense, sizes)
-                P, squares = self.P[k], mean**2 + variance
+                P = self.P[k]
+                squares = mean**2 + variance
                 unit = np.sqrt((P @ squares + 1) / (P.sum() + 1))
-                h, h_squares = P * mean / unit, P * squares / unit**2
+                h = P * mean / unit
+                h_squares = P * squares / unit**2
                 overlap, curvature = (np.array([h * old_h, h_squares]) * self.by_row) @ self.M
                 slope = self.by_column * (self.R.T @ (h * self.by_row) + old_a * overlap)
                 precision = self.by_column * curvature + 1 / self.feature_variance
-                a, variances[k] = slope / precision, 1 / precision
+                a = slope / precision
+                variances[k] = 1 / precision
                 divergence = surprise + P @ (squares / unit**2 - 1 - np.log(variance / unit**2)) / 2
                 divergence += np.log(precision * self.feature_variance).sum() / 2 + np.log(len(h))
                 if turn > 1 and a @ slope / 2 < divergence:
@@ -168,8 +179,10 @@ def _rotate(rng: np.random.Generator, fit: _Bound, power: int) -> None:
     H, A = fit.H.astype(float), fit.A.astype(float)
     centred = (H - H.mean(1, keepdims=True) * fit.outline.offset) * np.sqrt(fit.by_row)
     U, values, back = np.linalg.svd(centred.T, full_matrices=False)
-    rotation, values = sparse_rotation(rng, U, power), np.maximum(values, 1e-6 * values[0] + 1e-12)
-    H, A = rotation.T @ (back / values[:, None]) @ H, rotation.T @ (back * values[:, None]) @ A
+    rotation = sparse_rotation(rng, U, power)
+    values = np.maximum(values, 1e-6 * values[0] + 1e-12)
+    H = rotation.T @ (back / values[:, None]) @ H
+    A = rotation.T @ (back * values[:, None]) @ A
     # If most rows lack a feature, then its median is what none of it looks like.
     H -= np.median(H, axis=1, keepdims=True) * fit.outline.offset
     unit = 2 * H.std(1, keepdims=True) + 1e-12
@@ -181,7 +194,8 @@ def _rotate(rng: np.random.Generator, fit: _Bound, power: int) -> None:
 def _grow(rng: np.random.Generator, fit: _Bound, limit: int) -> None:
     """Offer the residuals of badly fitted rows as features, while the bound rises."""
     for _ in range(8):
-        before, found = fit.value, len(fit.A)
+        before = fit.value
+        found = len(fit.A)
         directions = fit.A / (np.linalg.norm(fit.A, axis=1, keepdims=True) + 1e-20)
         twins = np.triu(abs(directions @ directions.T), 1) > 0.95
         keep = np.flatnonzero(~twins.any(0))
@@ -203,7 +217,8 @@ def _search(rng: np.random.Generator, empty: _Bound, limit: int) -> tuple[_Bound
         for each, power in zip(fits, (4, 3), strict=True):
             _rotate(rng, each, power)
         fit = max(fits, key=lambda each: each.value)
-    rank, rotated = len(fit.A), fit.value
+    rank = len(fit.A)
+    rotated = fit.value
     _grow(rng, fit, limit)
     if fit.value - rotated < _MUCH * empty.M.sum() or len(fit.A) <= rank + 1:
         return fit, True
@@ -222,7 +237,8 @@ def _weights(fit: _Bound) -> tuple[np.ndarray, Matrix]:
 
 def extend(X: Cells, start: Start) -> Start:
     """Z and V for these rows, with the features held."""
-    parts, unit = [], start.feature_scale
+    parts = []
+    unit = start.feature_scale
     for first in range(0, X.shape[0], _LEAST_ROWS):
         fit = _Bound((X[first : first + _LEAST_ROWS] - start.offset) / unit, Outline(0))
         fit.by_column[:] = (unit / start.noise_scale) ** 2
@@ -259,7 +275,8 @@ def find(rng: np.random.Generator, X: Cells, outline: Outline) -> Start:
 
 def _find(rng: np.random.Generator, X: Cells, outline: Outline) -> tuple[Start, bool]:
     # Sums of squares would cancel in float32 if the offset stayed in.
-    centre, values = np.zeros(()), X.data if sparse.issparse(X) else X
+    centre = np.zeros(())
+    values = X.data if sparse.issparse(X) else X
     if (outline.offset or outline.row_offset) and not np.isnan(values).all():
         centre = np.nanmean(values, dtype=float)
     unit = float(np.sqrt(np.nansum((values - centre) ** 2) / max(values.size, 1))) or 1.0
@@ -270,7 +287,8 @@ def _find(rng: np.random.Generator, X: Cells, outline: Outline) -> tuple[Start, 
     used = np.flatnonzero((fit.P > 0.5).any(1))
     fit.replace(used[np.argsort(-fit.P[used].sum(1))], fit.A[:0])
     noise = unit / np.sqrt(fit.by_row[:, None] if outline.noise[1:] else fit.by_column)
-    (Z, V), noise = _weights(fit), noise if outline.noise else noise[0]
+    Z, V = _weights(fit)
+    noise = noise if outline.noise else noise[0]
     offset = unit * fit.offset + centre * outline.offset
     row_offset = unit * fit.row_offset + centre * (not outline.offset)
     feature = unit * np.sqrt(fit.feature_variance)

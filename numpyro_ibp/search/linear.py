@@ -79,7 +79,8 @@ def extend(X: Matrix, start: Start) -> tuple[np.ndarray, Matrix]:
     shares = start.Z.mean(0)
     costs = entry_costs(start.Z, float(start.noise_scale) ** 2)
     inverse = np.linalg.pinv(start.A, rcond=1e-2)
-    Z, errors = np.empty((len(X), len(shares)), bool), np.empty(len(X))
+    Z = np.empty((len(X), len(shares)), bool)
+    errors = np.empty(len(X))
     for first in range(0, len(X), _MAX_ROWS):
         part = slice(first, first + _MAX_ROWS)
         Y = X[part] - start.offset

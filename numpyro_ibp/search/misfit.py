@@ -17,7 +17,8 @@ from numpyro_ibp.search.start import Outline, Start
 _BEYOND_CHANCE = 5.0  # standard errors
 # The least deviation of the variances, as a share of their mean. Rows get more, since a search
 # leaves more noise in a row that holds fewer features.
-_UNEVEN_COLUMNS, _UNEVEN_ROWS = 0.15, 0.3
+_UNEVEN_COLUMNS = 0.15
+_UNEVEN_ROWS = 0.3
 _KURTOSIS = 0.4  # that of Student's t with 20 degrees of freedom, less a Gaussian's
 _TIED = 0.25  # of the cells at their column's least or greatest value, as in images of ink
 _ZEROS = 1 / 3  # of the cells, above which counts are small
@@ -35,7 +36,8 @@ def _uneven(squares: Matrix, seen: Matrix, least: float) -> bool:
 
 def _is_misfit(R: Matrix, own_noise: bool) -> bool:
     """:param own_noise: whether each column may have its own scale."""
-    seen, squares = ~np.isnan(R), np.nan_to_num(R) ** 2
+    seen = ~np.isnan(R)
+    squares = np.nan_to_num(R) ** 2
     if own_noise:
         seen &= squares.sum(0) > 1e-12 * squares.sum()
         squares = seen * squares / (squares.sum(0) / np.maximum(seen.sum(0), 1) + 1e-300)
@@ -59,7 +61,8 @@ def _plainly_clean(X: Matrix, own_noise: bool) -> bool:
     values, U = candidates.leading_directions(Y)
     rank = candidates.signal_rank(values, X.shape)
     U, V = U[:, :rank], Y.T @ U[:, :rank] / values[:rank]
-    rows, columns = 1 - (U**2).sum(1, keepdims=True), 1 - (V**2).sum(1)
+    rows = 1 - (U**2).sum(1, keepdims=True)
+    columns = 1 - (V**2).sum(1)
     if columns.min() < 0.2 or rows.min() < 0.5:
         return False
     R = (Y - U @ (U.T @ Y)) / np.sqrt(rows * columns)
@@ -68,7 +71,8 @@ def _plainly_clean(X: Matrix, own_noise: bool) -> bool:
 
 def of_reals(rng: np.random.Generator, X: Matrix, outline: Outline) -> bool:
     """X is at unit scale, and its rows are not transposed."""
-    own_noise, transposed = bool(outline.noise), bool(outline.noise[1:])
+    own_noise = bool(outline.noise)
+    transposed = bool(outline.noise[1:])
     if ((np.fmin.reduce(X) == X) | (np.fmax.reduce(X) == X)).sum() > _TIED * (X == X).sum():
         # Heavy tails would take the cells at a bound for exact, and all the others for errors.
         return bool((abs(X) > GROSS).any())
@@ -91,7 +95,8 @@ def of_counts(
     exposure: Matrix,
     limit: int,
 ) -> bool:
-    start, x = counts.find(rng, X, missing, exposure, limit), X.toarray()
+    start = counts.find(rng, X, missing, exposure, limit)
+    x = X.toarray()
     seen = 1 - missing.toarray()
     refit = cache(lambda: varied_counts.refit(X, missing, exposure, start))
 
@@ -116,7 +121,8 @@ def of_counts(
 
 
 def _overdispersed(x: Matrix, rate: Matrix, start: Start) -> bool:
-    R, rank = (x - rate) / np.sqrt(rate + 1), 0
+    R = (x - rate) / np.sqrt(rate + 1)
+    rank = 0
     if len(start.A) and R.any():
         # A feature that the search missed would pass for variation, but stands out as a direction.
         values, U = candidates.leading_directions(R)

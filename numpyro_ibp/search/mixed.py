@@ -33,9 +33,13 @@ class _Guess:
     def __init__(
         self, rng: np.random.Generator, layout: Layout, X: Matrix, C: Matrix | None
     ) -> None:
-        self.rng, self.layout, self.missing, self.X = rng, layout, np.isnan(X), np.nan_to_num(X)
+        self.rng = rng
+        self.layout = layout
+        self.missing = np.isnan(X)
+        self.X = np.nan_to_num(X)
         self.C = np.zeros((len(X), 0)) if C is None else np.asarray(C, float)
-        self.values, self.fixed = self.X, np.isin(layout.kind, ("binary", "nominal"))
+        self.values = self.X
+        self.fixed = np.isin(layout.kind, ("binary", "nominal"))
         self.exact = np.isin(layout.kind, ("real", "constant")).all()
 
     def redraw(self, predictor: Matrix, scale: Matrix) -> Matrix:
@@ -53,14 +57,17 @@ class _Guess:
 
     def refitted(self, start: Start) -> Start:
         """With its holders kept, and all else fitted to the hidden values and they to it."""
-        design, count = np.column_stack([start.held, self.C, np.ones(len(self.X))]), len(start.A)
+        design = np.column_stack([start.held, self.C, np.ones(len(self.X))])
+        count = len(start.A)
         ridge = np.append(np.full(count, 1.0), np.full(design.shape[1] - count, 0.1))
         inverse = np.linalg.solve(design.T @ design + np.diag(ridge), design.T)
         effects = (
             np.zeros((self.C.shape[1], self.X.shape[1])) if start.effects is None else start.effects
         )
-        found, scale = np.vstack([start.A, effects, start.offset]), np.asarray(start.noise_scale)
-        cells, levels = np.maximum((~self.missing).sum(0), 1), self.layout.where("nominal")
+        found = np.vstack([start.A, effects, start.offset])
+        scale = np.asarray(start.noise_scale)
+        cells = np.maximum((~self.missing).sum(0), 1)
+        levels = self.layout.where("nominal")
         for _ in range(_GUESSES):
             predictor = design @ found
             R = np.nan_to_num(self.redraw(predictor, scale) - predictor).clip(-5 * scale, 5 * scale)
@@ -90,7 +97,8 @@ def _all_or_nothing(
 ) -> Start | None:
     """Such features, if they explain what the rank can, and are not amounts of fewer."""
     start = linear.find(rng, Y, True, min(rank + 2 + rank // 4, slots))
-    R, squares = robust.residual(Y, start), _spectrum(Y)[0] ** 2
+    R = robust.residual(Y, start)
+    squares = _spectrum(Y)[0] ** 2
     signal = squares[:rank].sum() - rank * np.median(squares[rank:])
     enough = squares.sum() - np.nansum(R**2) >= _EXPLAINED * signal
     enough &= _spectrum(R)[0][0] ** 2 <= _LEFT * squares[rank] + 1e-3 * signal
@@ -128,7 +136,8 @@ def _completed(rng: np.random.Generator, Y: Matrix, rank: int) -> Matrix:
 
 def _dense(Y: Matrix, vectors: Matrix) -> Start:
     """Principal components, which every row holds."""
-    offset, held = linear.column_means(Y), vectors * np.sqrt(len(Y))
+    offset = linear.column_means(Y)
+    held = vectors * np.sqrt(len(Y))
     return Start(held != 0, held.T @ np.nan_to_num(Y - offset) / len(Y), offset, held)
 
 
@@ -141,7 +150,8 @@ def _tamed(X: Matrix) -> tuple[Matrix, Matrix]:
 
 def _features(rng: np.random.Generator, X: Matrix, C: Matrix, slots: int) -> Start:
     """Of columns that have a deviation of about 1."""
-    (tame, deviations), (Y, noise) = _tamed(X), robust.cleaned(X)
+    tame, deviations = _tamed(X)
+    Y, noise = robust.cleaned(X)
     Y = Y / (unit := np.maximum(noise, np.median(noise) / 3))
     # With few rows that noise is ill known. With many, uneven noise would show as signal.
     even, scale = (Y, unit) if len(X) >= 2 * X.shape[1] else (tame / deviations, deviations)
@@ -153,12 +163,16 @@ def _features(rng: np.random.Generator, X: Matrix, C: Matrix, slots: int) -> Sta
         most = min(_spectrum(Y)[2], max(clear, min(rank, _FEW)) + _FEW // 2)
         if start := _all_or_nothing(rng, Y, C, most, slots) or _sparse(rng, Y, most, slots):
             keep = robust.worthwhile(Y, start, False) & start.A.any(1)
-            Z, A, V = start.Z[:, keep], start.A[keep] * unit, start.held[:, keep]
+            Z = start.Z[:, keep]
+            A = start.A[keep] * unit
+            V = start.held[:, keep]
             return Start(Z, A, start.offset * unit, V, noise_scale=noise)
-    rank, filled = min(rank, slots * 3 // 4 or 1), tame
+    rank = min(rank, slots * 3 // 4 or 1)
+    filled = tame
     if rank and (missing := np.isnan(X)).any():
         whole = _completed(rng, even, rank)
-        vectors, filled = _spectrum(whole)[1], np.where(missing, whole * scale, tame)
+        vectors = _spectrum(whole)[1]
+        filled = np.where(missing, whole * scale, tame)
     start = _dense(filled, vectors[:, :rank])
     return start._replace(noise_scale=_tamed(robust.residual(tame, start))[1])
 
@@ -175,7 +189,8 @@ def _in_views(
     start = _features(rng, X, C, slots)
     dense = start.Z.size and start.Z.all()
     for own in (view == v for v in range(view.max() + 1) if view.max()):
-        rows, noise = ~np.isnan(X[:, own]).all(1), np.asarray(start.noise_scale)[own]
+        rows = ~np.isnan(X[:, own]).all(1)
+        noise = np.asarray(start.noise_scale)[own]
         if rows.sum() < 2 or len(start.A) >= slots:
             continue
         R = robust.residual(X, start)[rows][:, own] / noise
@@ -186,8 +201,10 @@ def _in_views(
         if not _spectrum(R.clip(-_WILD, _WILD))[2] or (dense and own.mean() > 0.25):
             continue
         more = _features(rng, R, C[rows], slots - len(start.A))
-        held, A = np.zeros((len(X), len(more.A))), np.zeros((len(more.A), len(own)))
-        held[rows], A[:, own] = more.held, more.A * noise
+        held = np.zeros((len(X), len(more.A)))
+        A = np.zeros((len(more.A), len(own)))
+        held[rows] = more.held
+        A[:, own] = more.A * noise
         start.offset[own] += more.offset * noise
         start = _with(start, held, A)
     return start
@@ -196,7 +213,8 @@ def _in_views(
 def _on_prior_scale(start: Start) -> Start:
     """With weights about 1, as the model has them."""
     counts = np.maximum(start.Z.sum(0), 1)
-    mean, size = start.held.sum(0) / counts, np.sqrt((start.held**2).sum(0) / counts) + 1e-12
+    mean = start.held.sum(0) / counts
+    size = np.sqrt((start.held**2).sum(0) / counts) + 1e-12
     graded = np.average(abs(mean) / size, weights=counts) < 0.9 if len(counts) else True
     scale = _WEIGHT_SCALES[bool(graded)]
     factor = np.where(mean < 0, -1, 1) * np.sqrt(1 + graded * scale**2) / size
@@ -205,8 +223,11 @@ def _on_prior_scale(start: Start) -> Start:
 
 def extend(layout: Layout, X: Matrix, C: Matrix | None, start: Start) -> Start:
     """Z and V for these rows, with all else held."""
-    rng, noise, parts = np.random.default_rng(0), np.asarray(start.noise_scale), []
-    graded, size = start.weight_scale > 1, np.sqrt(1 + start.weight_scale**2)
+    rng = np.random.default_rng(0)
+    noise = np.asarray(start.noise_scale)
+    parts = []
+    graded = start.weight_scale > 1
+    size = np.sqrt(1 + start.weight_scale**2)
     even = Start(
         start.Z, start.A / noise * (size if graded else 1), 0 * noise, None, None, 1.0, 1.0
     )
@@ -233,7 +254,8 @@ def find(
         rows = rng.permutation(len(X))[:most]
         start = find(rng, layout, X[rows], None if C is None else C[rows], slots)
         return extend(layout, X, C, start)
-    guess, (rows, columns) = _Guess(rng, layout, np.asarray(X, float), C), X.shape
+    guess = _Guess(rng, layout, np.asarray(X, float), C)
+    rows, columns = X.shape
     start = Start(np.zeros((rows, 0), bool), np.zeros((0, columns)), np.zeros(columns))
     start = guess.refitted(start._replace(noise_scale=np.ones(columns)))
     for _ in range(1 if guess.exact else 2):

@@ -30,7 +30,8 @@ def normalised(
     roots = links.sqrt()  # so that a few large counts do not make a direction each
     degrees = (roots.sum(0) + roots.sum(1)) / 2
     unit = sparse.diags_array((degrees + degrees.mean()) ** -0.5)
-    even, signs = unit @ roots @ unit, sparse.triu(roots + roots.T)
+    even = unit @ roots @ unit
+    signs = sparse.triu(roots + roots.T)
     signs.data = rng.choice([-1.0, 1.0], signs.nnz)
     null = even * (signs + signs.T)  # a link that is returned is no more news than one
     even, null = (sparse.hstack([x, x.T], "csr") if directed else x for x in (even, null))
@@ -71,7 +72,9 @@ class _Fit:
         directed: bool,
         H: Matrix,
     ) -> None:
-        self.links, self.cells, self.counted = links, links.tocoo().coords, counted
+        self.links = links
+        self.cells = links.tocoo().coords
+        self.counted = counted
         self.unknown, self.H, self.copies = unknown, H, 1 if directed else 2  # of each link
         self.M = H.T @ (links @ H) / np.outer(H.sum(0), H.sum(0)) + _TINY
         self.M[-1, :-1] = self.M[:-1, -1] = 0
@@ -80,7 +83,8 @@ class _Fit:
         self.M *= links.sum() / (H.sum(0) @ self.M @ H.sum(0))
 
     def rates(self) -> Matrix:
-        reach, H = (self.H @ self.M).astype(np.float32), self.H.astype(np.float32)
+        reach = (self.H @ self.M).astype(np.float32)
+        H = self.H.astype(np.float32)
         parts = (slice(first, first + 4096) for first in range(0, self.links.nnz, 4096))
         found = (np.einsum("ik,ik->i", reach[self.cells[0][x]], H[self.cells[1][x]]) for x in parts)
         return np.concatenate([*found], dtype=float) + _TINY
@@ -107,9 +111,13 @@ class _Fit:
     def climb(self, passes: int, graded: bool) -> None:
         """Each step is damped, since both ends of a link move at once."""
         for _ in range(passes):
-            ratios, H, M = self._ratios(), self.H, self.M
-            outward, inward = ratios @ H, ratios.T @ H
-            gains, costs = outward @ M.T + inward @ M, self.costs()
+            ratios = self._ratios()
+            H = self.H
+            M = self.M
+            outward = ratios @ H
+            inward = ratios.T @ H
+            gains = outward @ M.T + inward @ M
+            costs = self.costs()
             self.M = M * np.sqrt((H.T @ outward) / np.maximum(H.T @ self.watched()[0], _TINY))
             if graded:
                 self.H = H * (gains / costs) ** 0.7
@@ -128,12 +136,17 @@ class _Fit:
     def reassign(self) -> None:
         """Each feature in turn, for all nodes at once. A node's expected links are held, since its
         activity would make up for any change in them."""
-        rates, x, ends = self.rates(), self.links.data, self.cells
-        costs, counts = self.costs(), self._ratios().data * rates
+        rates = self.rates()
+        x = self.links.data
+        ends = self.cells
+        costs = self.costs()
+        counts = self._ratios().data * rates
         owed = sum(np.bincount(end, counts, len(costs)) for end in ends)
         for k in range(self.H.shape[1] - 1):
-            h, activity = self.H[:, k], self.H[:, -1]
-            step, due = np.where(h > 0, -h, activity), (self.H * costs).sum(1) + _EVEN * activity
+            h = self.H[:, k]
+            activity = self.H[:, -1]
+            step = np.where(h > 0, -h, activity)
+            due = (self.H * costs).sum(1) + _EVEN * activity
             gain = -(owed + _EVEN) * np.log1p(step * costs[:, k] / due)
             reaches = (self.H @ self.M[k])[ends[1]], (self.H @ self.M[:, k])[ends[0]]
             for own, reach in zip(ends, reaches, strict=True):
@@ -159,7 +172,8 @@ def find(
     """:param least: so many directions are tried, whether or not they stand above the noise."""
     degrees = (links.sum(0) + links.sum(1))[:, None] + 0.5
     if not links.nnz:  # as half of a tiny network's may be
-        H, M = np.ones(degrees.shape), np.full((1, 1), _TINY)
+        H = np.ones(degrees.shape)
+        M = np.full((1, 1), _TINY)
     else:
         scores = _scores(rng, links, directed, least, max(slots * 3 // 4, 1))
         scores = scores / (scores.sum(0) + _TINY) + 0.02 * degrees / degrees.sum()
@@ -171,9 +185,11 @@ def find(
             fit.climb(6, graded=False)
             fit.reassign()
         fit.climb(4, graded=False)
-        H, M = fit.H, fit.M / fit.copies + _TINY
+        H = fit.H
+        M = fit.M / fit.copies + _TINY
     counts = np.count_nonzero(H[:, :-1], axis=0)
     order = np.argsort(-counts, kind="stable")[: (counts > 1).sum()]
-    Z, W = H[:, order] > 0, M[np.ix_(order, order)]
+    Z = H[:, order] > 0
+    W = M[np.ix_(order, order)]
     start = Start(Z, np.diag(W)[:, None], np.asarray(M[-1, -1]), np.ones(Z.shape))
     return start._replace(row_factor=H[:, -1:], between=W)

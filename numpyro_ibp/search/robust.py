@@ -29,7 +29,8 @@ def scales(R: Matrix, room: Matrix | float = 1.0) -> tuple[Matrix, Matrix]:
     """
     seen = ~np.isnan(R)
     squares = np.where(seen, R, 0) ** 2 / room
-    columns, rows = np.quantile(squares, 0.8, axis=0) / 1.64, np.ones((len(R), 1))
+    columns = np.quantile(squares, 0.8, axis=0) / 1.64
+    rows = np.ones((len(R), 1))
     typical = np.median(columns[columns > 0]) if columns.any() else 1.0
     for _ in range(3):
         # A column with next to no noise would otherwise take over the whole fit.
@@ -45,7 +46,8 @@ def scales(R: Matrix, room: Matrix | float = 1.0) -> tuple[Matrix, Matrix]:
 
 def _projected(W: Matrix, basis: Matrix) -> tuple[Matrix, Matrix]:
     """The fit along these directions, and the share of each column's noise that it leaves."""
-    fitted, room = W @ basis @ basis.T, 1 - (basis**2).sum(1)
+    fitted = W @ basis @ basis.T
+    room = 1 - (basis**2).sum(1)
     # A column of pure noise stands out as a direction of its own, and would then seem exact.
     alone = room < _LEAST_ROOM * room.mean()
     scores = W[:, ~alone] @ basis[~alone]
@@ -97,7 +99,8 @@ def features(rng: np.random.Generator, X: Matrix, outline: Outline) -> Start:
             start = linear.find(rng, Y / unit, True, most, tempered=True)
     else:
         start = dictionary.find(rng, Y / unit, outline)
-    A, holders = start.A * unit, (start.held**2).sum(0)[:, None]
+    A = start.A * unit
+    holders = (start.held**2).sum(0)[:, None]
     found = A[A.any(1)][:, columns <= 5 * typical]
     size = float(np.sqrt((found**2).mean())) if found.size else typical
     # All columns share the features' prior, which shrinks what a very noisy column shows.
@@ -108,10 +111,12 @@ def features(rng: np.random.Generator, X: Matrix, outline: Outline) -> Start:
 
 def worthwhile(X: Matrix, start: Start, transposed: bool) -> np.ndarray:
     """Which features explain more than their holders' having louder noise would."""
-    holders, R = start.Z.sum(0), residual(X, start)
+    holders = start.Z.sum(0)
+    R = residual(X, start)
     if transposed:
         return holders > 1
-    columns, cells = scales(R)[0], (~np.isnan(R)).sum(1)
+    columns = scales(R)[0]
+    cells = (~np.isnan(R)).sum(1)
 
     def errors(R: Matrix) -> Matrix:
         """Each row's, with a heavy-tailed prior on its noise and a bound on each cell's part."""
@@ -120,13 +125,15 @@ def worthwhile(X: Matrix, start: Start, transposed: bool) -> np.ndarray:
 
     keep = holders > 1
     for k in np.flatnonzero(keep & start.A.any(1))[::-1]:
-        rows, held = start.Z[:, k], start.held[start.Z[:, k], k]
+        rows = start.Z[:, k]
+        held = start.held[start.Z[:, k], k]
         without = R[rows] + np.outer(held, start.A[k])
         gain = (2 + cells[rows] / 2) @ np.log(errors(without) / errors(R[rows]))
         # What a feature costs: its values, at the precision that its holders give them, and Z.
         cost = np.log1p(held @ held * (start.feature_scale / columns) ** 2).sum() / 2
         if gain < cost - betaln(holders[k], len(X) - holders[k] + 1) and holders[k] < _FEW * len(X):
-            keep[k], R[rows] = False, without
+            keep[k] = False
+            R[rows] = without
     return keep
 
 
@@ -145,7 +152,8 @@ def _tails(noise: Matrix) -> tuple[float, float, float]:
 
 
 def find(rng: np.random.Generator, X: Matrix, outline: Outline) -> Start:
-    most, transposed = max(_MAX_CELLS // X.shape[1], _LEAST_ROWS), bool(outline.noise[1:])
+    most = max(_MAX_CELLS // X.shape[1], _LEAST_ROWS)
+    transposed = bool(outline.noise[1:])
     if len(X) > most and not transposed:
         return extend(X, find(rng, X[rng.permutation(len(X))[:most]], outline))
     X = np.asarray(X, float)
@@ -164,9 +172,12 @@ def find(rng: np.random.Generator, X: Matrix, outline: Outline) -> Start:
 
 def extend(X: Matrix, start: Start) -> Start:
     """Z, V and the row factors for these rows, with the features and the noise held."""
-    unit, held = np.asarray(start.noise_scale), start.held @ start.A
+    unit = np.asarray(start.noise_scale)
+    held = start.held @ start.A
     even = Start(start.Z, start.A / unit, 0 * unit, start.V, noise_scale=1.0, feature_scale=1.0)
-    low, high, parts = held.min(0) / unit - 3, held.max(0) / unit + 3, []
+    low = held.min(0) / unit - 3
+    high = held.max(0) / unit + 3
+    parts = []
     for rows in chunks(*X.shape):
         W = (X[rows] - start.offset) / unit
         Y = np.clip(W, low, high)

@@ -42,18 +42,21 @@ def _slot_log_prior(counts: Matrix, num_rows: int) -> Matrix:
 
 def evaluate(problem: Problem, Z: Matrix) -> Model:
     """Fit A and both variances to Z, and score it."""
-    Y, columns = problem.Y, problem.num_columns
+    Y = problem.Y
+    columns = problem.num_columns
     rows = len(Z)
     cells = rows * columns
     centered = design(problem, Z)
     spectrum, basis = np.linalg.eigh(centered.T @ centered)
     spectrum = np.maximum(spectrum, 0)
     cross = basis.T @ (centered.T @ Y)
-    energy, total = (cross**2).sum(1), np.vdot(Y, Y)
+    energy = (cross**2).sum(1)
+    total = np.vdot(Y, Y)
     seen = 1.0 if problem.observed is None else problem.observed.mean()
     # Fixed-point equations for the variances that maximise the evidence (MacKay 1992). The data
     # has unit scale, and one pseudo-observation of each variance keeps it off zero.
-    noise, feature = 0.1, 0.5
+    noise = 0.1
+    feature = 0.5
     for _ in range(8):
         precision = spectrum + noise / feature
         used = columns * (spectrum / precision).sum()
@@ -79,13 +82,15 @@ def _gains(
 
     `gram` has the pool's products with the slots, then with themselves in a last column.
     """
-    ridge, half = model.ridge, problem.num_columns / 2
+    ridge = model.ridge
+    half = problem.num_columns / 2
     inverse = np.linalg.inv(gram[slots, :-1] + ridge * np.eye(len(slots)))
     A = inverse @ cross[slots]
     overlap = gram[:, :-1] @ inverse
     novelty = np.maximum(gram[:, -1] - (overlap * gram[:, :-1]).sum(1), 0) + ridge
     feature = (cross - gram[:, :-1] @ A) / novelty[:, None]
-    size, own = (feature**2).sum(1), (A**2).sum(1)
+    size = (feature**2).sum(1)
+    own = (A**2).sum(1)
 
     def worth(size: Matrix, precision: Matrix) -> Matrix:
         return size * precision / (2 * model.noise_variance) - half * np.log(precision / ridge)

@@ -76,12 +76,15 @@ def _split(held: Matrix, G: Matrix) -> Iterator[Matrix]:
 
 
 def _proposals(rng: np.random.Generator, now: Evidence[Matrix], weighted: bool) -> Iterator[Matrix]:
-    slots, used = now.held.shape[1], now.held.any(0)
+    slots = now.held.shape[1]
+    used = now.held.any(0)
     G = np.nan_to_num(now.scores, posinf=0, neginf=0)
     size = np.sqrt((G**2).sum(0) / np.maximum((G != 0).sum(0), 1))
     if not (live := size > 0).any():
         return
-    G, sides, held = G[:, live] / size[live], now.sides[live], now.held[:, used]
+    G = G[:, live] / size[live]
+    sides = now.sides[live]
+    held = now.held[:, used]
     # The variance of a score is its information, and a slot's gain gives its length in those units.
     B = _unit((now.features * size)[used][:, live])
     B = B * np.sqrt(2 * np.maximum(now.gains[used], 1) / (held**2).sum(0))[:, None]
@@ -112,7 +115,8 @@ def _same(a: Matrix, b: Matrix, weighted: bool) -> bool:
 
 def propose(rng: np.random.Generator, now: Evidence[Matrix], weighted: bool) -> np.ndarray:
     """(MOST, rows, slots) of Z ⊗ V, commonest first. NaN fills the places that are not needed."""
-    found, count = np.full((MOST, *now.held.shape), np.nan), 0
+    found = np.full((MOST, *now.held.shape), np.nan)
+    count = 0
     for held in _proposals(rng, now, weighted):
         # A feature of one row is the sampler's business.
         counts = np.count_nonzero(held, axis=0)

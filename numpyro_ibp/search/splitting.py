@@ -17,7 +17,8 @@ _MAX_HOLDERS = 2**14  # of a feature, from which its direction is estimated
 
 def split_bundles(rng: np.random.Generator, X: Matrix, start: Start, most: int) -> Start:
     """Split features, the clearest bundle first, until none is left or there are `most`."""
-    found, noise = len(start.A), start.noise_scale
+    found = len(start.A)
+    noise = start.noise_scale
     if not 0 < found < most:
         return start
     H = np.pad(start.held.astype(np.float32), ((0, 0), (0, most - found)))
@@ -42,7 +43,8 @@ def split_bundles(rng: np.random.Generator, X: Matrix, start: Start, most: int) 
         if excess < _MARGIN:
             break
         rows = np.flatnonzero(H[:, k])
-        R, weights = residuals(rows), H[rows, k]
+        R = residuals(rows)
+        weights = H[rows, k]
         leaves = weights * (R @ direction) > 0
         if leaves.all() or not leaves.any():
             continue

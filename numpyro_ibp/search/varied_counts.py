@@ -46,7 +46,9 @@ class _Fit(NamedTuple):
 
     def climbed(self, passes: int, free_depths: bool = False) -> "_Fit":
         """Multiplicative updates, with each cell weighted by its Poisson share of the variance."""
-        H, A, free = self.H.copy(), self.A.copy(), len(self.A) - (not free_depths)
+        H = self.H.copy()
+        A = self.A.copy()
+        free = len(self.A) - (not free_depths)
         for turn in range(2 * passes):
             rate = H @ A + 1e-12
             trust = self.seen / (1 + self.variation * rate)
@@ -59,7 +61,8 @@ class _Fit(NamedTuple):
 
     def with_variation(self) -> "_Fit":
         """That at which Pearson's statistic is the number of cells less the fit's freedom."""
-        rate, (rows, columns) = self.rate, self.X.shape
+        rate = self.rate
+        rows, columns = self.X.shape
         counted = self.seen * rate / (rate + 0.2)  # tiny rates have wild residuals, and tell little
         errors = counted * (self.X - rate) ** 2 / rate
         room = max(1 - (len(self.A) - 1) * (0.6 / columns + 0.8 / rows), 0.3)  # many values are 0
@@ -70,7 +73,8 @@ class _Fit(NamedTuple):
         """For each feature: roughly what is lost if a mixture of the others takes its place."""
         from scipy.optimize import nnls  # it would double this package's import time
 
-        rate, found = self.rate, []
+        rate = self.rate
+        found = []
         precision = self.seen / (rate * (1 + self.variation * rate) + 0.1)
         for k, weights in enumerate(np.sqrt(self.H.T**2 @ precision)[:-1]):
             mixture, error = (
@@ -91,7 +95,8 @@ class _Fit(NamedTuple):
 
     def thinned(self) -> "_Fit":
         """Without each weight that gains its row less than a nat and a half."""
-        H, rate = self.H.copy(), self.rate
+        H = self.H.copy()
+        rate = self.rate
         for k in np.argsort(H[:, :-1].sum(0) * self.A[:-1].sum(1)):
             less = np.maximum(rate - np.outer(H[:, k], self.A[k]), 1e-6 * rate)
             idle = (self.terms(rate) - self.terms(less)).sum(1) < 1.5
@@ -118,11 +123,14 @@ def _with_depths(fit: _Fit, exposure: Matrix, least: float) -> _Fit | None:
     """
     weights = fit.H[:, :-1] / exposure[:, None]
     k = int((np.linalg.lstsq(weights, np.ones(len(weights)))[0] * weights.mean(0)).argmax())
-    H, A, sizes = np.delete(fit.H, k, 1), np.delete(fit.A, k, 0), fit.A.sum(1)
+    H = np.delete(fit.H, k, 1)
+    A = np.delete(fit.A, k, 0)
+    sizes = fit.A.sum(1)
     H[:, -1] += fit.H[:, k] * sizes[k] / sizes[-1]
     A[-1] = (fit.H[:, [k, -1]].sum(0) @ fit.A[[k, -1]]) / H[:, -1].sum()
     merged = fit._replace(H=H, A=A).climbed(100, free_depths=True)
-    share, bar = merged.H[:, -1] * merged.A[-1].sum() / merged.rate.sum(1), merged.value + least
+    share = merged.H[:, -1] * merged.A[-1].sum() / merged.rate.sum(1)
+    bar = merged.value + least
     if np.quantile(share, 0.05) <= 0.1 * np.median(share) or fit.value > bar:
         return None
     # A true feature has a direction that free depths cannot supply.
@@ -133,7 +141,8 @@ def _narrowed(fit: _Fit, least: float, free_depths: bool) -> _Fit:
     """Features that lack some background fit as well, if every row has a trace of each."""
     shares = (fit.H * fit.A.sum(1) / fit.rate.sum(1, keepdims=True))[:, :-1]
     H = fit.H * np.column_stack([shares > _TRACE * counts.usual(shares), np.ones(len(shares))])
-    cut, fit = fit._replace(H=H).climbed(200, free_depths), fit.thinned().climbed(20, free_depths)
+    cut = fit._replace(H=H).climbed(200, free_depths)
+    fit = fit.thinned().climbed(20, free_depths)
     # Each weight that is gone had fitted half a nat of noise.
     allowed = least + (np.count_nonzero(fit.H) - np.count_nonzero(H))
     return cut if cut.value > fit.value - allowed else fit
@@ -153,7 +162,8 @@ def _start(fit: _Fit, exposure: Matrix) -> Start:
     held = fit.H[:, :-1] / (exposure * depths / level)[:, None]
     sizes = np.count_nonzero(held, axis=0)
     order = np.argsort(-sizes)[: np.count_nonzero(sizes)]
-    Z, unit = held[:, order] > 0, held.sum(0)[order] / sizes[order]
+    Z = held[:, order] > 0
+    unit = held.sum(0)[order] / sizes[order]
     # The mode has many exact zeros, which a sampler would take long to leave.
     A = fit.A + 0.05 / (fit.H.sum(0)[:, None] + 1 / fit.A.mean(1, keepdims=True))
     start = Start(Z, A[order] * unit[:, None], A[-1] * level, np.where(Z, held[:, order] / unit, 1))

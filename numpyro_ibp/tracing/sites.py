@@ -73,7 +73,8 @@ def neutral_value(site: Site, free: Array) -> Array:
     and nothing is evaluated or compiled.
     """
     # Inside a scan, `free` may have an axis more, for the steps.
-    support, shape = site["fn"].support, np.broadcast_shapes(np.shape(free), free_shape(site))
+    support = site["fn"].support
+    shape = np.broadcast_shapes(np.shape(free), free_shape(site))
     free = jnp.broadcast_to(free, shape)
     if support.is_discrete:
         return jnp.asarray(support.feasible_like(free) + free, int)

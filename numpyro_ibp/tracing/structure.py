@@ -58,7 +58,9 @@ def _discrete_site(probe: Probe, name: str, counted: bool) -> DiscreteSite:
 
 def slot_axes(probe: Probe, matrices: list[str], name: str) -> list[SlotAxis]:
     """An axis runs over the slots if the entries of empty slots have no effect on the data."""
-    shape, own, found = probe.free_shapes[name], probe.shapes[name].shape, {}
+    shape = probe.free_shapes[name]
+    own = probe.shapes[name].shape
+    found = {}
     if own != shape and (len(own), own[:-1]) != (len(shape), shape[:-1]):
         return []
     axes = shape if own == shape else shape[:-1]  # a simplex lacks one coordinate
@@ -66,7 +68,8 @@ def slot_axes(probe: Probe, matrices: list[str], name: str) -> list[SlotAxis]:
         size = probe.shapes[matrix].shape
         if len(size) != 2 or size[1] == 1:
             continue
-        Z, empty = probe.rng.random(size) < 0.5, np.arange(size[1]) % 2 == 0
+        Z = probe.rng.random(size) < 0.5
+        empty = np.arange(size[1]) % 2 == 0
         Z[0] = True
         for axis in (a for a, n in enumerate(axes) if n == size[1] and a not in found):
             where = np.expand_dims(empty, [a for a in range(len(shape)) if a != axis])
@@ -83,7 +86,9 @@ def analyse(program: Program) -> Structure:
                 _check_integers(site)
         return matrix_sites(trace)
 
-    matrices, probe, counted = program.read(read), Probe(program), counted_sites(program)
+    matrices = program.read(read)
+    probe = Probe(program)
+    counted = counted_sites(program)
     discrete = tuple(_discrete_site(probe, name, name in counted) for name in probe.discrete)
     continuous = tuple(name for name in probe.shapes if name not in probe.discrete)
     axes = {name: slot_axes(probe, matrices, name) for name in probe.shapes if name not in matrices}

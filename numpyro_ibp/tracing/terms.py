@@ -24,11 +24,13 @@ def site_terms(site: Site, axis: int = 0) -> Array:
 
     A sparse matrix's terms are split along one `axis` only.
     """
-    fn, split = site["fn"], 0
+    fn = site["fn"]
+    split = 0
     while type(fn) is Independent:
         fn, split = fn.base_dist, split + fn.reinterpreted_batch_ndims
     if type(fn).log_prob is Factors.log_prob:
-        terms, split = fn.terms_along(site["value"], axis), split + 2
+        terms = fn.terms_along(site["value"], axis)
+        split = split + 2
     else:
         terms = fn.log_prob(site["value"])
     if site["scale"] is not None:
@@ -60,7 +62,8 @@ def parents(program: Program) -> dict[str, frozenset[str]]:
 
 def observed_cells(site: Site, axis: int) -> Array:
     """An observed site as a matrix with this axis for its rows, and NaN where it is masked."""
-    X, terms = jnp.asarray(site["value"], float), site_terms(site)
+    X = jnp.asarray(site["value"], float)
+    terms = site_terms(site)
     if (
         isinstance(sites.unwrap(site["fn"]), MaskedDistribution)
         and terms.shape == X.shape[: terms.ndim]
@@ -83,7 +86,8 @@ class Probe:
             (program.args, program.kwargs),
         )
         self._program = replace(program, args=args, kwargs=kwargs)
-        self.rng, self._terms = np.random.default_rng(0), cache(self._compile)
+        self.rng = np.random.default_rng(0)
+        self._terms = cache(self._compile)
         self._sparse = program.read(
             lambda trace: {k for k, site in trace.items() if sparse.issparse(site["value"])}
         )
