@@ -139,13 +139,17 @@ def cells_at(
     if nodes and by is None and labels.columns is not None:
         by = "label" if any(isinstance(x, int | np.integer) for x in labels.columns) else None
 
-    def array(index: ArrayLike) -> np.ndarray:
+    def array(index: ArrayLike, names: Names) -> np.ndarray:
+        if names is not None and any(isinstance(x, tuple) for x in names):  # as a grid's nodes are
+            each = index if isinstance(index, list) else [index]
+            if all(isinstance(x, tuple) for x in each):
+                return np.fromiter(each, object).reshape((-1,) if each is index else ())
         text = np.asarray(index).dtype.kind in "UM"  # NumPy would change the labels' types
         plain = np.array(index, object) if text else np.asarray(index)
         whole = plain.dtype == object and all(isinstance(x, int | np.integer) for x in plain.flat)
         return plain.astype(int) if whole else plain
 
-    i = _along("rows", array(rows), labels.rows, shape[0], by)
-    j = _along("columns", array(columns), labels.columns, shape[1], by)
+    i = _along("rows", array(rows, labels.rows), labels.rows, shape[0], by)
+    j = _along("columns", array(columns, labels.columns), labels.columns, shape[1], by)
     i, j = np.broadcast_arrays(i, j)
     return i, j

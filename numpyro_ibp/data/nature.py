@@ -18,6 +18,7 @@ _LONGEST_SCALE = 10  # the top of a rating scale, as in "from 0 to 10"
 _AT_THE_TOP = 0.02  # of the answers. Counts thin out, so far fewer equal the largest
 _LEAST_DISPERSION = 0.8  # variance over mean; counts have 1 or more, but for the sample's error
 _MOST_GROSS = 0.1  # of a column's cells: half of what robust noise can take for gross errors
+_SOME = 0.02  # a share of the columns, or of a column's cells, that is more than an accident
 _REPEATS = 3  # of a far value among counts, which a heavy tail would not repeat
 
 
@@ -86,14 +87,18 @@ def _of_numbers(X: Matrix) -> str:
     found = np.array([kinds.guess(Column(x, None, Type("float64"))) for x in columns])
     small = np.isin(found, ("count", "binary")).mean() > 0.5
     if small and all((x % 1 == 0).all() for x in columns):
-        repeated = max(x.sum() for x in coded) >= _REPEATS
+        repeated = np.mean([x.sum() >= _REPEATS for x in coded]) > _SOME
         if whole and not repeated and _are_counts(columns):
             return "counts"
         if repeated or max(map(np.ptp, columns)) <= _LONGEST_SCALE:
             return "categories"
     # One noise scale cannot suit both measurements and answers of yes or no.
-    answers = any(set(x) == {0, 1} and x.var() > _AT_THE_TOP for x in columns)
-    return "categories" if answers or max(x.mean() for x in coded) > _MOST_GROSS else "real"
+    answers = np.mean([set(x) == {0, 1} and x.var() > _SOME for x in columns]) > _SOME
+    return (
+        "categories"
+        if answers or np.mean([x.mean() > _MOST_GROSS for x in coded]) > _SOME
+        else "real"
+    )
 
 
 def nature_of(X: Table, layer: str | None) -> str:

@@ -21,8 +21,8 @@ from numpyro_ibp.likelihoods import conjugate
 from numpyro_ibp.likelihoods.by_view import ByView
 from numpyro_ibp.likelihoods.cells import dot
 from numpyro_ibp.samplers.slots import Conditions
+from numpyro_ibp.search.births import whitened
 from numpyro_ibp.search.covariates import removed
-from numpyro_ibp.search.offers import whitened
 from numpyro_ibp.search.start import Outline, Start
 from numpyro_ibp.tracing.program import Site, Trace
 from numpyro_ibp.tracing.sites import is_latent, unwrap
@@ -83,7 +83,7 @@ class Family(Law, Generic[Data, Summary]):
         raise NotImplementedError
 
     def residuals(self, rng: np.random.Generator, observed: Observed, start: Start) -> Matrix:
-        """Whitened, on the predictor's scale. Needed only if the search makes offers."""
+        """Whitened, on the predictor's scale. Needed only if the search proposes births."""
         return whitened(removed(dense(observed), observed.covariates, start), start)
 
     def sweep(self, seed: Seed, data: Data, parts: Parts[Array], given: Conditions) -> Sweep:

@@ -9,7 +9,7 @@ from numpyro_ibp.data.observed import Observed
 from numpyro_ibp.families.law import Law, Numbers, Parameters, Rows, Slab, gamma_draw, gamma_ratio
 from numpyro_ibp.likelihoods import poisson
 
-COOL = 0.05  # the power of the likelihood below which the features have yet to take their share
+LEAST_POWER = 0.05  # of the likelihood, below which the features have yet to take their share
 _SHARP = 1e5  # counts in a row, which fix its weights to within about a percent
 
 
@@ -23,7 +23,7 @@ def _zero_slope(given: Parameters) -> np.ndarray | float:
 
 def draw_depths(
     u: float,
-    heat: float,
+    power: float,
     old: np.ndarray,
     held: np.ndarray,
     given: Parameters,
@@ -40,8 +40,8 @@ def draw_depths(
     mode = old
     for _ in range(8):  # Newton's steps in the logarithm
         slope, information = scoring(mode)
-        slope = heat * slope + prior[0] - prior[1] * mode - shape * holds + total / mode
-        curvature = heat * information + prior[1] * mode + total / mode
+        slope = power * slope + prior[0] - prior[1] * mode - shape * holds + total / mode
+        curvature = power * information + prior[1] * mode + total / mode
         mode = mode * np.exp(np.clip(slope / curvature, -1, 1))
     return gamma_draw(u, curvature, curvature / mode, prior)
 
@@ -81,8 +81,8 @@ class CountRows(Rows):
         self.background = self._feature(-1)
         self.rates = features + self.background
 
-    def begin(self, u: float, heat: float) -> Numbers:
-        if self.given.row_factor_prior is None or heat < COOL:
+    def begin(self, u: float, power: float) -> Numbers:
+        if self.given.row_factor_prior is None or power < LEAST_POWER:
             return 0.0
         features = np.maximum(self.rates - self.background, 0)
         x = self.counts.data
@@ -93,8 +93,10 @@ class CountRows(Rows):
             slope = self._total(x * share) - self.costs[-1] * change
             return slope, self._total(x * share**2)
 
-        power = heat / (1 + float(excess_of(self.given)))
-        depths, correction = draw_depths(u, power, self.depths, self.held, self.given, scoring)
+        quasi_power = power / (1 + float(excess_of(self.given)))
+        depths, correction = draw_depths(
+            u, quasi_power, self.depths, self.held, self.given, scoring
+        )
         self._deepen(depths)
         return correction
 
@@ -115,7 +117,7 @@ class CountRows(Rows):
         terms = self.law.log_prob(self.counts.data, rates, self.given)
         return self._total(terms + self.per_rate * rates)
 
-    def slab(self, k: int, heat: float) -> Slab:
+    def slab(self, k: int, power: float) -> Slab:
         feature = self._feature(k)
         x = self.counts.data
         rows = self.cells[0]
@@ -125,18 +127,18 @@ class CountRows(Rows):
             step = weight[rows] * feature
             cost = self.per_rate * weight * self.costs[k]
             if self.given.dispersion is not None:
-                return heat * (self._cells(rest + step) - self._cells(rest) - cost)
-            return heat * (self._total(x * np.log1p(step / rest)) - cost)
+                return power * (self._cells(rest + step) - self._cells(rest) - cost)
+            return power * (self._total(x * np.log1p(step / rest)) - cost)
 
         if self.given.V_prior is None:
             return Slab(gain(np.ones(self.held.shape[1])))
         shape, rate = self.given.V_prior.astype(float)
-        power = heat / (1 + excess_of(self.given))
-        cost = rate + power * self.costs[k]
-        mode = (shape + power * self._total(x)) / cost
+        quasi_power = power / (1 + excess_of(self.given))
+        cost = rate + quasi_power * self.costs[k]
+        mode = (shape + quasi_power * self._total(x)) / cost
         for _ in range(7):
             share = 1 - rest / (rest + mode[rows] * feature)
-            first, second = (power * self._total(x * each) for each in (share, share**2))
+            first, second = (quasi_power * self._total(x * each) for each in (share, share**2))
             mode = mode * (shape + second) / np.maximum(cost * mode - first + second, shape)
 
         law = shape + second, (shape + second) / mode, np.array([shape, rate])

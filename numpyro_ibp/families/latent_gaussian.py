@@ -26,7 +26,7 @@ from numpyro_ibp.families.base import Conditions, Family, Sweep, dense, require
 from numpyro_ibp.families.law import Parameters
 from numpyro_ibp.families.weighted import WEIGHTED
 from numpyro_ibp.likelihoods.cells import DenseCells, dot, from_dense
-from numpyro_ibp.search.offers import whitened
+from numpyro_ibp.search.births import whitened
 from numpyro_ibp.search.start import Outline, Start
 from numpyro_ibp.tracing.program import Trace
 

@@ -159,7 +159,7 @@ class Rows:
         scale = 1.5 if given.dispersion is None else given.dispersion
         self.strength = ((self.A / scale) ** 2).sum(1).max(initial=1)
 
-    def heats(self) -> np.ndarray:
+    def powers(self) -> np.ndarray:
         """Powers of the likelihood, from one at which no feature stands out."""
         span = np.log(max(self.strength / 4, 1))
         return np.exp(np.linspace(-span, 0, 2 + int(self.burn / 2 * span)))
@@ -174,16 +174,16 @@ class Rows:
     def settle(self) -> None:
         """End the cooling."""
 
-    def begin(self, u: float, heat: float) -> Numbers:
+    def begin(self, u: float, power: float) -> Numbers:
         """Start a sweep. If rows have factors, draw them, and return as `Slab.draw` does."""
         return 0.0
 
-    def slab(self, k: int, heat: float) -> Slab:
+    def slab(self, k: int, power: float) -> Slab:
         without = self.predictor - np.outer(self.held[k], self.A[k])
         zero = self._log_likelihood(without)
 
         def gain(weight: Numbers) -> np.ndarray:
-            return heat * (self._log_likelihood(without + np.outer(weight, self.A[k])) - zero)
+            return power * (self._log_likelihood(without + np.outer(weight, self.A[k])) - zero)
 
         if self.given.V_prior is None:
             return Slab(gain(1.0))

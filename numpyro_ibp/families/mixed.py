@@ -228,7 +228,7 @@ class MixedRows(WeightedRows):
         self.X = np.nan_to_num(np.asarray(observed.X, float))
         self.values = self.X  # `R` is these less the predictor
 
-    def begin(self, u: float, heat: float) -> Numbers:
+    def begin(self, u: float, power: float) -> Numbers:
         predictor = self.values - self.R
         law = self.cells
         width = self.X.shape[1]
@@ -238,8 +238,8 @@ class MixedRows(WeightedRows):
         self.R = self.values - predictor
         weights = self.seen / self.scale**2
         if (real := mixed.blocks(law.layout).real) is not None:
-            # In the heat, what the features have yet to explain must not pass for an error.
-            noise = self.R[:, real] / self.scale[real] * np.sqrt(heat)
+            # Under tempering, what the features have yet to explain must not pass for an error.
+            noise = self.R[:, real] / self.scale[real] * np.sqrt(power)
             sums = special.softmax(mixed.size_terms(noise, law.real_shares(real), np), 0).cumsum(0)
             weights[:, real] /= SIZES[(sums[:-1] < numbers[real]).sum(0)] ** 2
         self.weigh(weights)

@@ -125,16 +125,16 @@ class NetworkRows(VariedRows):
     def _log_likelihood(self, rates: np.ndarray) -> np.ndarray:
         return (self.seen * self.law.log_prob(self.links, rates, self.given)).sum(1)
 
-    def slab(self, k: int, heat: float) -> Slab:
+    def slab(self, k: int, power: float) -> Slab:
         if not self.counted:
             rates = np.maximum(self.depth * self.unit, 1e-30)
             self.X = self.links * rates / -np.expm1(-rates)
         rest = self.depth * self._without(k)
         part = self.depth * self.A[k]
-        law = self._law(rest, part, heat)
+        law = self._law(rest, part, power)
         mode = law[0] / law[1]
         gain = self._log_likelihood(rest + mode[:, None] * part) - self._log_likelihood(rest)
-        return Slab(heat * gain + gamma_ratio(mode, *law), mode, lambda u: gamma_draw(u, *law))
+        return Slab(power * gain + gamma_ratio(mode, *law), mode, lambda u: gamma_draw(u, *law))
 
     def evaluate(self) -> tuple[np.ndarray, np.ndarray]:
         return self._log_likelihood(self.depth * self.unit), self.held

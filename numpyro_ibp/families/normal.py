@@ -85,11 +85,11 @@ class NormalRows(Rows):
         self.loc, self.scale = np.asarray(given.V_prior if self.weighted else (1, 0), float)
         self.strength = (weighted * A).sum(1).max(initial=0) * (self.loc**2 + self.scale**2)
 
-    def slab(self, k: int, heat: float) -> Slab:
+    def slab(self, k: int, power: float) -> Slab:
         curvature = self.gram[k, :, k]
         slope = self.slopes[k] - np.einsum("nj,jn->n", self.gram[k], self.held)
-        slope = heat * (slope + curvature * self.held[k])
-        curvature = heat * curvature
+        slope = power * (slope + curvature * self.held[k])
+        curvature = power * curvature
         gain = self.loc * (slope - curvature * self.loc / 2)
         rest = slope - curvature * self.loc
         if not self.weighted:

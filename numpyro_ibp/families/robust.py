@@ -166,9 +166,9 @@ class WeightedRows(Rows):
         self.pulls = precisions * self.R
         self.curvatures = self.A**2 @ precisions.T
 
-    def slab(self, k: int, heat: float) -> Slab:
-        curvature = heat * self.curvatures[k]
-        slope = heat * (self.pulls @ self.A[k]) + curvature * self.held[k]
+    def slab(self, k: int, power: float) -> Slab:
+        curvature = power * self.curvatures[k]
+        slope = power * (self.pulls @ self.A[k]) + curvature * self.held[k]
         if self.given.V_prior is None:
             return Slab(slope - curvature / 2)
         loc, scale = self.given.V_prior.astype(float)
@@ -197,9 +197,9 @@ class RobustRows(WeightedRows):
         super().__init__(observed, given)
         self.R, self.factor = self.seen * self.R, np.ones((len(self.R), 1))
 
-    def _precisions(self, heat: float) -> np.ndarray:
-        """In the heat, what the features have yet to explain must not pass for an error."""
-        scale = self.scale / np.sqrt(self.factor * heat)
+    def _precisions(self, power: float) -> np.ndarray:
+        """Under tempering, what the features have yet to explain must not pass for an error."""
+        scale = self.scale / np.sqrt(self.factor * power)
         df = np.asarray(self.given.df)
         ordinary, gross = _terms(self.R, scale, self.given)
         share = special.expit(gross - ordinary)
@@ -210,16 +210,16 @@ class RobustRows(WeightedRows):
     def row_factors(self) -> np.ndarray:
         return self.factor
 
-    def begin(self, u: float, heat: float) -> Numbers:
+    def begin(self, u: float, power: float) -> Numbers:
         prior = np.asarray(self.given.row_factor_prior, float)
         correction = np.zeros(())
-        if heat == 1:
-            errors = (self._precisions(heat) * self.R**2).sum(1)
+        if power == 1:
+            errors = (self._precisions(power) * self.R**2).sum(1)
             factor, correction = gamma_draw(
                 u, prior[0] + self.seen.sum(1) / 2, prior[1] + errors / 2, prior
             )
             self.factor = factor[:, None]
-        self.weigh(self._precisions(heat) * self.factor)
+        self.weigh(self._precisions(power) * self.factor)
         return correction
 
     def evaluate(self) -> tuple[np.ndarray, np.ndarray]:

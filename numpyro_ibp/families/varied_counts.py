@@ -21,7 +21,7 @@ from numpyro_ibp.data.observed import Observed
 from numpyro_ibp.distributions.robust import VariedCounts
 from numpyro_ibp.families import base
 from numpyro_ibp.families.base import Conditions, Sweep, dense, site_of
-from numpyro_ibp.families.count_rows import COOL, draw_depths
+from numpyro_ibp.families.count_rows import LEAST_POWER, draw_depths
 from numpyro_ibp.families.law import (
     Numbers,
     Parameters,
@@ -156,7 +156,7 @@ class VariedRows(Rows):
         self.strength = 400.0  # so that the cooling starts at a hundredth of the counts
 
     def _law(
-        self, rest: np.ndarray, part: np.ndarray, heat: float
+        self, rest: np.ndarray, part: np.ndarray, power: float
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The shape and rate for the multiple of `part` that each row has on top of `rest`."""
         prior = self._weights_prior
@@ -164,14 +164,14 @@ class VariedRows(Rows):
         for _ in range(7):
             rate = rest + mode[:, None] * part
             share = 1 - rest / rate
-            trust = heat * self.seen / (1 + self.variation * rate)
+            trust = power * self.seen / (1 + self.variation * rate)
             first, second = ((trust * self.X * each).sum(1) for each in (share, share**2))
             cost = prior[1] + (trust * part).sum(1)
             mode = mode * (prior[0] + second) / np.maximum(cost * mode - first + second, prior[0])
         return prior[0] + second, (prior[0] + second) / mode, prior
 
-    def begin(self, u: float, heat: float) -> Numbers:
-        if heat < COOL:
+    def begin(self, u: float, power: float) -> Numbers:
+        if power < LEAST_POWER:
             return 0.0
         old = (self.depth / self.exposure)[:, 0]
         rest = self.depth * (self.held.T @ self.A)
@@ -183,7 +183,7 @@ class VariedRows(Rows):
             trust = self.seen / (1 + self.variation * mean)
             return (trust * share * (self.X - mean)).sum(1), (trust * share**2 * mean).sum(1)
 
-        depth, correction = draw_depths(u, heat, old, self.held, self.given, scoring)
+        depth, correction = draw_depths(u, power, old, self.held, self.given, scoring)
         self.depth = self.exposure * depth[:, None]
         self.held = self.held * old / depth
         self.unit = self.background + self.held.T @ self.A
@@ -195,15 +195,15 @@ class VariedRows(Rows):
     def _without(self, k: int) -> np.ndarray:
         return np.maximum(self.unit - np.outer(self.held[k], self.A[k]), self.background)
 
-    def slab(self, k: int, heat: float) -> Slab:
+    def slab(self, k: int, power: float) -> Slab:
         rest = self.depth * self._without(k)
         part = self.depth * self.A[k]
-        law = self._law(rest, part, heat)
+        law = self._law(rest, part, power)
         size = 1 / self.variation
         mode = law[0] / law[1]
         step = mode[:, None] * part
         cells = self.X * np.log1p(step / rest) - (self.X + size) * np.log1p(step / (rest + size))
-        gain = heat * (self.seen * cells).sum(1) + gamma_ratio(mode, *law)
+        gain = power * (self.seen * cells).sum(1) + gamma_ratio(mode, *law)
         return Slab(gain, mode, lambda u: gamma_draw(u, *law))
 
     def set(self, k: int, held: np.ndarray) -> None:

@@ -21,8 +21,8 @@ from numpyro_ibp.families.normal import Errors, NormalNoise
 from numpyro_ibp.likelihoods import cells
 from numpyro_ibp.likelihoods.cells import Cells
 from numpyro_ibp.samplers import weighted_gibbs
+from numpyro_ibp.search.births import whitened
 from numpyro_ibp.search.covariates import removed
-from numpyro_ibp.search.offers import whitened
 from numpyro_ibp.search.start import Outline, Start
 from numpyro_ibp.tracing.program import Trace
 

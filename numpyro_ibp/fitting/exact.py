@@ -6,10 +6,9 @@ from collections.abc import Callable
 import numpy as np
 from tqdm.auto import tqdm
 
-from numpyro_ibp.fitting import steadiness
+from numpyro_ibp.fitting import births, steadiness
 from numpyro_ibp.fitting.ensemble import Ensemble, Variant
 from numpyro_ibp.fitting.job import Job
-from numpyro_ibp.fitting.offers import appetite, in_use, offer, wanting, without_twins
 from numpyro_ibp.results.draws import MAX_DRAWS, WARN_ABOVE, Chain, lagging, pressure
 from numpyro_ibp.results.run import Progress, State
 
@@ -44,7 +43,7 @@ def thinning(job: Job, states: list[State], truncation: int, num_samples: int) -
     rows = job.placement.num_rows
     columns = job.X.shape[1]
     factors = 0 if states[0].parts.row_factor is None else rows
-    slots = min(np.mean([in_use(job, state).sum() for state in states]) + 8, truncation)
+    slots = min(np.mean([births.in_use(job, state).sum() for state in states]) + 8, truncation)
     size = slots * (rows / 8 + 4 * width) + 4 * (weights + factors + columns)
     return math.ceil(num_samples / min(max(_DRAW_BYTES // (len(states) * size), 10), MAX_DRAWS))
 
@@ -98,24 +97,26 @@ def advance(
     def merged() -> None:
         if signed:
             old = ensemble.states()
-            new = [without_twins(job, state) for state in old]
+            new = [births.without_twins(job, state) for state in old]
             if any(x is not y for x, y in zip(old, new, strict=True)):
                 ensemble.restart(new, run.truncation)
 
-    def fed(chains: list[Chain]) -> list[float]:
-        """Make offers to the chains that want more. Returns the new appetites."""
+    def with_births(chains: list[Chain]) -> list[float]:
+        """Propose births to each chain that kept its last ones. Returns their next thresholds."""
         counts = np.array([chain.traces["num_features"][-1] for chain in chains])
-        if not (hungry := wanting(counts, appetites, run.limit)).any():
+        if not (chosen := births.due(counts, thresholds, run.limit)).any():
             return [np.inf] * len(chains)
         states = ensemble.states()
-        states = [offer(job, x, run.limit) if hungry[c] else x for c, x in enumerate(states)]
-        most = max(x.slots for x, offered in zip(states, hungry, strict=True) if offered)
+        states = [
+            births.propose(job, x, run.limit) if chosen[c] else x for c, x in enumerate(states)
+        ]
+        most = max(x.slots for x, grown in zip(states, chosen, strict=True) if grown)
         run.truncation = max(min(slots_for(most), run.limit), run.truncation)
         ensemble.restart(states, run.truncation)
-        return [appetite(job, state) for state in states]
+        return [births.threshold(job, state) for state in states]
 
     signed = job.searched(run.limit)[1].weight_mean == 0  # so a sum of weights is as good as one
-    appetites = [appetite(job, state) for state in run.states]
+    thresholds = [births.threshold(job, state) for state in run.states]
     while run.num_warmup or run.sampled < run.num_samples:
         if run.num_warmup:
             steps = min(run.num_warmup, _STAGE)
@@ -127,7 +128,7 @@ def advance(
             again = grew(chains, _GROW_ABOVE)
             run.num_warmup = max(run.num_warmup - steps, steps * again)
             if run.num_warmup > _STAGE:  # so that there is time to shed
-                appetites = fed(chains)
+                thresholds = with_births(chains)
             if (
                 planned_warmup is not None
                 and 0 < run.num_warmup <= planned_warmup - steadiness.LEAST_WARMUP

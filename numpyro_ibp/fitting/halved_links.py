@@ -30,7 +30,7 @@ def _halves(rng: np.random.Generator, X: sparse.csr_array, directed: bool) -> li
 
 
 def tested(job: Job, posterior: Posterior, summary: Summary, seed: int) -> np.ndarray:
-    """A feature's version in a half is its holders, weighed by degree and less their mean."""
+    """A feature's match in a half is its holders, weighed by degree and less their mean."""
     law = posterior.form.law
     rng = np.random.default_rng([seed, 1])
     assert isinstance(law, Network)
@@ -42,7 +42,7 @@ def tested(job: Job, posterior: Posterior, summary: Summary, seed: int) -> np.nd
     def profiles(held: np.ndarray) -> np.ndarray:
         return (held - np.average(held, 0, degrees)).T * np.sqrt(degrees)
 
-    def versions(held: np.ndarray) -> np.ndarray:
+    def matches(held: np.ndarray) -> np.ndarray:
         found, other = np.zeros(whole.shape), profiles(held)
         i, j = scipy.optimize.linear_sum_assignment(cosines(whole, other), maximize=True)
         found[i] = other[j] / (np.linalg.norm(other[j], axis=1, keepdims=True) + 1e-30)
@@ -57,7 +57,7 @@ def tested(job: Job, posterior: Posterior, summary: Summary, seed: int) -> np.nd
     def scored(least: int) -> np.ndarray:
         find = partial(search.network.find, slots=posterior.truncation, least=least)
         starts = each(lambda task: find(task[0], *task[1], *kind), tasks)
-        return support.scores(whole, np.array([versions(1.0 * start.Z) for start in starts]))
+        return support.scores(whole, np.array([matches(1.0 * start.Z) for start in starts]))
 
     # Half the links show fewer directions, so the search is told how many to try, but not which.
     # If it cannot see the faint features, it spends their directions on splitting the strong ones.

@@ -91,7 +91,7 @@ def _tested(
         holding = np.concatenate(gather(held[rows])).T
         holders = np.array([len(np.unique(units[x])) for x in holding])
     others = list(map(on_rows, other_chains(posterior, gather))) if pool else []
-    chains = sum((support.versions(whole, x) for x in others), np.zeros(whole.features.shape))
+    chains = sum((support.matches(whole, x) for x in others), np.zeros(whole.features.shape))
     whole = whole._replace(features=support.consensus(whole.features, chains))
 
     bar.set_description("replicating")
@@ -104,9 +104,9 @@ def _tested(
         given = [(x, *half.searched(limit)) for x, half in tasks]
         return each(lambda task: job.plan(limit).family.search(*task), given)
 
-    def versions(found: Iterable[Found]) -> np.ndarray:
+    def matches(found: Iterable[Found]) -> np.ndarray:
         pairs = zip(halves, found, strict=False)
-        return np.array([support.versions(whole.on(rows), join(x)) for rows, x in pairs])
+        return np.array([support.matches(whole.on(rows), join(x)) for rows, x in pairs])
 
     def judged(features: np.ndarray, found: list[np.ndarray]) -> np.ndarray:
         scores = np.max([support.scores(features, x) for x in found], axis=0)
@@ -118,12 +118,12 @@ def _tested(
 
     # Where the search alone finds every feature again, no sampler need be compiled for the halves.
     starts = searched(tasks[: 2 * _FIRST_SPLITS])
-    found = [versions(Found.of(form, x.A, x.held) for x in starts)]
+    found = [matches(Found.of(form, x.A, x.held) for x in starts)]
     if doubted(found, 3):
         starts += searched(tasks[2 * _FIRST_SPLITS :])
-        found = [versions(Found.of(form, x.A, x.held) for x in starts)]
+        found = [matches(Found.of(form, x.A, x.held) for x in starts)]
     if doubted(found, _FEW_ROWS):
-        found.append(versions(_sampled(rng, jobs, starts, limit, bar)))
+        found.append(matches(_sampled(rng, jobs, starts, limit, bar)))
 
     A = summary.parameters.A
     features = whole.features

@@ -129,12 +129,12 @@ def _general(program: Program) -> _Kernel:
         return start, unravel, log_density
 
     def step(key: Array, values: Values, power: Array, scale: Array) -> Values:
-        seeds, heated = rng.stream(rng.split(key)[1]), tempered(power)
+        seeds, at_power = rng.stream(rng.split(key)[1]), tempered(power)
         for site in discrete:
-            trace = heated.trace(values)
+            trace = at_power.trace(values)
             name = site.name
             prior = Counted(trace[name]["fn"], values[name].sum(0)) if site.counted else None
-            values = values | {name: general.sweep(next(seeds), heated, trace, site, prior)}
+            values = values | {name: general.sweep(next(seeds), at_power, trace, site, prior)}
         if not continuous:
             return values
         start, unravel, log_density = target(values, power)

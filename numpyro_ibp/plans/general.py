@@ -209,10 +209,10 @@ def sweep(
     support = sites.entry_support(trace[site.name])
     old = values[site.name]
     seeds = rng.stream(seed)
-    offers = 1 - old
+    proposals = 1 - old
     if support is not constraints.boolean:
         high = getattr(support, "upper_bound", None)
-        offers = discrete.offer_integers(next(seeds), old, support.lower_bound, high)
+        proposals = discrete.propose_integers(next(seeds), old, support.lower_bound, high)
     shape = (np.shape(old) or (1,))[0], -1
 
     def terms(Z: Array) -> Array:
@@ -223,6 +223,6 @@ def sweep(
 
     update = discrete.by_entries if site.row_axes is None else discrete.by_rows
     odds = None if prior is None else prior.odds(next(seeds))
-    return update(next(seeds), old.reshape(shape), offers.reshape(shape), terms, odds).reshape(
+    return update(next(seeds), old.reshape(shape), proposals.reshape(shape), terms, odds).reshape(
         old.shape
     )

@@ -36,10 +36,10 @@ _HOTTEST = 1e-3
 
 
 class _NewRows(Messenger):
-    def __init__(self, probs: Values, heat: Array) -> None:
+    def __init__(self, probs: Values, power: Array) -> None:
         super().__init__()
         self._probs = probs
-        self._heat = heat
+        self._power = power
 
     def process_message(self, msg: Site) -> None:
         if msg["type"] != "sample":
@@ -48,12 +48,16 @@ class _NewRows(Messenger):
             rows = sites.unmask(msg["fn"]).num_rows
             msg["fn"] = BernoulliProcess(self._probs[msg["name"]], num_rows=rows)
         elif msg["is_observed"]:
-            msg["scale"] = self._heat * (1 if msg["scale"] is None else msg["scale"])
+            msg["scale"] = self._power * (1 if msg["scale"] is None else msg["scale"])
 
 
 def _held(model: Model, *args: Any, **kwargs: Any) -> None:
-    values, probs, heat = kwargs.pop(_HELD)
-    with handlers.block(hide=list(values)), handlers.substitute(data=values), _NewRows(probs, heat):
+    values, probs, power = kwargs.pop(_HELD)
+    with (
+        handlers.block(hide=list(values)),
+        handlers.substitute(data=values),
+        _NewRows(probs, power),
+    ):
         model(*args, **kwargs)
 
 
@@ -128,24 +132,24 @@ def _sample(run: Run, new: Program, local: list[str], parents: np.ndarray) -> li
         }
         return {k: x for k, x in values.items() if k not in local}, probs
 
-    def program(held: tuple[Values, Values], heat: Array) -> Program:
-        return Program(model, new.args, {**new.kwargs, _HELD: (*held, heat)})
+    def program(held: tuple[Values, Values], power: Array) -> Program:
+        return Program(model, new.args, {**new.kwargs, _HELD: (*held, power)})
 
     model, held = partial(_held, new.model), [hold(run.draws[i]) for i in parents]
     kernel = NUTS(model, adapt_mass_matrix=False, max_tree_depth=5)
     plan = GeneralPlan(analyse(program(held[0], jnp.ones(()))), kernel, "")
-    heats = jnp.asarray(
+    powers = jnp.asarray(
         np.append(np.geomspace(_HOTTEST, 1, _COOLING), np.ones(_WARMUP + _KEPT - _COOLING))
     )
 
     @partial(jit_for, (new.args, new.kwargs))
     def chain(key: Array, held: tuple[Values, Values]) -> tuple[Values, Array]:
-        def step(state: IBPGibbsState, heat: Array) -> tuple[IBPGibbsState, Values]:
-            state = plan.step(state, program(held, heat))
+        def step(state: IBPGibbsState, power: Array) -> tuple[IBPGibbsState, Values]:
+            state = plan.step(state, program(held, power))
             return state, state.z
 
-        start = plan.init(key, _WARMUP, program(held, heats[0]), {}, search=False)
-        end, draws = lax.scan(step, start, heats)
+        start = plan.init(key, _WARMUP, program(held, powers[0]), {}, search=False)
+        end, draws = lax.scan(step, start, powers)
         return {name: x[_WARMUP:] for name, x in draws.items()}, end.log_density
 
     chains, densities = zip(*(chain(jax.random.key(i), x) for i, x in enumerate(held)), strict=True)

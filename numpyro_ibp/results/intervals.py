@@ -19,7 +19,7 @@ def _between_modes(posterior: Posterior, summary: Summary, within: np.ndarray) -
     if not others:
         return np.zeros(whole.features.shape)
     features = whole.features
-    found = np.array([support.versions(whole, x) for x in others])
+    found = np.array([support.matches(whole, x) for x in others])
     has = found.any(2, keepdims=True)
     gaps = has * (found * np.linalg.norm(features, axis=1, keepdims=True) - features)
     spread = (gaps**2).sum(0) / np.maximum(has.sum(0), 1)

@@ -34,10 +34,10 @@ class Explored(NamedTuple):
 def _explore(rows: Rows, probs: np.ndarray, sweeps: int, seed: int) -> Explored:
     rng = np.random.default_rng(seed)
     logits = special.logit(probs)
-    for heat in rows.heats():
-        rows.begin(0.5, heat)
+    for power in rows.powers():
+        rows.begin(0.5, power)
         for k, logit in enumerate(logits):
-            slab = rows.slab(k, heat)
+            slab = rows.slab(k, power)
             rows.set(k, special.expit(slab.gain + logit) * slab.mean)
     rows.settle()
 

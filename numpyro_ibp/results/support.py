@@ -1,6 +1,6 @@
 """Support: how well a feature comes back in fits of halves of the rows.
 
-Each split has two halves with no row in common, and a feature scores only as far as their versions
+Each split has two halves with no row in common, and a feature scores only as far as their matches
 of it agree (complementary pairs: Shah and Samworth 2013). So the accident of a row scores nothing.
 """
 
@@ -12,10 +12,10 @@ import scipy
 from numpyro_ibp.results.alignment import Form, cosines
 
 STABLE = 0.5
-_ALIKE = 0.84, 0.94  # the cosines with a new sample's version at which support is 0, and 1
-# Where all chains agree, versions differ by noise alone, and lie nearer the truth than each other.
+_ALIKE = 0.84, 0.94  # the cosines with a new sample's match at which support is 0, and 1
+# Where all chains agree, matches differ by noise alone, and lie nearer the truth than each other.
 _ONE_MODE = 0.05
-_RELATED = 0.6  # the least cosine of a feature with its version in another fit
+_RELATED = 0.6  # the least cosine of a feature with its match in another fit
 _SAME_ROWS = 0.5  # the least correlation of their weights, which rules out a chance likeness
 _PARALLEL = 0.9  # the cosine of two features that are amounts of one
 _FEWEST_COLUMNS = 8  # with fewer, distinct features are parallel by chance
@@ -49,8 +49,8 @@ def _unit(features: np.ndarray) -> np.ndarray:
     return features / (np.linalg.norm(features, axis=-1, keepdims=True) + 1e-30)
 
 
-def versions(whole: Found, other: Found) -> np.ndarray:
-    """The other fit's version of each feature, of length 1, or zero. Both have the same rows."""
+def matches(whole: Found, other: Found) -> np.ndarray:
+    """The other fit's match for each feature, of length 1, or zero. Both have the same rows."""
     found = np.zeros(whole.features.shape)
     if len(other.features):
         values = cosines(whole.features, other.features)
@@ -62,9 +62,9 @@ def versions(whole: Found, other: Found) -> np.ndarray:
 
 
 def scores(features: np.ndarray, halves: np.ndarray) -> np.ndarray:
-    """(splits, features): the cosine to expect with a new sample's version of each feature.
+    """(splits, features): the cosine to expect with a new sample's match for each feature.
 
-    :param halves: `versions` in the two halves of each split in turn.
+    :param halves: `matches` in the two halves of each split in turn.
     """
     first = halves[::2]
     second = halves[1::2]

@@ -1,7 +1,7 @@
 """Gibbs updates of a discrete matrix under any likelihood, through its log density alone.
 
-Each entry is offered one other value, and picks between the two. The offer must be symmetric:
-a is as likely to be offered b as b is to be offered a. For a binary entry it is the flip.
+Each entry picks between its value and one other candidate. The proposal must be symmetric: b is
+as likely to be proposed from a as a is from b. For a binary entry it is the flip.
 """
 
 import jax.numpy as jnp
@@ -16,8 +16,8 @@ _SUREST = 30.0  # log odds; keeps a proposal possible whatever the row analysis 
 _ONE_ROW = 0.05  # the share of updates confined to one row: they are a safeguard, and mix slowly
 
 
-def offer_integers(seed: Seed, values: Array, low: Numbers, high: Numbers | None) -> Array:
-    """A symmetric offer for integers from `low`: steps of many sizes, wrapping at `high`."""
+def propose_integers(seed: Seed, values: Array, low: Numbers, high: Numbers | None) -> Array:
+    """A symmetric proposal for integers from `low`: steps of many sizes, wrapping at `high`."""
     side, scale, step = rng.uniform(seed, (3, *values.shape))
     span = 16 if high is None else high - low + 1  # unbounded, most steps should stay small
     step = jnp.where(side < 0.5, -1, 1) * (1 + (step * span**scale).astype(values.dtype))
@@ -38,10 +38,10 @@ def _times(count: Array, logit: Array) -> Array:
     return jnp.where(count == 0, 0, count * logit)
 
 
-def by_rows(seed: Seed, Z: ByEntry, offers: ByEntry, terms: Fn, odds: SlotOdds | None) -> Array:
+def by_rows(seed: Seed, Z: ByEntry, candidates: ByEntry, terms: Fn, odds: SlotOdds | None) -> Array:
     """Update one slot at a time, all rows at once. `terms(Z)` is the log density of each row.
 
-    If each row touches only its own term, one evaluation scores every row's offer. The result is
+    If each row touches only its own term, one evaluation scores all the candidates. The result is
     then tested by Metropolis against the whole density, so it is exact even if they do not.
     """
     rows = jnp.arange(len(Z))
@@ -54,18 +54,20 @@ def by_rows(seed: Seed, Z: ByEntry, offers: ByEntry, terms: Fn, odds: SlotOdds |
         narrow, pick, bar = rng.uniform(rng.fold(next(seeds), k), (3,))
         # Single rows keep the chain irreducible where a hidden coupling defeats whole slots.
         active = (narrow > _ONE_ROW) | (rows == (pick * len(Z)).astype(int))
-        offer = jnp.where(active, offers[:, k], old)
+        candidate = jnp.where(active, candidates[:, k], old)
 
         def gains(held: ByRow, other: ByRow, held_terms: ByRow, other_terms: ByRow) -> ByRow:
             prior = _times(other - held, jnp.where(held.sum() == 0, birth, logit))
             gain = jnp.nan_to_num(other_terms - held_terms + prior, nan=0.0)
             return jnp.where(held == other, -jnp.inf, jnp.clip(gain, -_SUREST, _SUREST))
 
-        forward = gains(old, offer, current, terms(Z.at[:, k].set(offer)))
+        forward = gains(old, candidate, current, terms(Z.at[:, k].set(candidate)))
         moved = forward + rng.logistic(rng.fold(next(seeds), k), rows.shape) > 0
 
         def test() -> Pair:
-            new, back = pair = jnp.where(moved, jnp.stack([offer, old]), jnp.stack([old, offer]))
+            new, back = pair = jnp.where(
+                moved, jnp.stack([candidate, old]), jnp.stack([old, candidate])
+            )
             new_terms, back_terms = lax.map(lambda slot: terms(Z.at[:, k].set(slot)), pair)
             backward = gains(new, back, new_terms, back_terms)
             reverse = jnp.where(moved, backward - forward, 0)
@@ -82,7 +84,9 @@ def by_rows(seed: Seed, Z: ByEntry, offers: ByEntry, terms: Fn, odds: SlotOdds |
     return lax.fori_loop(0, Z.shape[1], visit, (Z, Z.sum(0), terms(Z)))[0]
 
 
-def by_entries(seed: Seed, Z: ByEntry, offers: ByEntry, terms: Fn, odds: SlotOdds | None) -> Array:
+def by_entries(
+    seed: Seed, Z: ByEntry, candidates: ByEntry, terms: Fn, odds: SlotOdds | None
+) -> Array:
     """Update one entry at a time. `terms(Z)` is any vector that sums to the log density."""
     noise = rng.logistic(seed, Z.shape)
 
@@ -90,12 +94,12 @@ def by_entries(seed: Seed, Z: ByEntry, offers: ByEntry, terms: Fn, odds: SlotOdd
         Z, counts, current = carry
         k, n = jnp.divmod(i, len(Z))
         old = Z[n, k]
-        offer = offers[n, k]
+        candidate = candidates[n, k]
         birth, logit = _slot_odds(odds, counts, k)
-        proposed = terms(Z.at[n, k].set(offer))
-        prior = _times(offer - old, jnp.where(counts[k] == old, birth, logit))
+        proposed = terms(Z.at[n, k].set(candidate))
+        prior = _times(candidate - old, jnp.where(counts[k] == old, birth, logit))
         moved = (proposed - current).sum() + prior + noise[n, k] > 0
-        new = jnp.where(moved, offer, old)
+        new = jnp.where(moved, candidate, old)
         return Z.at[n, k].set(new), counts.at[k].add(new - old), jnp.where(moved, proposed, current)
 
     return lax.fori_loop(0, Z.size, visit, (Z, Z.sum(0), terms(Z)))[0]

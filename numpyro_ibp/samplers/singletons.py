@@ -96,8 +96,8 @@ def step(
         birth = odds.log_birth(k, (others & open_slots & (rows == NO_ROW)).sum())
         pair = jnp.stack([rows[k], jnp.where(birth + total + coins[k] > 0, proposals[k], NO_ROW)])
         sharing = (others & (rows == pair[:, None])).sum(1)
-        offered, error, cells = (x.reshape(slots, 2, *x.shape[1:])[k] for x in table)
-        weight = jnp.where(pair == NO_ROW, 0, log_ratio(error, cells, sharing) - offered)
+        proposed, error, cells = (x.reshape(slots, 2, *x.shape[1:])[k] for x in table)
+        weight = jnp.where(pair == NO_ROW, 0, log_ratio(error, cells, sharing) - proposed)
         accept = open_slots[k] & (bars[k] < weight[1] - weight[0])
         return rows.at[k].set(jnp.where(accept, pair[1], pair[0]))
 

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import betaln, log_ndtr, ndtr
 
 from numpyro_ibp.search import covariates, linear
-from numpyro_ibp.search.offers import room, with_offers
+from numpyro_ibp.search.births import room, with_births
 from numpyro_ibp.search.score import Matrix
 from numpyro_ibp.search.spectral import leading
 from numpyro_ibp.search.start import Start
@@ -105,4 +105,4 @@ def find(rng: np.random.Generator, X: Matrix, limit: int, C: Matrix | None = Non
     start = start._replace(offset=rest[0], effects=rest[1:])
     if _settled(rng, R):
         return start._replace(weight_scale=0.15)
-    return with_offers(rng, R, start._replace(weight_scale=1.0), room(len(A), len(X), limit))
+    return with_births(rng, R, start._replace(weight_scale=1.0), room(len(A), len(X), limit))

@@ -14,7 +14,7 @@ from scipy import sparse
 from scipy.special import expit
 
 from numpyro_ibp.core.axes import Matrix as Cells
-from numpyro_ibp.search.offers import from_residuals, room, whitened, with_offers
+from numpyro_ibp.search.births import from_residuals, room, whitened, with_births
 from numpyro_ibp.search.score import Matrix
 from numpyro_ibp.search.spectral import leading, sparse_rotation
 from numpyro_ibp.search.splitting import split_bundles
@@ -192,7 +192,7 @@ def _rotate(rng: np.random.Generator, fit: _Bound, power: int) -> None:
 
 
 def _grow(rng: np.random.Generator, fit: _Bound, limit: int) -> None:
-    """Offer the residuals of badly fitted rows as features, while the bound rises."""
+    """Propose the residuals of badly fitted rows as features, while the bound rises."""
     for _ in range(8):
         before = fit.value
         found = len(fit.A)
@@ -269,7 +269,7 @@ def find(rng: np.random.Generator, X: Cells, outline: Outline) -> Start:
         start, settled = _find(rng, X, outline)
     if not settled:
         count = room(len(start.A), X.shape[0], outline.slots)
-        return with_offers(rng, whitened(X, start), start, count)
+        return with_births(rng, whitened(X, start), start, count)
     return split_bundles(rng, X, start, outline.slots // 2) if rows_alike else start
 
 

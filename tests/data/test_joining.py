@@ -81,6 +81,12 @@ def test_integers_name_nodes_and_are_refused_where_they_could_be_either():
     )
 
 
+def test_a_tuple_names_a_node():
+    labels = graphs.read_graph(nx.grid_2d_graph(3, 3), None, None)[1]
+    found = cells_at([(0, 1), (1, 1)], (2, 2), labels, (9, 9), None, nodes=True)
+    np.testing.assert_array_equal(found, [[1, 4], [8, 8]])
+
+
 def test_an_adjacency_table_with_only_its_columns_named():
     links = nx.to_numpy_array(nx.karate_club_graph())
     nodes = RNG.permutation(len(links))

@@ -18,10 +18,10 @@ if __name__ == "__main__":
 
     write = archive.write
 
-    def write_or_die(path, kind, content, version):
+    def write_or_die(path, kind, content):
         if rank == "1" and os.environ.get("DIE") and content["number"] == 4:
             os.kill(os.getpid(), signal.SIGKILL)
-        write(path, kind, content, version)
+        write(path, kind, content)
 
     archive.write = write_or_die
     X = CASES[model](0).X

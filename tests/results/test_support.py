@@ -9,15 +9,15 @@ from numpyro_ibp.results.support import Found
 from tests.fits import fitted
 
 
-def test_a_version_needs_the_same_rows_and_takes_the_features_side():
+def test_a_match_needs_the_same_rows_and_takes_the_features_side():
     rng = np.random.default_rng(0)
     whole = Found(rng.normal(size=(3, 20)), rng.normal(size=(60, 3)))
     other = Found(-2 * whole.features[::-1], -whole.weights[:, ::-1])
     other.weights[:, 0] = rng.normal(size=60)
     other.weights[0, 1] *= 1000  # one wild row must not part the second pair
     unit = whole.features / np.linalg.norm(whole.features, axis=1, keepdims=True)
-    np.testing.assert_allclose(support.versions(whole, other), unit * [[1], [1], [0]])
-    assert not support.versions(whole, Found(np.zeros((0, 20)), np.zeros((60, 0)))).any()
+    np.testing.assert_allclose(support.matches(whole, other), unit * [[1], [1], [0]])
+    assert not support.matches(whole, Found(np.zeros((0, 20)), np.zeros((60, 0)))).any()
 
 
 @pytest.mark.parametrize("noise", [0.2, 0.5, 0.8])

@@ -1,9 +1,9 @@
-"""Chains grow the features that their search missed, and shed the rest of what is offered."""
+"""Chains grow the features that their search missed, and shed the rest of what is proposed."""
 
 import pytest
 
 from numpyro_ibp.search import dictionary
-from numpyro_ibp.search.offers import whitened, with_offers
+from numpyro_ibp.search.births import whitened, with_births
 from tests import planted
 from tests.fits import quiet
 
@@ -13,10 +13,10 @@ def test_the_count_does_not_depend_on_the_start(monkeypatch, kept):
     case, find = planted.TEMPLATES["sparse_coding"](0), dictionary.find
 
     def poor(rng, X, outline):
-        """It keeps so many features of the real search, and makes too small an offer."""
+        """It keeps so many features of the real search, and proposes too few births."""
         start = find(rng, X, outline)
         start = start._replace(Z=start.Z[:, :kept], V=start.V[:, :kept], A=start.A[:kept])
-        return with_offers(rng, whitened(X, start), start, 2 if kept == 1 else 12)
+        return with_births(rng, whitened(X, start), start, 2 if kept == 1 else 12)
 
     monkeypatch.setattr(dictionary, "find", poor)
     result = quiet(case.X, "sparse_coding", noise="plain", num_samples=100, num_chains=2)

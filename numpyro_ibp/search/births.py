@@ -8,7 +8,7 @@ from numpyro_ibp.search.score import Matrix
 from numpyro_ibp.search.start import Start
 
 _SHARE = 0.15  # of the rows: enough to shape a feature, and few enough to leave it
-_WILD = 10  # deviations; one cell beyond that would draw every offer to itself
+_WILD = 10  # deviations; one cell beyond that would draw every proposal to itself
 
 
 def whitened(X: Cells, start: Start) -> Cells:
@@ -41,11 +41,11 @@ def from_residuals(rng: np.random.Generator, R: Cells, count: int) -> Matrix:
 
 
 def room(found: int, rows: int, limit: int) -> int:
-    """How many to offer: enough to double the features, but a quarter of the slots stay empty."""
+    """How many to propose: enough to double the features, but a quarter of the slots stay empty."""
     return max(min(found + 24, limit * 3 // 4 - found, rows // 2), 0)
 
 
-def with_offers(rng: np.random.Generator, R: Cells, start: Start, count: int) -> Start:
+def with_births(rng: np.random.Generator, R: Cells, start: Start, count: int) -> Start:
     """With the features that the whitened residuals R suggest, as holders with no values yet.
 
     A search's score is too strict on features that overlap. The sampler is the better judge, and

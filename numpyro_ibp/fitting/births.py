@@ -1,15 +1,15 @@
-"""Offering a chain more features in warm-up, for as long as it keeps those that it was offered."""
+"""Proposing births to a chain in warm-up, for as long as it keeps the last ones."""
 
 import numpy as np
 
 from numpyro_ibp.fitting.job import Job
 from numpyro_ibp.results.alignment import cosines
 from numpyro_ibp.results.run import State
-from numpyro_ibp.search.offers import room, with_offers
+from numpyro_ibp.search.births import room, with_births
 from numpyro_ibp.search.start import Start
 
-_KEPT = 0.75  # of an offer; a chain that keeps less has had more than it wants
-_LEVEL = 0.85  # of the features of the richest chain, below which another is offered more
+_KEPT = 0.75  # of the births; a chain that keeps fewer needs no more
+_LEVEL = 0.85  # of the features of the chain with most, below which another gets more births
 _TWINS, _LEAST_COLUMNS = 0.95, 8  # a cosine; with fewer columns it is high by chance
 
 
@@ -18,21 +18,21 @@ def in_use(job: Job, state: State) -> np.ndarray:
     return np.unpackbits(bits, count=state.slots) > 0
 
 
-def appetite(job: Job, state: State) -> float:
-    """The number of features from which this chain, after a stage, should be offered more."""
+def threshold(job: Job, state: State) -> float:
+    """The number of features from which this chain, after a stage, should get more births."""
     used = in_use(job, state)
-    offered = 0 if state.parts.V is None else (used & ~state.parts.A.any(1)).sum()
-    return used.sum() - (1 - _KEPT) * offered if offered else np.inf
+    born = 0 if state.parts.V is None else (used & ~state.parts.A.any(1)).sum()
+    return used.sum() - (1 - _KEPT) * born if born else np.inf
 
 
-def wanting(counts: np.ndarray, appetites: list[float], limit: int) -> np.ndarray:
-    """The chains that kept their last offer, or have far fewer features than one that had one."""
-    richest = counts[np.isfinite(appetites)].max(initial=0)
-    return ((counts >= appetites) | (counts + 4 < _LEVEL * richest)) & (counts < 0.7 * limit)
+def due(counts: np.ndarray, thresholds: list[float], limit: int) -> np.ndarray:
+    """The chains that kept their last births, or have far fewer features than one that had any."""
+    most = counts[np.isfinite(thresholds)].max(initial=0)
+    return ((counts >= thresholds) | (counts + 4 < _LEVEL * most)) & (counts < 0.7 * limit)
 
 
 def without_twins(job: Job, state: State) -> State:
-    """An offer may become a copy of a feature, and take half its rows. They merge very slowly."""
+    """A birth may become a copy of a feature, and take half its rows. They merge very slowly."""
     slots = np.flatnonzero(in_use(job, state))
     A = state.parts.A
     Y = state.parts.Y
@@ -50,7 +50,7 @@ def without_twins(job: Job, state: State) -> State:
     return State.pack(state.key, parts._replace(Z=Z, V=held), state.sites)
 
 
-def offer(job: Job, state: State, limit: int) -> State:
+def propose(job: Job, state: State, limit: int) -> State:
     """Without its empty slots, and with new features from its residuals."""
     parts = state.unpack(state.slots)
     used = in_use(job, state)
@@ -69,7 +69,7 @@ def offer(job: Job, state: State, limit: int) -> State:
     rng = np.random.default_rng(state.key)
     count = room(used.sum(), min(gather(len(start.Z))), limit)
     R = job.plan(limit).family.residuals(rng, job.searched(limit)[0], start)
-    start = with_offers(rng, R, start, count)
+    start = with_births(rng, R, start, count)
     Y = Y if Y is None else np.pad(Y, ((0, 0), (0, count)), constant_values=1)
     A = np.pad(parts.A[used], ((0, count), (0, 0)))
     return State.pack(state.key, parts._replace(Z=start.Z, V=start.V, A=A, Y=Y), state.sites)
