@@ -47,7 +47,7 @@ def table(methods: list[str]) -> None:
         for method in methods:
             jax.clear_caches()  # so that every time includes compiling
             start = time.perf_counter()
-            result = quiet(seen, method=method, **options)
+            result = quiet(seen, "gaussian", method, **options)
             seconds = time.perf_counter() - start
             found = "" if case is None else f"{case.found(result.features).sum()} of {len(case.A)}"
             error = np.sqrt(((result.impute() - X)[hidden] ** 2).mean())

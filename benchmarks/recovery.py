@@ -40,7 +40,7 @@ def planted(seeds: range, units: int) -> None:
 def digits() -> None:
     X = load_digits().data
     seen, hidden = cases.hide(X)
-    result = quiet(seen)
+    result = quiet(seen, "gaussian")
     print(f"digits: RMSE {np.sqrt(((result.impute() - X)[hidden] ** 2).mean()):.3f}, {result}")
 
 

@@ -83,7 +83,7 @@ def signatures(folder: Path) -> None:
 
 def tabletop(folder: Path) -> None:
     data = np.load(folder / "tabletop.npz")
-    result = quiet(data["X"])
+    result = quiet(data["X"], "gaussian")
     held = result.stable().assignments > 0.5
     same = (held[:, :, None] == data["truth"][:, None].astype(bool)).sum(0)
     print(f"tabletop: {result}\n  photos right for each object, by a stable feature:", end=" ")

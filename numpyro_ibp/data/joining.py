@@ -97,7 +97,8 @@ def row_order(name: str, own: Names, wanted: Names) -> np.ndarray | slice:
 def _along(name: str, index: np.ndarray, labels: Names, size: int, by: str | None) -> np.ndarray:
     whole = index.dtype.kind in "iu" or not index.size
     placed = whole and bool(((index >= 0) & (index < size)).all())
-    if by == "position" or labels is None:
+    default = (getattr(labels, "start", None), getattr(labels, "step", None)) == (0, 1)
+    if by == "position" or labels is None or default:
         if not placed:
             raise ValueError(f"{name} must be positions: integers from 0 to {size - 1}.")
         return index.astype(int)

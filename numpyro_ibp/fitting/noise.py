@@ -51,9 +51,8 @@ def choose_noise(
     if isinstance(noise, str) and noise == "auto":
         if saved := [x for x in placement.gather(saved_settings(checkpoint, placement)) if x]:
             noise = "robust" if saved[0].get("noise") == repr("robust") else "plain"
-            others = {
-                k: True for k in ("depths", "overdispersed") if saved[0].get(k) == "True"
-            } | others
+            chosen = (k for k in ("depths", "overdispersed") if saved[0].get(k) == "True")
+            others = dict.fromkeys(chosen, True) | others
         elif template.family.counts:
             noise, found = _of_counts(template, others, method, observed, placement)
             others = found | others
@@ -87,10 +86,8 @@ def _of_counts(
     with search.one_blas_thread():
         depths, excess = search.depths.differ(rng, counts, missing, exposure, _SLOTS)
     found = {"depths": depths or observed.covariates is not None}
-    if free and not dense and excess > search.misfit.OVERDISPERSED:
-        found["overdispersed"] = observed.covariates is None and needs_robust(
-            template, observed, placement
-        )
+    if free and not dense and excess > search.misfit.OVERDISPERSED and observed.covariates is None:
+        found["overdispersed"] = needs_robust(template, observed, placement)
     return "plain", {name: True for name, needed in placement.gather(found)[0].items() if needed}
 
 
