@@ -115,7 +115,14 @@ MARKS = (
         ["shared noise", "large counts", "ratings with sticks", "unweighted counts"], slow
     )
     | dict.fromkeys(
-        ["robust weights", "robust factor_analysis", "depths", "overdispersed with all"], slow
+        [
+            "robust weights",
+            "robust factor_analysis",
+            "robust counts",
+            "depths",
+            "overdispersed with all",
+        ],
+        slow,
     )
     | dict.fromkeys(set(LAYOUTS) - {"views"}, slow)
     | {f"{k} with covariates": slow for k in ("robust", "factor_analysis", "binary", "ratings")}

@@ -10,7 +10,7 @@ from sklearn.decomposition import FactorAnalysis
 
 from numpyro_ibp import Fit, IBPGibbs, models
 from numpyro_ibp.data.observed import Observed
-from numpyro_ibp.fitting.noise import needs_robust
+from numpyro_ibp.fitting.noise import choose_noise
 from numpyro_ibp.fitting.placement import Placement
 from numpyro_ibp.results.alignment import cosines
 from tests import cases, planted
@@ -150,9 +150,16 @@ def test_sparse_counts_are_never_made_dense_and_give_the_same_fit(monkeypatch):
     options = {"num_warmup": 100, "num_samples": 100, "num_chains": 2, "noise": "plain"}
     again = quiet(sparse.csc_matrix(case.X), "poisson", **options)
     np.testing.assert_array_equal(again.features, result.features)
-    # The choice of the noise looks at every cell only of a small or a full matrix.
-    large = sparse.csr_array(sparse.block_diag([case.X[:100]] * 8))
-    assert not needs_robust(models.TEMPLATES["poisson"], Observed(large), Placement(800))
+
+    def of_a_sample(matrix):
+        assert np.prod(matrix.shape) < 3e5
+        return dense(matrix)
+
+    monkeypatch.undo()
+    dense, template = sparse.csr_array.toarray, models.TEMPLATES["poisson"]
+    monkeypatch.setattr(sparse.csr_array, "toarray", of_a_sample)
+    large = Observed(sparse.csr_array(sparse.block_diag([1.0 * case.X] * 8)))
+    assert choose_noise(template, {}, "gibbs", large, Placement(2400), None)[0] is template
 
 
 @pytest.mark.parametrize("form", [np.array, sparse.csc_array])

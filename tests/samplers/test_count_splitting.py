@@ -93,7 +93,9 @@ def worst_z(weighted, draws=4000):
 
 
 @pytest.mark.exact
-@pytest.mark.parametrize("weighted", [True, False, "with depths", "overdispersed"])
+@pytest.mark.parametrize(
+    "weighted", [pytest.param(True, marks=pytest.mark.slow), False, "with depths", "overdispersed"]
+)
 def test_it_has_the_posterior_means(weighted):
     assert worst_z(weighted) < MAX_Z
 
