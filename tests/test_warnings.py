@@ -36,8 +36,10 @@ def test_a_longer_warm_up_restarts_a_chain_that_is_behind(monkeypatch):
     rng, find = np.random.default_rng(0), linear.find
     X = (rng.random((300, 2)) < 0.4) @ np.array([[5.0], [12.0]]) + rng.normal(0, 0.5, (300, 1))
 
-    def first_fails(rng, X, offset, most):
-        return find(rng, X, offset, 1 if rng.bit_generator.seed_seq.spawn_key == (0,) else most)
+    def first_fails(rng, X, offset, max_features):
+        return find(
+            rng, X, offset, 1 if rng.bit_generator.seed_seq.spawn_key == (0,) else max_features
+        )
 
     monkeypatch.setattr(linear, "find", first_fails)
     short, longer = (quiet(X, noise="plain", num_warmup=n, num_samples=100) for n in (20, 100))
