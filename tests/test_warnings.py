@@ -42,8 +42,11 @@ def test_a_longer_warm_up_restarts_a_chain_that_is_behind(monkeypatch):
         )
 
     monkeypatch.setattr(linear, "find", first_fails)
-    short, longer = (quiet(X, noise="plain", num_warmup=n, num_samples=100) for n in (20, 100))
+    short, longer = (
+        quiet(X, noise="plain", num_warmup=n, num_samples=m) for n, m in ((0, 10), (100, 100))
+    )
     assert has(short, "Raise num_warmup to 100") and not has(longer, "far behind")
+    assert has(quiet(X, noise="plain", num_warmup=1, num_samples=100), "still climbing")
 
 
 @pytest.mark.slow

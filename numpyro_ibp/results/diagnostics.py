@@ -1,5 +1,6 @@
 """Whether to trust a fit, from quantities that ignore the order of the slots."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -8,7 +9,7 @@ from scipy import special
 
 from numpyro_ibp.infer.binding import MOSTLY
 from numpyro_ibp.results import explained
-from numpyro_ibp.results.draws import WARN_ABOVE, pressure, traces_of
+from numpyro_ibp.results.draws import WARN_ABOVE, pressure, still_climbing, traces_of
 from numpyro_ibp.results.mixing import UNREAD, is_frozen, judged, mixing, pooled
 from numpyro_ibp.results.posterior import Posterior, Summary
 from numpyro_ibp.results.support import STABLE
@@ -176,6 +177,8 @@ def _chains(
     features = _unmixed_features(posterior, read) if len(read) else []
     # A template's scalars only set its priors, but whoever wrote a model reads its sites.
     unmixed = [f"feature {k}" for k in features] + slow * own_model
+    if still_climbing(posterior.chains, math.prod(posterior.shape)):
+        yield "A chain was still climbing when its draws began, and they count. Raise num_warmup."
     rule = f"R-hat is above {_MAX_R_HAT}, or an effective sample size is below {_LEAST_ESS}"
     if unmixed:
         yield f"The chains have not mixed: {rule}, for {unmixed}. Raise num_warmup and num_samples."

@@ -20,6 +20,7 @@ MAX_DRAWS = 100  # kept for each chain: a mean of so many is within a tenth of a
 WARN_ABOVE = 0.05  # of `pressure`; below it, the tilt of α is small beside its posterior width
 _LEVELS = "log_density", "log_likelihood"
 _BEHIND = 0.1  # nats a cell, as if a chain's noise were a tenth larger
+_LEAST_GAP = 30  # nats, within which the chains of a tiny matrix wander
 
 
 class Draw(NamedTuple):
@@ -89,9 +90,20 @@ def lagging(chains: list[Chain], cells: int) -> list[int]:
         k: np.array([c.traces[k][len(c.traces[k]) // 2 :] for c in chains], float) for k in _LEVELS
     }
     best = late["log_density"].mean(1).argmax()
-    bars = (x[best].mean() - max(_BEHIND * cells, 6 * x[best].std(), 30) for x in late.values())
+    bars = (
+        x[best].mean() - max(_BEHIND * cells, 6 * x[best].std(), _LEAST_GAP) for x in late.values()
+    )
     behind = [x.mean(1) < bar for x, bar in zip(late.values(), bars, strict=True)]
     return np.flatnonzero(np.all(behind, axis=0)).tolist()
+
+
+def still_climbing(chains: list[Chain], cells: int) -> bool:
+    """Whether some chain began its draws as far behind as a lagging one, and then caught up."""
+    fits = np.array([chain.traces["log_likelihood"] for chain in chains], float)
+    if fits.shape[1] < 2:
+        return False
+    early, late = np.array_split(fits, 2, axis=1)
+    return bool((late.mean(1) - early.mean(1) > max(_BEHIND * cells, _LEAST_GAP)).any())
 
 
 def describe_prior(fn: Distribution, Z: Array) -> Values:
