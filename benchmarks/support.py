@@ -14,7 +14,7 @@ from sklearn.datasets import load_digits
 from sklearn.feature_extraction.image import extract_patches_2d
 
 from benchmarks.timing import describe_machine
-from numpyro_ibp.results.alignment import cosines
+from numpyro_ibp.search.spectral import cosines
 from tests.fits import quiet
 
 SETS = {

@@ -110,3 +110,9 @@ def optional(module: str, extra: str) -> ModuleType:
         raise ModuleNotFoundError(
             f'This needs {module}. In a clone of numpyro_ibp, run: pip install ".[{extra}]"'
         ) from cause
+
+
+def check_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, but got {value!r}.")
+    return bool(value)

@@ -99,3 +99,13 @@ def as_ratings(name: str, X: Matrix) -> sparse.csr_array:
         where = np.nonzero(~np.isnan(X))
         values = X[where]
     return sparse.csr_array((values.astype(float), where), X.shape)
+
+
+def densified(X: Matrix, absent: float) -> np.ndarray:
+    """With this value in the cells that a sparse matrix lacks."""
+    if not sparse.issparse(X):
+        return np.asarray(X)
+    stored = sparse.csr_array(X).tocoo()
+    cells = np.full(X.shape, absent)
+    cells[stored.coords] = stored.data
+    return cells

@@ -17,7 +17,7 @@ from scipy import sparse
 
 from numpyro_ibp.core.axes import Matrix, Shape
 from numpyro_ibp.core.checks import check_positive
-from numpyro_ibp.data.containers import as_data
+from numpyro_ibp.data.containers import as_data, densified
 from numpyro_ibp.distributions.arguments import as_array, check_event_shape, check_key, with_steps
 from numpyro_ibp.likelihoods import gaussian
 from numpyro_ibp.likelihoods.cells import dot
@@ -109,6 +109,9 @@ class Factors(Distribution):
     def _held(self) -> Array:
         return jnp.asarray(self.Z, float) * (1.0 if self.weights is None else self.weights)
 
+    def _features(self) -> Array:
+        return self.A
+
     def _known(self) -> Array | float:
         """What the covariates add. The templates alone set them."""
         if self.covariates is None or self.effects is None:
@@ -117,7 +120,7 @@ class Factors(Distribution):
         return known.mT if np.ndim(self.offset) == 2 else known  # as in factor analysis
 
     def _linear(self) -> Array:
-        return jnp.broadcast_to(dot(self._held(), self.A) + self.offset, self.shape())
+        return jnp.broadcast_to(dot(self._held(), self._features()) + self.offset, self.shape())
 
     def predictor(self) -> Array:
         return self._linear() + self._known()
@@ -130,10 +133,7 @@ class Factors(Distribution):
         return 0
 
     def densified(self, value: Matrix) -> np.ndarray:
-        stored = sparse.csr_array(value).tocoo()
-        dense = np.full(value.shape, self._absent)
-        dense[stored.coords] = stored.data
-        return dense
+        return densified(value, self._absent)
 
     def _sparse_rows(self, value: Matrix) -> Array:
         """The log density of each row of a sparse matrix."""
@@ -221,3 +221,16 @@ class GaussianFactors(Factors):
 
     def _cells(self, value: Array, predictor: Array) -> Array:
         return gaussian.log_density((value - predictor) ** 2, jnp.ones(()), self.noise_scale)
+
+
+class SparseFactors(GaussianFactors):
+    """X = (Z ⊗ weights)(A ⊗ Yᵀ) + offset + noise, where Y says which columns hold each feature."""
+
+    pytree_data_fields = ("Y",)
+
+    def __init__(self, Z: Array, A: Array, noise: Array, V: Array, Y: Array, offset: Array) -> None:
+        self.Y = Y
+        super().__init__(Z, A, noise, weights=V, offset=offset)
+
+    def _features(self) -> Array:
+        return self.A * jnp.swapaxes(self.Y, -2, -1)

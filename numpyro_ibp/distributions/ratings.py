@@ -2,37 +2,32 @@
 
 import math
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from scipy import sparse
 
 from numpyro_ibp.core.axes import Matrix
 from numpyro_ibp.data.containers import as_data
-from numpyro_ibp.distributions.factors import GaussianFactors
+from numpyro_ibp.distributions.factors import SparseFactors
 from numpyro_ibp.likelihoods.cells import dot, from_sparse, masked
 
 _DENSE_ABOVE = 0.1  # of the cells; matrix products are then faster than gathers and their gradients
 
 
-class RatingFactors(GaussianFactors):
+class RatingFactors(SparseFactors):
     """X = (Z ⊗ weights)(A ⊗ Yᵀ) + row_offset + offset + noise.
 
     A cell is missing if it is NaN, or absent from a sparse matrix.
     """
 
-    pytree_data_fields = ("Y", "row_offset")
+    pytree_data_fields = ("row_offset",)
     _absent = np.nan
 
     def __init__(
         self, Z: Array, A: Array, noise: Array, V: Array, Y: Array, offset: Array, row_offset: Array
     ) -> None:
-        self.Y = Y
         self.row_offset = row_offset
-        super().__init__(Z, A, noise, weights=V, offset=offset)
-
-    def _features(self) -> Array:
-        return self.A * jnp.swapaxes(self.Y, -2, -1)
+        super().__init__(Z, A, noise, V, Y, offset)
 
     def predictor(self) -> Array:
         biases = self.row_offset[..., None] + self.offset

@@ -15,14 +15,18 @@ from numpyro_ibp.core.axes import BySlot, Matrix, Seed
 from numpyro_ibp.core.checks import is_traced
 from numpyro_ibp.core.parts import Parts
 from numpyro_ibp.data.observed import Observed
+from numpyro_ibp.distributions.correlated import CorrelatedFactors
 from numpyro_ibp.distributions.mixed import ViewFeatures
-from numpyro_ibp.families.law import Description, Law
+from numpyro_ibp.families.law import Description, Law, Parameters
 from numpyro_ibp.likelihoods import conjugate
 from numpyro_ibp.likelihoods.by_view import ByView
 from numpyro_ibp.likelihoods.cells import dot
+from numpyro_ibp.likelihoods.correlated import Correlated
 from numpyro_ibp.samplers.slots import Conditions
+from numpyro_ibp.search import factorisations
 from numpyro_ibp.search.births import whitened
 from numpyro_ibp.search.covariates import removed
+from numpyro_ibp.search.factorisations import Factorisation
 from numpyro_ibp.search.start import Outline, Start
 from numpyro_ibp.tracing.program import Site, Trace
 from numpyro_ibp.tracing.sites import is_latent, unwrap
@@ -77,6 +81,14 @@ class Family(Law, Generic[Data, Summary]):
     def search(self, rng: np.random.Generator, observed: Observed, outline: Outline) -> Start:
         """A good state, found on the host."""
         raise NotImplementedError
+
+    def factorisation(self, outline: Outline) -> Factorisation | None:
+        """The priors under which `search.ascent` can find its features, if there are such."""
+        return factorisations.of_factors(outline)
+
+    def gaussian_cells(self, observed: Observed, mean: Parameters) -> Matrix:
+        """X as that factorisation takes it, given a posterior mean. Rows are as a user has them."""
+        return dense(self.known(observed, mean))
 
     def extend(self, observed: Observed, start: Start) -> Start:
         """The same features, with Z and V for other rows."""
@@ -161,7 +173,8 @@ def swept_dispersion(trace: Trace, dispersion: Array | None, what: str) -> str |
 
 def normal_roles(trace: Trace, roles: Parts[str]) -> Parts[str]:
     """The conditions of `weighted_gibbs` on the priors."""
-    require_law(trace[roles.A], conjugate.Normal, by_column=True)
+    if not isinstance(trace[roles.A]["fn"], CorrelatedFactors):
+        require_law(trace[roles.A], conjugate.Normal, by_column=True)
     for name in filter(None, (roles.V, roles.offset, roles.row_offset)):
         require_law(trace[name], conjugate.Normal, centred=False)
     loc = unwrap(trace[roles.V or ""]["fn"]).loc
@@ -173,13 +186,17 @@ def _parameters(site: Site) -> tuple[Callable[..., conjugate.Law] | None, tuple[
     fn = unwrap(site["fn"])
     if type(fn) is dist.Normal:
         return conjugate.Normal, (fn.loc, fn.scale)
+    if type(fn) is dist.HalfNormal:
+        return conjugate.PositiveNormal, (0.0, fn.scale)
+    if type(fn) is dist.LeftTruncatedDistribution:  # only in `parts`, which cuts a normal at zero
+        return conjugate.PositiveNormal, (fn.base_dist.loc, fn.base_dist.scale)
     if type(fn) is dist.Gamma:
         return conjugate.Gamma, (fn.concentration, fn.rate)
     return (conjugate.Gamma, (1.0, fn.rate)) if type(fn) is dist.Exponential else (None, ())
 
 
-def law_of(site: Site) -> "conjugate.Law | ByView":
-    if isinstance(site["fn"], ViewFeatures):
+def law_of(site: Site) -> "conjugate.Law | ByView | Correlated":
+    if isinstance(site["fn"], ViewFeatures | CorrelatedFactors):
         return site["fn"].law
     kind, parameters = _parameters(site)
     assert kind is not None

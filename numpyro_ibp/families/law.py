@@ -38,6 +38,7 @@ class Description(NamedTuple, Generic[T]):
     links: T | None = None  # of a mixed table
     noise_shares: T | None = None  # of the sizes of its real cells' noise, in each view
     affinities: T | None = None  # (slots, slots), of a network
+    correlations: T | None = None  # (slots, slots), of factors that may have them
 
 
 Parameters = Description[np.ndarray]
@@ -107,6 +108,19 @@ class Law(ByName):
 
     def new_rows(self, observed: Observed, given: Parameters) -> "Rows":
         return Rows(observed, given, self)
+
+    def draw_weights(
+        self, rng: np.random.Generator, prior: np.ndarray, shape: tuple[int, ...]
+    ) -> np.ndarray:
+        """From a prior as `Description` holds it."""
+        if self.counts:
+            return rng.gamma(prior[0], 1 / prior[1], shape)
+        return rng.normal(prior[0], prior[1], shape)
+
+    def weight_moments(self, prior: np.ndarray) -> tuple[float, float]:
+        """The mean and the mean square of such a prior."""
+        a, b = prior
+        return (a / b, a * (a + 1) / b**2) if self.counts else (a, a**2 + b**2)
 
 
 def with_new_depths(rng: np.random.Generator, rates: np.ndarray, given: Parameters) -> np.ndarray:

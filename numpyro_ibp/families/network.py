@@ -30,6 +30,7 @@ from numpyro_ibp.likelihoods import network
 from numpyro_ibp.likelihoods.cells import dot
 from numpyro_ibp.likelihoods.network import Graph
 from numpyro_ibp.samplers import network_gibbs
+from numpyro_ibp.search.factorisations import Factorisation
 from numpyro_ibp.search.start import Outline, Start
 from numpyro_ibp.tracing.program import Trace
 
@@ -100,7 +101,20 @@ class Network(Family[Graph, Array]):
 
     def search(self, rng: np.random.Generator, observed: Observed, outline: Outline) -> Start:
         links, unknown = graphs.split(observed.X)
-        return search.network.find(rng, links, unknown, self.directed, self.counted, outline.slots)
+        rest = self.directed, self.counted, outline.slots, outline.least
+        return search.network.find(rng, links, unknown, *rest)
+
+    def factorisation(self, outline: Outline) -> Factorisation:
+        return search.factorisations.PARTS
+
+    def gaussian_cells(self, observed: Observed, mean: Parameters) -> Matrix:
+        """The links with the degrees evened out, and one more from each node to itself."""
+        links, unknown = graphs.split(observed.X)
+        links = links.sqrt() + sparse.eye_array(links.shape[0])
+        unknown.data[:] = np.nan
+        ways = [(links, unknown), (links.T, unknown.T)][: 1 + self.directed]
+        cells = [search.network.evened(x) + gaps for x, gaps in ways]
+        return search.factorisations.compact(sparse.hstack(cells))
 
     def sweep(self, seed: Seed, data: Graph, parts: Parts[Array], given: Conditions) -> Sweep:
         parts, counts = network_gibbs.step(seed, data, parts, given)

@@ -85,11 +85,14 @@ class NormalRows(Rows):
         self.loc, self.scale = np.asarray(given.V_prior if self.weighted else (1, 0), float)
         self.strength = (weighted * A).sum(1).max(initial=0) * (self.loc**2 + self.scale**2)
 
-    def slab(self, k: int, power: float) -> Slab:
+    def quadratic(self, k: int) -> tuple[np.ndarray, np.ndarray]:
+        """The slope at zero and the curvature of each row's log likelihood, in one weight."""
         curvature = self.gram[k, :, k]
         slope = self.slopes[k] - np.einsum("nj,jn->n", self.gram[k], self.held)
-        slope = power * (slope + curvature * self.held[k])
-        curvature = power * curvature
+        return slope + curvature * self.held[k], curvature
+
+    def slab(self, k: int, power: float) -> Slab:
+        slope, curvature = (power * x for x in self.quadratic(k))
         gain = self.loc * (slope - curvature * self.loc / 2)
         rest = slope - curvature * self.loc
         if not self.weighted:

@@ -27,6 +27,7 @@ from numpyro_ibp.likelihoods import conjugate, poisson
 from numpyro_ibp.likelihoods.cells import Lines
 from numpyro_ibp.likelihoods.rate_ratios import Patterns
 from numpyro_ibp.samplers import count_effects, count_splitting, poisson_gibbs
+from numpyro_ibp.search.factorisations import Factorisation
 from numpyro_ibp.search.start import Outline, Start
 from numpyro_ibp.tracing.program import Trace
 
@@ -146,6 +147,20 @@ class Poisson(Family[Prepared, Array]):
             rng, find, X, missing, exposure, observed.covariates
         )
         return search.counts.without_weights(start) if outline.weight_mean is None else start
+
+    def factorisation(self, outline: Outline) -> Factorisation | None:
+        return search.factorisations.PARTS if outline.weight_mean is not None else None
+
+    def gaussian_cells(self, observed: Observed, mean: Parameters) -> Matrix:
+        """Square roots, whose noise is even (Bartlett 1936), of the counts at one exposure."""
+        X = sparse.csr_array(observed.X, dtype=float, copy=True)
+        rows, columns = X.tocoo().coords
+        X.data /= exposure_of(observed)[rows]
+        if observed.covariates is not None and mean.effects is not None:
+            X.data /= np.exp(np.vecdot(observed.covariates[rows], mean.effects.T[columns]))
+        if mean.row_factor is not None:
+            X.data /= np.divide(*search.depths.totals(*poisson.split(X), np.ones(X.shape[0])))[rows]
+        return search.factorisations.compact(X.sqrt())
 
     def extend(self, observed: Observed, start: Start) -> Start:
         X, missing = poisson.split(observed.X)

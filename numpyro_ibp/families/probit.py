@@ -22,8 +22,6 @@ from numpyro_ibp.families.law import Law, Parameters
 from numpyro_ibp.likelihoods import intervals
 from numpyro_ibp.search.start import Outline, Start
 
-_FAR = 12.0  # the normal tail beyond this is near the least float32
-
 
 class Bernoulli(Law):
     """With the logistic link."""
@@ -79,7 +77,7 @@ class Probit(Bernoulli, LatentGaussian):
         share = jnp.maximum(uniform * erfc(-margin / math.sqrt(2)) / 2, 1e-37)
         # Far out, the tail is Rayleigh's to within 1%.
         far = jnp.sqrt(margin**2 - 2 * jnp.log(uniform))
-        return predictor + sign * jnp.where(margin > -_FAR, -normal_quantile(share), far)
+        return predictor + sign * jnp.where(margin > -intervals.FAR, -normal_quantile(share), far)
 
     def search(self, rng: np.random.Generator, observed: Observed, outline: Outline) -> Start:
         return search.binary.find(rng, dense(observed), outline.slots, observed.covariates)

@@ -10,7 +10,7 @@ from scipy import special
 
 from numpyro_ibp import search
 from numpyro_ibp.core import rng
-from numpyro_ibp.core.axes import Seed
+from numpyro_ibp.core.axes import Matrix, Seed
 from numpyro_ibp.core.parts import Parts
 from numpyro_ibp.data.observed import Observed
 from numpyro_ibp.distributions.robust import RobustFactors
@@ -102,6 +102,9 @@ class Robust(Family[DenseCells, Array]):
         find = partial(search.robust.find, rng, outline=outline)
         transposed = bool(outline.noise[1:])
         return search.covariates.around(find, dense(observed), observed.covariates, transposed)
+
+    def gaussian_cells(self, observed: Observed, mean: Parameters) -> Matrix:
+        return search.robust.cleaned(np.asarray(super().gaussian_cells(observed, mean), float))[0]
 
     def extend(self, observed: Observed, start: Start) -> Start:
         X = search.covariates.removed(dense(observed), observed.covariates, start)

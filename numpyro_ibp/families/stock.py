@@ -13,6 +13,7 @@ from numpyro_ibp.families.base import Family
 from numpyro_ibp.families.law import Law, Parameters
 from numpyro_ibp.families.mixed import MIXED
 from numpyro_ibp.families.network import NETWORK
+from numpyro_ibp.families.parts import PARTS
 from numpyro_ibp.families.probit import Bernoulli
 from numpyro_ibp.families.robust import ROBUST
 from numpyro_ibp.families.varied_counts import VARIED
@@ -36,7 +37,7 @@ class StudentT(Law):
         return predictor + rng.standard_t(df, predictor.shape) * scale
 
 
-_ALL = *FAMILIES.values(), ROBUST, VARIED, MIXED, NETWORK
+_ALL = *FAMILIES.values(), PARTS, ROBUST, VARIED, MIXED, NETWORK
 STUDENT_T = StudentT()
 LOGISTIC = Bernoulli()
 UNKNOWN = Law()

@@ -3,9 +3,9 @@
 import numpy as np
 
 from numpyro_ibp.fitting.job import Job
-from numpyro_ibp.results.alignment import cosines
 from numpyro_ibp.results.run import State
 from numpyro_ibp.search.births import room, with_births
+from numpyro_ibp.search.spectral import cosines
 from numpyro_ibp.search.start import Start
 
 _KEPT = 0.75  # of the births; a chain that keeps fewer needs no more

@@ -1,16 +1,12 @@
 """The template and the method of a call of `fit`."""
 
-import os
 from functools import partial
-
-import jax
 
 from numpyro_ibp.data.nature import nature_of
 from numpyro_ibp.data.tables import Table
-from numpyro_ibp.fitting.checkpoint import saved_settings
 from numpyro_ibp.fitting.methods import METHODS, Method
-from numpyro_ibp.fitting.placement import Devices, place
-from numpyro_ibp.models import TEMPLATES, name_of
+from numpyro_ibp.fitting.placement import Placement
+from numpyro_ibp.models import TEMPLATES, is_ours, name_of
 from numpyro_ibp.models.template import Template
 from numpyro_ibp.tracing.program import Kwargs
 
@@ -21,7 +17,7 @@ _SUITED = {
     "categories": ("mixed", "gaussian", "poisson"),
     "binary": ("binary", "mixed", "gaussian", "poisson", "network"),
     "counts": ("poisson", "gaussian", "mixed", "network"),
-    "real": ("gaussian", "mixed", "poisson", "network"),
+    "real": ("gaussian", "mixed", "parts", "factor_analysis", "poisson", "network"),
 }
 
 
@@ -30,20 +26,31 @@ def choose_template(
     layer: str | None,
     method: str,
     options: Kwargs,
-    checkpoint: str | os.PathLike | None,
-    devices: Devices,
+    saved: Kwargs | None,
+    placement: Placement,
 ) -> Template:
     """The best for the data among those that take the method and the options."""
-    placement = place(devices, (jax.device_count(), 1))  # only to reach the other processes
-    saved = [x["model"] for x in placement.gather(saved_settings(checkpoint, placement)) if x]
-    if saved and saved[0] in TEMPLATES:
-        return TEMPLATES[saved[0]]
+    if saved and saved["model"] in TEMPLATES:
+        return TEMPLATES[saved["model"]]
     found = set(placement.gather(nature_of(X, layer)))
     if len(found) > 1:
         raise ValueError(f"The processes' rows are of the kinds {sorted(found)}. Name the model.")
     suited = [TEMPLATES[name] for name in _SUITED[found.pop()]]
     how = METHODS.get(method) if isinstance(method, str) else None
     return next((x for x in suited if how and not _refusal(x, method, options)), suited[0])
+
+
+def with_saved(template: Template, options: Kwargs, saved: Kwargs | None) -> Kwargs:
+    """The options, with what a checkpoint's run chose for those that the caller leaves to `fit`."""
+    if not saved:
+        return options
+    chosen: dict[str, object] = {"noise": "robust" if saved.get("noise") == "'robust'" else "plain"}
+    chosen |= {
+        k: saved[k] == "True" for k in ("depths", "overdispersed", "correlated") if k in saved
+    }
+    given = {k: x for k, x in options.items() if not (isinstance(x, str) and x == "auto")}
+    own = {k: x for k, x in chosen.items() if k in template.options and is_ours(template)}
+    return own | given
 
 
 def _refusal(template: Template, method: str, options: Kwargs) -> Exception | None:

@@ -26,7 +26,8 @@ def slots_for(features: float) -> int:
 def first_slots(job: Job, states: list[State]) -> int:
     """For small data, spare slots may cost less than compiling again would."""
     small = job.placement.num_rows + job.X.shape[1] <= _FEW_LINES
-    least = _ROOMY if small and job.template.family.roomy else 0
+    roomy = job.template.family.roomy and not job.arguments.get("correlated")
+    least = _ROOMY if small and roomy else 0
     return max(slots_for(max(state.slots for state in states)), least)
 
 

@@ -5,6 +5,7 @@ import os
 import warnings
 from typing import Any
 
+import jax
 import numpy as np
 from scipy import sparse
 from tqdm.auto import tqdm
@@ -22,21 +23,21 @@ from numpyro_ibp.data.tables import Labels, Table
 from numpyro_ibp.families.base import Family
 from numpyro_ibp.fitting import exact
 from numpyro_ibp.fitting.approximate import Task
-from numpyro_ibp.fitting.checkpoint import Checkpoint
-from numpyro_ibp.fitting.choice import choose_method, choose_template
+from numpyro_ibp.fitting.checkpoint import Checkpoint, saved_settings
+from numpyro_ibp.fitting.choice import choose_method, choose_template, with_saved
 from numpyro_ibp.fitting.fingerprint import fingerprint
 from numpyro_ibp.fitting.job import Job
 from numpyro_ibp.fitting.methods import Method
 from numpyro_ibp.fitting.noise import choose_noise
 from numpyro_ibp.fitting.placement import Devices, Placement, check_shardable, place
-from numpyro_ibp.fitting.replication import with_support
+from numpyro_ibp.fitting.replication import with_count, with_support
 from numpyro_ibp.fitting.result import Fit
 from numpyro_ibp.models import is_ours, name_of, template_of
 from numpyro_ibp.models.priors import Prior
 from numpyro_ibp.models.template import Template
 from numpyro_ibp.results.alignment import Form, align
 from numpyro_ibp.results.draws import WARN_ABOVE, pressure
-from numpyro_ibp.results.posterior import Posterior
+from numpyro_ibp.results.posterior import Posterior, summarise
 from numpyro_ibp.results.run import Origin, Progress
 from numpyro_ibp.tracing.program import Kwargs, in_turn
 
@@ -53,6 +54,7 @@ def fit(
     prior: Prior = "ibp",
     layer: str | None = None,
     groups: "Table | None" = None,
+    num_features: int | None = None,
     truncation: int | None = None,
     max_truncation: int = 128,
     num_warmup: int | None = None,
@@ -83,6 +85,8 @@ def fit(
     :param layer: of an AnnData, in place of its `X`.
     :param groups: a label for each row, such as its donor. The test of replication keeps each
         group together, so a stable feature is one that other groups would show again.
+    :param num_features: show just so many features, for a coarser or a finer view than `stable()`
+        gives. Predictions are the same as without it.
     :param truncation: a fixed number of slots. By default the number grows whenever it binds.
     :param max_truncation: how far it may grow.
     :param num_warmup: iterations of each chain to discard after the search, or optimiser steps.
@@ -98,7 +102,8 @@ def fit(
     :param max_memory: refuse a problem that would need more bytes; by default, the machine's.
         In a container, pass its limit.
     :param options: `noise`, which is "auto", "plain" or "robust", for all templates but "binary",
-        "ratings" and "mixed"; `covariates`, numbers or labels with a row for each of X's;
+        "parts", "ratings" and "mixed"; `covariates`, numbers or labels with a row for each of X's;
+        `loadings` for "parts"; `correlated` for "factor_analysis";
         `kinds` for "mixed"; `directed` for "network";
         `exposure`, `depths` and `overdispersed` for "poisson";
         `batch_size` for "variational"; `beam_width` for "map"; `power` and `nonnegative` for "ep".
@@ -114,11 +119,15 @@ def fit(
     check_between("checkpoint_seconds", checkpoint_seconds, 0, math.inf)
     if max_memory is not None:
         check_positive("max_memory", max_memory)
+    if num_features is not None:
+        check_count("num_features", num_features)
+    everyone = place(devices, (jax.device_count(), 1))  # only to reach the other processes
+    saved = next(filter(None, everyone.gather(saved_settings(checkpoint, everyone))), None)
     if model is None:
-        model = choose_template(X, layer, method, options, checkpoint, devices)
+        model = choose_template(X, layer, method, options, saved, everyone)
     template = template_of(model)
     family = template.family
-    options = dict(template.defaults(X, options))
+    options = dict(template.defaults(X, with_saved(template, options, saved)))
     how = choose_method(template, method, options, checkpoint)
     num_chains = check_count("num_chains", how.num_chains if num_chains is None else num_chains)
 
@@ -131,7 +140,15 @@ def fit(
     if len(shape := getattr(X, "shape", ())) == 2:
         check_size(_cells(family, X), shape, truncation or min(32, limit))
     X, _ = as_matrix("X", X, absent=family.absent)
-    X, placement = family.read("X", X), place(devices, X.shape)
+    X = family.read("X", X)
+    placement = place(devices, X.shape)
+    if num_features is not None and num_features > (
+        most := min(placement.num_rows // 2, X.shape[1])
+    ):
+        raise ValueError(
+            f"num_features must be at most {most}, which is X's columns or half its rows, but got "
+            f"{num_features}."
+        )
     check_size(_cells(family, X), X.shape, truncation or min(32, limit))
     if all(placement.gather(nothing_observed(X, family.absent))):
         raise ValueError("Every cell of X is missing (NaN), so there is nothing to fit.")
@@ -148,15 +165,15 @@ def fit(
             'Each process would code its own labels and units, so "mixed" and covariates take only '
             "the devices of one process. Pass devices=jax.local_devices()."
         )
-    template, chosen = choose_noise(template, arguments, method, observed, placement, checkpoint)
+    template, chosen = choose_noise(template, arguments, method, observed, placement)
     family = template.family
     cells = _cells(family, X)
     if family.counts and observed.covariates is not None:  # each distinct row has every column
         cells = max(cells, len(np.unique(observed.covariates, axis=0)) * X.shape[1] // 4)
     check_size(cells, X.shape, truncation or min(32, limit))
-    everyone = max(sum(placement.gather(cells)), 1)
-    shorter = np.clip((_FULL_LENGTH_CELLS / everyone) ** 0.5, 0.2, 1)
-    own = max(family.run_length, (family.few_cells / everyone) ** 0.5)
+    total = max(sum(placement.gather(cells)), 1)
+    shorter = np.clip((_FULL_LENGTH_CELLS / total) ** 0.5, 0.2, 1)
+    own = max(family.run_length, (family.few_cells / total) ** 0.5)
     shorter = 1 if how.chains else min(shorter, own)
     free = method == "gibbs" and num_warmup is None and num_samples is None
     quick = num_samples is not None and num_samples < _QUICK
@@ -205,12 +222,20 @@ def fit(
             form, known, units, labels, run.chains, alignment, run.truncation, rows
         )._replace(max_memory=max_memory)
         # A quick look is not made to wait for its support, which then comes when it is asked for.
-        summary = None
-        if placement.distributed or (method == "gibbs" and not quick):
-            posterior, summary = with_support(job, posterior, bar, int(seed))
+        summary = summarise(posterior)
+        if num_features is not None:
+            posterior = with_count(job, posterior, summary, int(num_features), int(seed))
+        elif placement.distributed or (method == "gibbs" and not quick):
+            posterior = with_support(job, posterior, summary, bar, int(seed))
     how_run = job.arguments, truncation is not None, run.thin, run.states, grouped, marks
     origin = Origin(name_of(template), template, method, prior, *how_run)
     result = Fit(posterior, origin, summary)
+    if num_features not in (None, result.num_features):
+        warnings.warn(
+            f"num_features is {num_features}, but this template finds only "
+            f"{result.num_features} features in X.",
+            stacklevel=3,
+        )
     for problem in result.diagnostics().problems:
         warnings.warn(problem, stacklevel=3)
     return result

@@ -9,7 +9,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 
-from numpyro_ibp.core.axes import Matrix, T
+from numpyro_ibp.core.axes import Matrix, T, U
 from numpyro_ibp.core.checks import is_traced
 from numpyro_ibp.core.memory import cores
 from numpyro_ibp.data.observed import Observed
@@ -129,11 +129,11 @@ class Job:
         return program.read(lambda trace: [_state(rng, plan, trace, start) for start in starts])
 
 
-def each(function: Callable[[T], Start], items: Iterable[T]) -> list[Start]:
+def each(function: Callable[[T], U], items: Iterable[T]) -> list[U]:
     """Searches, side by side."""
     x64 = jax.config.read("jax_enable_x64")
 
-    def run(item: T) -> Start:
+    def run(item: T) -> U:
         with jax.enable_x64(x64):
             return function(item)
 

@@ -5,9 +5,7 @@ from functools import partial
 from types import MappingProxyType
 from typing import NamedTuple
 
-import numpy as np
-
-from numpyro_ibp.core.checks import check_between, check_count, is_traced
+from numpyro_ibp.core.checks import check_between, check_count, check_flag, is_traced
 from numpyro_ibp.distributions import BinaryMatrix
 from numpyro_ibp.fitting import deterministic, nuts, svi
 from numpyro_ibp.fitting.ensemble import Variant
@@ -53,12 +51,6 @@ def _power(name: str, value: float) -> float:
     return float(value)
 
 
-def _flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool | np.bool_):
-        raise TypeError(f"{name} must be True or False, but got {value!r}.")
-    return bool(value)
-
-
 _gaussian = partial(Method, needs=lambda fn: fn.has_beta_weights, priors="IBP and FiniteIBP")
 
 METHODS = {
@@ -88,6 +80,6 @@ METHODS = {
         2,
         chains=deterministic.expectation_propagation,
         discount=False,
-        options={"power": _power, "nonnegative": _flag},
+        options={"power": _power, "nonnegative": check_flag},
     ),
 }

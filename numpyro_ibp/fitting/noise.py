@@ -1,7 +1,6 @@
 """`fit`'s `noise="auto"`: plain noise where the data allows it, and robust noise elsewhere."""
 
 import math
-import os
 
 import numpy as np
 from scipy import sparse
@@ -9,7 +8,6 @@ from scipy import sparse
 from numpyro_ibp import search
 from numpyro_ibp.data.observed import Observed
 from numpyro_ibp.families.poisson import exposure_of
-from numpyro_ibp.fitting.checkpoint import saved_settings
 from numpyro_ibp.fitting.placement import Placement
 from numpyro_ibp.likelihoods.poisson import split
 from numpyro_ibp.models.template import Template, variant
@@ -41,7 +39,6 @@ def choose_noise(
     method: str,
     observed: Observed,
     placement: Placement,
-    checkpoint: str | os.PathLike | None,
 ) -> tuple[Template, Kwargs]:
     """The template to run, and its arguments, which name the noise unless it is plain."""
     if template.robust is None:
@@ -49,11 +46,7 @@ def choose_noise(
     noise = arguments.get("noise", "auto")
     others = {k: x for k, x in arguments.items() if k != "noise"}
     if isinstance(noise, str) and noise == "auto":
-        if saved := [x for x in placement.gather(saved_settings(checkpoint, placement)) if x]:
-            noise = "robust" if saved[0].get("noise") == repr("robust") else "plain"
-            chosen = (k for k in ("depths", "overdispersed") if saved[0].get(k) == "True")
-            others = dict.fromkeys(chosen, True) | others
-        elif template.family.counts:
+        if template.family.counts:
             noise, found = _of_counts(template, others, method, observed, placement)
             others = found | others
         else:
@@ -112,7 +105,9 @@ def needs_robust(template: Template, observed: Observed, placement: Placement) -
 
 def outline_of(template: Template, columns: int) -> Outline:
     if template.name == "factor_analysis":
-        return Outline(_SLOTS, row_offset=True, noise=(columns, 1), weight_mean=0.0)
+        return Outline(
+            _SLOTS, row_offset=True, noise=(columns, 1), weight_mean=0.0, correlated=True
+        )
     if template.family.has_weights:
         return Outline(_SLOTS, offset=True, noise=(columns,), weight_mean=0.0)
     return Outline(_SLOTS, offset=True)

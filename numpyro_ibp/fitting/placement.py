@@ -189,7 +189,7 @@ def _devices(devices: Devices) -> list:
 def check_shardable(devices: Devices, method: str, plan: TunedPlan) -> None:
     if devices is not None and plan.family.coupled:
         raise ValueError("A network's nodes are coupled, so they cannot be sharded. Drop devices.")
-    if devices is not None and (method != "gibbs" or plan.transposed or plan.roles.Y):
+    if devices is not None and (method != "gibbs" or plan.transposed or plan.roles.row_offset):
         raise ValueError(
             'devices needs method="gibbs", and a model with no offset or noise for each row, which '
             'rules out "factor_analysis" and "ratings".'

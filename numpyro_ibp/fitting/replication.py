@@ -1,6 +1,10 @@
-"""Fitting halves of the rows afresh, to see which features come back."""
+"""Fitting parts of the data afresh, to see which features come back.
 
-from collections.abc import Iterable
+If the chains agree, the posterior's own features are tested. If they do not, or if some fail, then
+replication chooses among fits of fewer features.
+"""
+
+from functools import cached_property
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -8,22 +12,24 @@ from tqdm.auto import tqdm
 from numpyro_ibp.data import groups
 from numpyro_ibp.data.observed import Observed, Units
 from numpyro_ibp.data.tables import Labels
-from numpyro_ibp.fitting import exact, halved_links
+from numpyro_ibp.families.network import Network
+from numpyro_ibp.fitting import exact, ranks, splits
 from numpyro_ibp.fitting.ensemble import Ensemble
 from numpyro_ibp.fitting.job import Job, each
+from numpyro_ibp.fitting.splits import Splits
 from numpyro_ibp.results import support
 from numpyro_ibp.results.alignment import Form, align
-from numpyro_ibp.results.posterior import Posterior, Summary, other_chains, summarise
-from numpyro_ibp.results.support import Found
+from numpyro_ibp.results.coarse import Refit, coarse_of
+from numpyro_ibp.results.posterior import Coarse, Posterior, Summary, summarise
+from numpyro_ibp.results.support import FEW_ROWS, STABLE, Found
 from numpyro_ibp.search.start import Start
 
 _FIRST_SPLITS = 2  # are searched; there are more only if these leave a doubt
-_SPLITS, _SMALL = 4, 2**13  # two more on data of fewer cells, where a half's fit fails more often
 _WARMUP, _DRAWS, _THIN = 60, 10, 3  # of the run on a half
 _ROWS, _CELLS = 4000, 2**19  # both halves together hold no more than the greater of these
 _SURE = 0.6  # a support from the searches alone, above which sampling would change no verdict
+_LEAST_TOP_RANK = 20  # beyond this and twice the posterior's count, a fit has only noise to add
 _HOLDERS = 40  # of each feature are among them, however rare it is
-_FEW_ROWS = 8  # a search misses a rarer feature in half the rows for want of rows, not of sampling
 
 
 def _sample(rng: np.random.Generator, job: Job, held: np.ndarray) -> np.ndarray:
@@ -31,7 +37,7 @@ def _sample(rng: np.random.Generator, job: Job, held: np.ndarray) -> np.ndarray:
     size = job.X.shape[0]
     share = job.X.shape[0] / job.placement.num_rows
     most = int(max(_ROWS, _CELLS * size / max(job.X.size, 1)) * share)
-    if size <= most:
+    if size <= most or job.template.family.coupled:
         return np.arange(size)
     rare = [rng.permutation(np.flatnonzero(x))[: int(_HOLDERS * share) + 1] for x in held.T]
     return np.unique(np.concatenate([rng.permutation(size)[:most], *rare]))
@@ -49,101 +55,162 @@ def _sampled(
     bar.total = bar.n + length * len(jobs)
     keep = {i: i for i in range(length, _WARMUP, -_THIN)}
     form = Form.of(jobs[0].plan(limit))
+    chains = ensemble.run(length, keep, lambda n, _: bar.update(n))
     found = []
-    for job, chain in zip(
-        jobs, ensemble.run(length, keep, lambda n, _: bar.update(n)), strict=True
-    ):
+    for job, chain in zip(jobs, chains, strict=True):
         rest = Units(), Labels(), [chain], align([chain], form), slots, len(chain.draws[0].bits)
         summary = summarise(Posterior(form, Observed(job.X), *rest))
         found.append(Found.of(form, summary.parameters.A, summary.held))
     return found
 
 
-def _tested(
-    job: Job, posterior: Posterior, summary: Summary, seed: int, bar: tqdm, pool: bool
-) -> tuple[np.ndarray, np.ndarray | None]:
-    """Support and any consensus. Every process does the same work, on the same pooled rows."""
-    form = posterior.form
-    limit = posterior.truncation
-    gather = job.placement.gather
-    rng = np.random.default_rng([seed, 1])
-    if not len(summary.existence) or job.placement.num_rows < 4:
-        return np.zeros(len(summary.existence)), None
-    held = np.zeros((job.X.shape[0], 0)) if form.transposed else summary.assignments > 0.5
-    rows = _sample(rng.spawn(1)[0], job, held)
-    pooled = Observed(job.X, **job.by_row)
-    pooled = pooled.joined(gather(pooled.take(rows)))
-    named = None if job.groups is None else np.concatenate(gather(job.groups[rows]))
-    units = groups.together(pooled.X, named)
-    if not units.any():
-        return np.zeros(len(summary.existence)), None
-    join = support.joined if posterior.draws[0].V is None else lambda found: found
+class Replication:
+    """Every process does the same work, on the same pooled sample of the rows."""
 
-    def on_rows(summary: Summary) -> Found:
+    def __init__(self, job: Job, posterior: Posterior, summary: Summary, seed: int) -> None:
+        self._job = job
+        self._posterior = posterior
+        self._summary = summary
+        self._rng = np.random.default_rng([seed, 1])
+        form = posterior.form
+        gather = job.placement.gather
+        held = np.zeros((job.X.shape[0], 0)) if form.transposed else summary.assignments > 0.5
+        self._rows = rows = _sample(self._rng.spawn(1)[0], job, held)
+        self._own = Observed(job.X, **job.by_row)
+        self._sample = self._own.joined(gather(self._own.take(rows)))
+        named = None if job.groups is None else np.concatenate(gather(job.groups[rows]))
+        self._units = rows if form.law.coupled else groups.together(self._sample.X, named)
         found = Found.of(form, summary.parameters.A, summary.held)
-        return join(found._replace(weights=np.concatenate(gather(found.weights[rows]))))
+        self._whole = found._replace(weights=np.concatenate(gather(found.weights[rows])))
+        self._outline = job.searched(posterior.truncation)[1]
+        self.holders = self._holders(summary.assignments)
 
-    whole = on_rows(summary)
-    holders = np.sum(gather(summary.assignments.sum(0)), axis=0).round()
-    if form.transposed:
-        holders = np.full(len(holders), units.max() + 1)
-    elif units.max() + 1 < len(units):  # a group of rows is one witness
-        holding = np.concatenate(gather(held[rows])).T
-        holders = np.array([len(np.unique(units[x])) for x in holding])
-    others = list(map(on_rows, other_chains(posterior, gather))) if pool else []
-    chains = sum((support.matches(whole, x) for x in others), np.zeros(whole.features.shape))
-    whole = whole._replace(features=support.consensus(whole.features, chains))
+    @property
+    def possible(self) -> bool:
+        return bool(len(self._whole.features) and len(self._units) >= 4 and self._units.any())
 
-    bar.set_description("replicating")
-    splits = _SPLITS + 2 * (np.prod(pooled.X.shape) < _SMALL)
-    halves = groups.halves(rng, units, splits)
-    jobs = [job.on(part.X, part.companions()) for part in map(pooled.take, halves)]
-    tasks = list(zip(rng.spawn(len(jobs)), jobs, strict=True))
+    def _holders(self, assignments: np.ndarray) -> np.ndarray:
+        """Of each feature. A group of rows is one witness."""
+        gather = self._job.placement.gather
+        units = self._units
+        if self._posterior.form.transposed:
+            return np.full(assignments.shape[1], units.max() + 1)
+        if units.max() + 1 == len(units):
+            return np.sum(gather(assignments.sum(0)), axis=0).round()
+        holding = np.concatenate(gather(assignments[self._rows] > 0.5)).T
+        return np.array([len(np.unique(units[x])) for x in holding])
 
-    def searched(tasks: list[tuple[np.random.Generator, Job]]) -> list[Start]:
-        given = [(x, *half.searched(limit)) for x, half in tasks]
-        return each(lambda task: job.plan(limit).family.search(*task), given)
+    def _join(self, found: Found) -> Found:
+        return support.joined(found) if self._posterior.draws[0].V is None else found
 
-    def matches(found: Iterable[Found]) -> np.ndarray:
-        pairs = zip(halves, found, strict=False)
-        return np.array([support.matches(whole.on(rows), join(x)) for rows, x in pairs])
+    @cached_property
+    def _splits(self) -> Splits:
+        if isinstance(law := self._posterior.form.law, Network):
+            return splits.of_links(self._rng, self._sample, law.directed)
+        return splits.of_rows(self._rng, self._sample, self._units)
 
-    def judged(features: np.ndarray, found: list[np.ndarray]) -> np.ndarray:
-        scores = np.max([support.scores(features, x) for x in found], axis=0)
-        return support.from_scores(scores, holders, posterior.one_mode)
+    def own_support(self, bar: tqdm) -> tuple[np.ndarray, bool]:
+        """That of the posterior's features, and whether all pass that the test could show."""
+        job = self._job
+        form = self._posterior.form
+        limit = self._posterior.truncation
+        family = job.plan(limit).family
+        whole = self._join(self._whole)
+        jobs = [job.on(part.X, part.companions()) for part in self._splits.parts]
+        tasks = list(zip(self._rng.spawn(len(jobs)), jobs, strict=True))
 
-    def doubted(found: list[np.ndarray], least_holders: int) -> bool:
-        sure = judged(whole.features, found) > _SURE
-        return bool((~sure & (holders >= least_holders) & whole.features.any(1)).any())
+        def searched(tasks: list[tuple[np.random.Generator, Job]]) -> list[Start]:
+            given = [(x, *part.searched(limit)) for x, part in tasks]
+            return each(lambda x: family.search(*x[:2], x[2]._replace(least=len(whole[0]))), given)
 
-    # Where the search alone finds every feature again, no sampler need be compiled for the halves.
-    starts = searched(tasks[: 2 * _FIRST_SPLITS])
-    found = [matches(Found.of(form, x.A, x.held) for x in starts)]
-    if doubted(found, 3):
-        starts += searched(tasks[2 * _FIRST_SPLITS :])
-        found = [matches(Found.of(form, x.A, x.held) for x in starts)]
-    if doubted(found, _FEW_ROWS):
-        found.append(matches(_sampled(rng, jobs, starts, limit, bar)))
+        def scores(found: list[Found]) -> np.ndarray:
+            return self._splits.scores(whole, list(map(self._join, found)))
 
-    A = summary.parameters.A
-    features = whole.features
-    if others:
-        # A feature that was folded into another is zero here, and keeps its own values.
-        features = support.consensus(A, chains + found[-1].sum(0))
-    return gather(judged(features, found))[0], gather(features)[0] if others else None
+        def judged(scores: np.ndarray) -> np.ndarray:
+            best = support.best(scores) + self._posterior.one_mode * support.ONE_MODE
+            return job.placement.gather(support.from_scores(best, self.holders))[0]
+
+        def doubted(scores: np.ndarray, least_holders: int, level: float = _SURE) -> bool:
+            shown = (self.holders >= least_holders) & whole.features.any(1)
+            return bool((shown & (judged(scores) <= level)).any())
+
+        # Where the search alone finds every feature again, no sampler need be compiled.
+        starts = searched(tasks[: 2 * _FIRST_SPLITS])
+        found = scores([Found.of(form, x.A, x.held) for x in starts])
+        if doubted(found, 3):
+            starts += searched(tasks[2 * _FIRST_SPLITS :])
+            found = scores([Found.of(form, x.A, x.held) for x in starts])
+        if doubted(found, FEW_ROWS) and not form.law.coupled:
+            found = np.maximum(found, scores(_sampled(self._rng, jobs, starts, limit, bar)))
+        return judged(found), not doubted(found, FEW_ROWS, STABLE)
+
+    @cached_property
+    def _fitter(self) -> ranks.Fitter:
+        job = self._job
+        family = job.plan(self._posterior.truncation).family
+        whole = len(self._rows) == job.placement.num_rows
+        data = self._sample, None if whole else self._own
+        if (kind := family.factorisation(self._outline)) is None:
+            return ranks.BySearch(family, self._outline, self._splits, *data)
+        parts = self._splits
+        if job.groups is None and splits.spares_columns(self._sample.X.shape) and kind.by_rows:
+            parts = splits.of_columns(self._rng, self._sample)
+        return ranks.ByAscent(family, kind, self._summary.parameters, parts, *data)
+
+    def ladder(self) -> list[ranks.Rung]:
+        fitter = self._fitter
+        most = min(fitter.most, max(2 * len(self._whole.features), _LEAST_TOP_RANK))
+        return list(ranks.ladder(self._rng, fitter, most))
+
+    def coarse(self, count: int | None = None) -> Coarse | None:
+        """At the rank that replicates best, or of so many features."""
+        fitter = self._fitter
+        if count is None:
+            found = ranks.consensus(fitter, self.ladder())
+        else:
+            rung = ranks.rung(self._rng, fitter, count, exact=True)
+            found = ranks.consensus(fitter, [rung], exact=True)
+        return found and self._finished(*found)
+
+    def _finished(self, refit: Refit, scores: np.ndarray) -> Coarse:
+        posterior = self._posterior
+        coarse = coarse_of(posterior, self._summary, self._whole.weights, refit, scores)
+        holders = self._holders(coarse.summary.assignments)
+        found = self._job.placement.gather(support.from_scores(scores, holders))[0]
+        sizes = np.sum(self._job.placement.gather(coarse.summary.assignments.sum(0)), axis=0)
+        return coarse._replace(support=found).take(np.lexsort([-sizes, found <= STABLE]))
 
 
 def with_support(
-    job: Job, posterior: Posterior, bar: tqdm, seed: int = 0, pool: bool = True
-) -> tuple[Posterior, Summary]:
-    """:param pool: whether the features become a consensus, if the chains disagree."""
-    summary = summarise(posterior)
-    pool = pool and not (posterior.form.transposed or posterior.form.columns_hold)
-    if posterior.form.law.coupled:
-        found = halved_links.tested(job, posterior, summary, seed)
-        consensus = None
-    else:
-        found, consensus = _tested(job, posterior, summary, seed, bar, pool)
-    alignment = posterior.alignment._replace(support=found, consensus=consensus)
-    posterior = posterior._replace(alignment=alignment)
-    return posterior, summary if consensus is None else summarise(posterior)
+    job: Job, posterior: Posterior, summary: Summary, bar: tqdm, seed: int = 0
+) -> Posterior:
+    """With its features' support, and with coarser features if more of those are stable."""
+
+    def result(found: np.ndarray, coarse: Coarse | None = None) -> Posterior:
+        alignment = posterior.alignment._replace(support=found)
+        return posterior._replace(alignment=alignment, coarse=coarse)
+
+    test = Replication(job, posterior, summary, seed)
+    found = np.zeros(len(summary.existence))
+    if not test.possible:
+        return result(found)
+    bar.set_description("replicating")
+    if len(posterior.alignment.agreeing) + len(posterior.left_out) == len(posterior.chains):
+        found, passed = test.own_support(bar)
+        if passed:
+            return result(found)
+    coarse = test.coarse()
+    if coarse is None or (coarse.support > STABLE).sum() < (found > STABLE).sum():
+        return result(found)
+    sides = (Found.of(posterior.form, x.parameters.A, x.held) for x in (summary, coarse.summary))
+    found, counterparts, same = job.placement.gather(support.through(*sides, coarse.support))[0]
+    return result(found) if same else result(found, coarse._replace(counterparts=counterparts))
+
+
+def with_count(
+    job: Job, posterior: Posterior, summary: Summary, count: int, seed: int
+) -> Posterior:
+    """Showing so many features, or as many as the template's search can find."""
+    test = Replication(job, posterior, summary, seed)
+    coarse = test.coarse(count) if test.possible else None
+    return posterior._replace(coarse=coarse and coarse._replace(shown=len(coarse.support)))

@@ -6,7 +6,7 @@ import os
 import warnings
 from collections import Counter
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import numpy as np
@@ -28,15 +28,16 @@ from numpyro_ibp.results import (
     annotated,
     checking,
     effects,
-    explained,
     export,
     external,
     given,
     intervals,
+    loadings,
     mixed,
     network,
     new_rows,
     noise,
+    overview,
     plots,
     prediction,
     through_model,
@@ -69,6 +70,9 @@ class Fit:
         None without covariates. For counts they are on the log of the rate.
     :ivar affinities: (features, features), for a network: the rate of links from a holder of one
         to a holder of the other. Else None.
+    :ivar factor_correlations: (features, features), in factor analysis; else None, as are the next.
+    :ivar standardised_loadings: (columns, features): `features`, over each column's deviation.
+    :ivar communalities: (columns,). The factors' share of each column's variance.
     :ivar kinds: the kind that each column of a mixed table was taken for, by view; else None.
     :ivar noise_scale: the noise's standard deviation, perhaps for each column; None without noise.
     :ivar overdispersion: of counts, under `overdispersed=True`; else None.
@@ -93,6 +97,11 @@ class Fit:
         self._posterior = posterior
         self._origin = origin
         self._parent: Fit | None = None  # whose features it has, if it is of new rows
+        self._coarse = coarse = posterior.coarse
+        if coarse is not None and coarse.shown is not None:
+            summary = coarse.summary.take(np.arange(coarse.shown))
+        else:
+            self._coarse = None  # unless its features are the ones shown
         self._summary = summary = summary or summarise(posterior)
         location, scale = posterior.units
         form = posterior.form
@@ -113,7 +122,7 @@ class Fit:
         location = location + effects.at_zero(posterior, mean.effects)
         self.offset = self._on(location + scale * offset, "column")
         self.effects = effects.mean(posterior)
-        self.affinities = network.affinities(posterior)
+        self.affinities = mean.affinities
         self._schema = posterior.labels.schema
         self.kinds = self._schema and self._schema.kinds
         if (known := posterior.observed.offset) is not None:
@@ -130,6 +139,13 @@ class Fit:
         if form.columns_hold:
             self.item_assignments = self._on(summary.columns_held.T, "column", "feature")
             self.row_offset = self._on(scale * np.asarray(mean.row_offset), "row")
+        self.factor_correlations = self.standardised_loadings = self.communalities = None
+        if form.transposed and summary.parameters.V_prior is not None:
+            self.factor_correlations = self._on(
+                loadings.correlations(summary), "feature", "feature"
+            )
+            self.standardised_loadings = self._on(summary.held, "column", "feature")
+            self.communalities = self._on(loadings.communalities(summary), "column")
         self.truncation = posterior.truncation
         self.traces = traces_of(posterior.chains)
 
@@ -161,27 +177,45 @@ class Fit:
         return len(self.existence)
 
     @cached_property
+    def _tested(self) -> Posterior:
+        """With the results of the test of replication, which may have been left until now."""
+        if self._coarse or self._posterior.alignment.support is not None:
+            return self._posterior
+        if self._parent is not None:
+            alignment = self._posterior.alignment._replace(support=self._parent.support)
+            return self._posterior._replace(alignment=alignment)
+        return resuming.tested(self._posterior, self._origin, self._summary)
+
+    @property
     def support(self) -> np.ndarray:
         """(features,), from 0 to 1: how surely each feature would be found again.
 
-        It measures how well fresh fits of two halves of the rows agree on the feature. It is NaN
-        where the model cannot be fitted again, as after `from_mcmc`.
+        It measures how well fresh fits of parts of the data agree on the feature. It is NaN
+        where the model cannot be fitted again, as when its arguments cannot be cut by rows.
         """
-        known = self._posterior.alignment.support
-        return resuming.support_of(self._posterior, self._origin) if known is None else known
+        if self._coarse:
+            return self._coarse.support[: self.num_features]
+        return np.asarray(self._tested.alignment.support)
 
-    def stable(self, support: float = STABLE) -> Fit:
-        """A fit that shows only the features above this support. It predicts as this one does."""
+    def stable(self, support: float = STABLE) -> Self:
+        """A fit that shows only features above this support. It predicts as this one does.
+
+        Where this fit has a feature only in pieces, the stable fit has it whole.
+        """
         check_between("support", support, 0, 1)
         if np.isnan(self.support).any():
             warnings.warn(UNTESTED, stacklevel=2)
-        alignment = self._posterior.alignment._replace(support=self.support)
-        keep = self.support > support
-        known = self._posterior.sites
-        known = known and known.take(alignment.order(keep))
-        return Fit(
-            self._posterior._replace(alignment=alignment.only(keep), sites=known), self._origin
-        )
+        tested = self._tested
+        if coarse := tested.coarse:
+            shown = coarse.only(coarse.support[: coarse.shown] > support)
+            result = type(self)(tested._replace(coarse=shown), self._origin)
+        else:
+            keep = self.support > support
+            known = tested.sites and tested.sites.take(tested.alignment.order(keep))
+            alignment = tested.alignment.only(keep)
+            result = type(self)(tested._replace(alignment=alignment, sites=known), self._origin)
+        result._parent = self._parent and self._parent.stable(support)
+        return result
 
     @property
     def sites(self) -> dict[str, np.ndarray]:
@@ -191,54 +225,57 @@ class Fit:
         return {} if known is None else known.take(shown).values
 
     @cached_property
-    def _whole(self) -> tuple[Posterior, Summary]:
-        """With the features that `stable` set aside, since rows have those too."""
-        if self._posterior.alignment.rest is None:
+    def _detailed(self) -> tuple[Posterior, Summary]:
+        """With all the posterior's own features."""
+        if self._posterior.alignment.rest is None and not self._coarse:
             return self._posterior, self._summary
         whole = self._posterior._replace(alignment=self._posterior.alignment.whole())
         return whole, summarise(whole)
 
+    @property
+    def _whole(self) -> tuple[Posterior, Summary]:
+        """With the features that `stable` set aside, since rows have those too."""
+        return (self._posterior, self._coarse.summary) if self._coarse else self._detailed
+
     @cached_property
     def _explained(self) -> np.ndarray:
-        """(features, views), where X alone is one view."""
-        return np.atleast_2d(explained.shares(*self._whole).T).T[: self.num_features]
-
-    @property
-    def _views(self) -> list[str] | None:
-        return (
-            [x.name or "" for x in self._schema.views]
-            if self._schema and self._schema.several
-            else None
-        )
+        return overview.shares(*self._whole)[: self.num_features]
 
     def variance_explained(self) -> Labelled:
         """Each feature's share of X's variance, or of its deviance for counts and labels.
 
         It is (features,), or for views features by views.
         """
-        if not self._views:
+        if not (names := overview.views(self._posterior)):
             return self._explained[:, 0].copy()
-        views = self._posterior.labels._replace(columns=self._views)
+        views = self._posterior.labels._replace(columns=names)
         return views.on(self._explained.copy(), "feature", "column")
 
     def summary(self, top: int = 3) -> Labelled:
-        """A table with a row for each feature, and its `top` largest columns in words."""
-        posterior = self._posterior
+        """A table with a row for each feature, and its `top` largest columns in words.
+
+        The stable ones come first. `status` says why each other one is not, and `stable_feature`
+        is the feature of `stable()` that it is or is a part of, or else −1.
+        """
         top = check_count("top", top)
-        if self._schema:
-            words = mixed.words(*self._whole, top)[: self.num_features]
-        else:
-            words = explained.leading(np.asarray(self.features), posterior.labels.columns, top)
-        by_view = zip(self._views or (), self._explained.T, strict=False)
-        columns = {
-            "feature": np.arange(self.num_features),
-            f"{self._holders}s": self._summary.assignments.sum(0).round().astype(int),
-            "variance_explained": self._explained.mean(1),
-            **{f"explained_in_{view}": shares for view, shares in by_view},
-            "support": self.support,
-            "leading_columns": np.array(words, str),
-        }
-        return posterior.labels.table(columns, "feature")
+        posterior = self._whole[0]._replace(coarse=self._tested.coarse)
+        return overview.table(posterior, self._whole[1], self.support, top)
+
+    def loadings(self, least: float = 0.3) -> Labelled:
+        """A table of `standardised_loadings`, sorted by factor and with those below `least` left
+        blank, and each column's communality and uniqueness."""
+        check_between("least", least, 0, 1)
+        return loadings.table(self._of_factors("loadings"), self._summary, least)
+
+    def _of_factors(self, what: str) -> Posterior:
+        if self.factor_correlations is None:
+            raise ValueError(f'{what} is for the template "factor_analysis". Use summary() here.')
+        return self._posterior
+
+    def communities(self) -> Labelled:
+        """One label for each node of a network: its main feature, or −1 if it has none."""
+        network.law_of(self._posterior, "communities")
+        return self._on(network.main_features(self._summary), "row")
 
     @cached_property
     def outliers(self) -> Labelled | None:
@@ -260,7 +297,11 @@ class Fit:
 
     def feature_interval(self, probability: float = 0.9) -> tuple[Labelled, Labelled]:
         """The lower and upper credible bounds of `features`, given that each exists."""
-        bounds = intervals.of_features(*self._whole, prediction.tails(probability))
+        levels = prediction.tails(probability)
+        if self._coarse:
+            bounds = intervals.of_coarse(self._posterior, self._coarse, levels)
+        else:
+            bounds = intervals.of_features(*self._whole, levels)
         return self._bounds(bounds[:, : self.num_features], "feature")
 
     def effect_interval(self, probability: float = 0.9) -> tuple[Labelled, Labelled]:
@@ -277,9 +318,11 @@ class Fit:
         if self._parent is not None:  # new rows have no chains of their own
             return self._parent.diagnostics()
         grown = self._origin and not self._origin.fixed_truncation
-        support = vars(self).get("support", self._posterior.alignment.support)
+        tested = vars(self).get("_tested", self._posterior)
+        posterior, summary = self._detailed
+        posterior = posterior._replace(coarse=tested.coarse)
         argument = "max_truncation" if grown else "truncation"
-        return diagnose(*self._whole, support, argument, own_model=self._origin is None)
+        return diagnose(posterior, summary, tested.alignment.support, argument, not self._origin)
 
     def to_arviz(self, pointwise: str | None = "cell") -> DataTree:
         """The kept draws, with a log likelihood for each "cell", each "row", or none."""
@@ -297,7 +340,8 @@ class Fit:
         return annotated.write(self._posterior, adata, key, *arrays, figures)
 
     def __repr__(self) -> str:
-        stable = f"{(self.support > STABLE).sum()} stable features"
+        coarse = None if self._coarse else self._tested.coarse
+        stable = f"{((coarse.support if coarse else self.support) > STABLE).sum()} stable features"
         stable = "support not tested" if np.isnan(self.support).any() else stable
         rows, columns = self._posterior.observed.X.shape
         found = self.diagnostics()
@@ -369,28 +413,31 @@ class Fit:
         return found * (i != j) if self.affinities is not None and not self._parent else found
 
     @in_turn()
-    def given(self, *args: Any, **kwargs: Any) -> Fit:
+    def given(self, *args: Any, **kwargs: Any) -> Self:
         """A fit of new rows under these features, in this order, from the model's arguments.
 
         After `fit` those are `X_new`, and any `exposure`, `offset`, `covariates` or `layer`.
         """
         if self._parent is not None:
             return self._parent.given(*args, **kwargs)
-        whole, summary = self._whole
+        whole, summary = self._detailed
         if whole.sites is None:
             new = self._given_rows(*args, **kwargs)
         else:
             new = given.given(whole, through_model.run_of(whole), args, kwargs)
+        consensus = None if whole.form.transposed else summary.parameters.A
+        alignment = new.alignment._replace(consensus=consensus)
+        if coarse := vars(self).get("_tested", self._posterior).coarse:
+            coarse = new_rows.coarse_given(whole, coarse, new.observed)
         shown = np.arange(len(summary.existence)) < self.num_features
-        alignment = new.alignment._replace(
-            support=np.pad(self.support, (0, (~shown).sum())),
-            consensus=None if whole.form.transposed else summary.parameters.A,
-        )
-        new = new._replace(alignment=alignment if shown.all() else alignment.only(shown))
+        if not self._coarse and (whole.sites is None or not shown.all()):
+            alignment = alignment._replace(support=np.pad(self.support, (0, (~shown).sum())))
+            alignment = alignment if shown.all() else alignment.only(shown)
+        new = new._replace(alignment=alignment, coarse=coarse)
         own = summarise(new)._replace(existence=self.existence)
         if whole.form.transposed and new.shape[0] == whole.shape[0]:
             own = own._replace(held=self._summary.held, assignments=self._summary.assignments)
-        result = Fit(new, None, own)
+        result = type(self)(new, None, own)
         result._parent = self
         return result
 
@@ -405,7 +452,7 @@ class Fit:
     ) -> Posterior:
         known = {"exposure": exposure, "offset": offset, "covariates": covariates}
         new, labels = new_data.read(self._posterior, X_new, layer, known)
-        return new_rows.given(self._whole[0], new)._replace(labels=labels)
+        return new_rows.given(self._detailed[0], new)._replace(labels=labels)
 
     def transform(
         self,
@@ -519,12 +566,19 @@ class Fit:
 
     # Plots. Each returns its axes.
 
+    def _marked(self) -> np.ndarray:
+        """The stable features, unless a plot would have to wait for the test."""
+        known = (
+            self._coarse or vars(self).get("_tested", self._posterior).alignment.support is not None
+        )
+        return self.support > STABLE if known else np.zeros(self.num_features, bool)
+
     def plot_assignments(self, ax: Axes | None = None) -> Axes:
         """`assignments`, with the features in the left-ordered form of `best_assignments()`."""
         what = "column of X" if self._posterior.form.transposed else "row"
         best = np.asarray(self.best_assignments())
         names = self._posterior.labels.along(self._holders)
-        return plots.assignments(ax, self._summary.assignments, best, names, what)
+        return plots.assignments(ax, self._summary.assignments, best, self._marked(), names, what)
 
     def plot_features(
         self,
@@ -536,21 +590,36 @@ class Fit:
     ) -> np.ndarray:
         """A feature on each axes: as an image of this shape, or as its `top` largest columns."""
         values = np.asarray(self.features)
-        shares = self._summary.assignments.mean(0)
-        return plots.features(axes, values, shares, self.columns, image_shape, top, max_features)
+        pairs = enumerate(zip(self._summary.assignments.mean(0), self._marked(), strict=True))
+        titles = [
+            f"{k}: in {share:.0%}" + ", stable" * bool(stable) for k, (share, stable) in pairs
+        ]
+        return plots.features(axes, values, titles, self.columns, image_shape, top, max_features)
 
     def plot_support(self, ax: Axes | None = None) -> Axes:
         """Each feature's support against its variance explained. Stable ones are numbered."""
         return plots.support(ax, self._explained.mean(1), self.support, STABLE)
 
+    def plot_replication(self, ax: Axes | None = None) -> Axes:
+        """How many features come back, against how many are fitted. It runs those fits."""
+        posterior, summary = self._detailed
+        return plots.replication(ax, *resuming.replication(posterior, self._origin, summary))
+
+    def plot_loadings(self, ax: Axes | None = None, *, least: float = 0.3) -> Axes:
+        """A heat map of the table of `loadings`."""
+        check_between("least", least, 0, 1)
+        names = loadings.names(self._of_factors("plot_loadings"))
+        order = loadings.order(self._summary.held)
+        return plots.loadings(ax, self._summary.held[order], [names[j] for j in order], least)
+
     def plot_variance_explained(self, ax: Axes | None = None) -> Axes:
         """A heat map of features by views."""
-        return plots.explained(ax, self._explained, self._views or ["X"])
+        return plots.explained(ax, self._explained, overview.views(self._posterior) or ["X"])
 
     def plot_adjacency(self, ax: Axes | None = None) -> Axes:
         """A network's links, with the nodes ordered by their features."""
         network.law_of(self._posterior, "plot_adjacency")
-        order = network.node_order(self._summary.held, self._summary.assignments)
+        order = network.node_order(self._summary)
         return plots.adjacency(ax, split(self._posterior.observed.X)[0], order, self.columns)
 
     def plot_num_features(self, axes: np.ndarray | None = None) -> np.ndarray:

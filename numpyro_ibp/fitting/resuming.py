@@ -8,11 +8,13 @@ from numpyro_ibp.fitting.fingerprint import fingerprint, same_model
 from numpyro_ibp.fitting.job import Job
 from numpyro_ibp.fitting.methods import METHODS
 from numpyro_ibp.fitting.placement import Devices, check_shardable, place
-from numpyro_ibp.fitting.replication import with_support
+from numpyro_ibp.fitting.replication import Replication, with_support
 from numpyro_ibp.models.priors import Prior
 from numpyro_ibp.results.alignment import align
-from numpyro_ibp.results.posterior import Posterior, Summary
+from numpyro_ibp.results.diagnostics import UNTESTED
+from numpyro_ibp.results.posterior import Posterior, Summary, summarise
 from numpyro_ibp.results.run import Origin, Progress
+from numpyro_ibp.results.support import STABLE, graded
 from numpyro_ibp.tracing.program import in_turn
 
 
@@ -23,7 +25,7 @@ def resume(
     prior: Prior | None,
     devices: Devices,
     show: bool,
-) -> tuple[Posterior, Origin, Summary | None]:
+) -> tuple[Posterior, Origin, Summary]:
     if origin is None or not origin.states:
         raise ValueError(
             "Only the exact samplers of fit can go on sampling. Call fit with a larger "
@@ -57,22 +59,37 @@ def resume(
     with tqdm(disable=not show) as bar:
         exact.advance(job, run, METHODS[origin.method].variant, bar)
         alignment = align(run.chains, posterior.form, placement.gather)
-        tested = posterior.alignment.support is not None
-        summary = None
+        had = posterior.alignment.support is not None
         posterior = posterior._replace(chains=run.chains, alignment=alignment)
-        if tested:
-            posterior, summary = with_support(job, posterior, bar)
+        summary = summarise(posterior)
+        if posterior.coarse is None or posterior.coarse.shown is None:
+            posterior = with_support(job, posterior, summary, bar) if had else posterior
     return posterior, origin._replace(prior=known, states=run.states, fingerprint=marks), summary
 
 
-@in_turn()
-def support_of(posterior: Posterior, origin: Origin | None) -> np.ndarray:
-    """For a fit that came without it. NaN where the model cannot be fitted again."""
+def _job(posterior: Posterior, origin: Origin | None) -> Job | None:
     if origin is None or origin.template is None or origin.prior is None:
-        return np.full(len(posterior.alignment.members), np.nan)
+        return None
     X = posterior.observed.X
-    job = Job(
-        origin.template, origin.prior, X, origin.arguments, place(None, X.shape), origin.groups
-    )
-    tested = with_support(job, posterior, tqdm(disable=True), pool=False)[0]
-    return np.asarray(tested.alignment.support)
+    placement = place(None, X.shape)
+    return Job(origin.template, origin.prior, X, origin.arguments, placement, origin.groups)
+
+
+@in_turn()
+def tested(posterior: Posterior, origin: Origin | None, summary: Summary) -> Posterior:
+    """For a fit that came without support. It is NaN where the model cannot be fitted again."""
+    if job := _job(posterior, origin):
+        return with_support(job, posterior, summary, tqdm(disable=True))
+    unknown = np.full(len(posterior.alignment.members), np.nan)
+    return posterior._replace(alignment=posterior.alignment._replace(support=unknown))
+
+
+@in_turn()
+def replication(posterior: Posterior, origin: Origin | None, summary: Summary) -> np.ndarray:
+    """(2, ranks): each rank that the test tries, and how many features are stable at it."""
+    if not (job := _job(posterior, origin)):
+        raise ValueError(UNTESTED)
+    test = Replication(job, posterior, summary, 0)
+    rungs = test.ladder() if test.possible else []
+    counts = [(graded(x.scores) > STABLE).sum() for x in rungs]
+    return np.array([[x.rank for x in rungs], counts], int)

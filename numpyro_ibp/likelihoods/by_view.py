@@ -60,6 +60,9 @@ class ByView(NamedTuple):
         even = jnp.zeros((*shape[:-1], len(_SIZES), self.member.shape[1]))
         return self._sizes(next(seeds), even) * rng.normal(next(seeds), shape)
 
+    def fill(self, seed: Seed, old: Array, active: Array) -> Array:
+        return jnp.where(active, old, self.draw(seed, old.shape))
+
     def given(self, seed: Seed, slope: Array, curvature: Array) -> Normal:
         """One slot's Normal, drawn given a quadratic log likelihood with the values summed out."""
         narrowing = 1 + curvature * _SIZES[:, None] ** 2

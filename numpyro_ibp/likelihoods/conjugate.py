@@ -7,7 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from numpyro_ibp.core import rng
-from numpyro_ibp.core.axes import AnyArray, Arrays, Seed, Shape
+from numpyro_ibp.core.axes import AnyArray, Arrays, Pair, Seed, Shape
+from numpyro_ibp.core.elementary import log1p
+from numpyro_ibp.likelihoods import intervals, truncated
 
 
 class Normal(NamedTuple):
@@ -17,9 +19,22 @@ class Normal(NamedTuple):
     def draw(self, seed: Seed, shape: Shape) -> Array:
         return self.loc + self.scale * rng.normal(seed, shape)
 
+    def fill(self, seed: Seed, old: Array, active: Array) -> Array:
+        """With the entries that are not active drawn, given the others."""
+        return jnp.where(active, old, self.draw(seed, old.shape))
+
     def given(self, seed: Seed, slope: Array, curvature: Array) -> "Normal":
         """A mixture of Normals would draw one of them here, given a quadratic log likelihood."""
         return self
+
+    def slab(self, seed: Seed, slope: Array, curvature: Array) -> Pair:
+        """The log likelihood gained over zero, with the value integrated out, and a draw of it."""
+        loc, scale = self
+        precision = curvature + scale**-2
+        rest = slope - curvature * loc
+        gain = loc * (slope + rest) + rest**2 / precision - log1p(curvature * scale**2)
+        noise = rng.normal(seed, slope.shape)
+        return gain / 2, loc + rest / precision + noise * lax.rsqrt(precision)
 
     def sums(self, x: AnyArray, active: AnyArray | bool) -> Arrays:
         """Over the active entries of a matrix whose `loc` is fixed; by column if the scale is."""
@@ -37,6 +52,28 @@ class Normal(NamedTuple):
         return -(count * step + squares / (2 * old.scale**2) * jnp.expm1(-2 * step)).sum()
 
 
+class PositiveNormal(Normal):
+    """Its positive part."""
+
+    def draw(self, seed: Seed, shape: Shape) -> Array:
+        return self.slab(seed, jnp.zeros(shape), jnp.zeros(()))[1]
+
+    def slab(self, seed: Seed, slope: Array, curvature: Array) -> Pair:
+        law = truncated.slab(slope, curvature, *self)
+        return jnp.asarray(law.gain), jnp.asarray(law.draw(rng.uniform(seed, slope.shape)))
+
+    def log_density(self, count: Array, squares: Array) -> Array:
+        return super().log_density(count, squares) - (count * _log_mass(self)).sum()
+
+    def change(self, old: Normal, count: Array, squares: Array) -> Array:
+        masses = count * (_log_mass(self) - _log_mass(old))
+        return super().change(old, count, squares) - masses.sum()
+
+
+def _log_mass(law: Normal) -> AnyArray:
+    return intervals.log_cdf(law.loc / law.scale)
+
+
 class Gamma(NamedTuple):
     shape: Array
     rate: Array
@@ -44,6 +81,9 @@ class Gamma(NamedTuple):
     def draw(self, seed: Seed, shape: Shape) -> Array:
         logs = rng.log_gamma(seed, jnp.broadcast_to(self.shape, shape))
         return positive(jnp.exp(logs - jnp.log(self.rate)))
+
+    def fill(self, seed: Seed, old: Array, active: Array) -> Array:
+        return jnp.where(active, old, self.draw(seed, old.shape))
 
     def renew(self, seed: Seed, old: Array) -> Array:
         """A draw, but the old value where its first try fails, which is exact too, and cheaper."""

@@ -11,7 +11,7 @@ import scipy.special
 from numpyro_ibp.core.axes import AnyArray
 from numpyro_ibp.core.elementary import normal_quantile
 
-_FAR = 12.0  # the tail beyond this is near the least float32
+FAR = 12.0  # the tail beyond this is near the least float32
 _NARROW = 0.02  # of a width times its distance, below which a difference of tails loses digits
 
 
@@ -25,10 +25,10 @@ def log_pdf(z: AnyArray) -> AnyArray:
 
 def log_cdf(z: AnyArray, xp: ModuleType = jnp) -> AnyArray:
     """With one logarithm, where JAX's own has three. Far out it is right to 5 parts in 10⁶."""
-    far = z < -_FAR
-    inverse = -1 / xp.minimum(z, -_FAR)
+    far = z < -FAR
+    inverse = -1 / xp.minimum(z, -FAR)
     series = inverse * (1 - inverse**2 + 3 * inverse**4)
-    near = special(xp).erfc(-xp.maximum(z, -_FAR) / math.sqrt(2)) / 2
+    near = special(xp).erfc(-xp.maximum(z, -FAR) / math.sqrt(2)) / 2
     return xp.log(xp.where(far, series, near)) + xp.where(far, log_pdf(z), 0)
 
 

@@ -15,9 +15,7 @@ from jax import Array, lax
 from jaxtyping import Float, Shaped
 
 from numpyro_ibp.core.axes import Arrays, Pair, T, U
-from numpyro_ibp.core.elementary import log1p
 from numpyro_ibp.likelihoods.cells import Grid, Lines, Side, dot, masked
-from numpyro_ibp.likelihoods.conjugate import Normal
 
 # (carry, slot, slope at zero, curvature) -> (carry, (the slot's new values, anything else))
 Draw = Callable[[T, Array, Array, Array], tuple[T, tuple[Array, U]]]
@@ -96,12 +94,3 @@ def scan(
 
     start = R, cast(T, carry), (own, others)
     return lax.fori_loop(0, (wanted.sum() + size - 1) // size, visit_block, start)
-
-
-def slab(slope: Array, curvature: Array, prior: Normal, noise: Array) -> Pair:
-    """The log likelihood gained over zero, with the value integrated out, and a posterior draw."""
-    loc, scale = prior
-    precision = curvature + scale**-2
-    rest = slope - curvature * loc
-    gain = loc * (slope + rest) + rest**2 / precision - log1p(curvature * scale**2)
-    return gain / 2, loc + rest / precision + noise * lax.rsqrt(precision)

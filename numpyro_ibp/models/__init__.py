@@ -11,6 +11,7 @@ from numpyro_ibp.models.factor_analysis import FACTOR_ANALYSIS, factor_analysis
 from numpyro_ibp.models.gaussian import GAUSSIAN, gaussian
 from numpyro_ibp.models.mixed import MIXED_TABLE, mixed
 from numpyro_ibp.models.network import NETWORK_LINKS, network
+from numpyro_ibp.models.parts import PARTS_TEMPLATE, parts
 from numpyro_ibp.models.poisson import POISSON, poisson
 from numpyro_ibp.models.ratings import RATINGS, ratings
 from numpyro_ibp.models.sparse_coding import SPARSE_CODING, sparse_coding
@@ -22,6 +23,7 @@ __all__ = [
     "gaussian",
     "mixed",
     "network",
+    "parts",
     "poisson",
     "ratings",
     "sparse_coding",
@@ -35,6 +37,7 @@ TEMPLATES = {
         GAUSSIAN,
         MIXED_TABLE,
         NETWORK_LINKS,
+        PARTS_TEMPLATE,
         POISSON,
         RATINGS,
         SPARSE_CODING,

@@ -7,8 +7,11 @@ import numpyro.distributions as dist
 from jax.typing import ArrayLike
 
 from numpyro_ibp.core.axes import Matrix
+from numpyro_ibp.core.checks import check_flag
+from numpyro_ibp.data.tables import Table
 from numpyro_ibp.distributions import GaussianFactors
 from numpyro_ibp.distributions.arguments import as_array
+from numpyro_ibp.distributions.correlated import CorrelatedFactors
 from numpyro_ibp.distributions.factors import Factors
 from numpyro_ibp.distributions.robust import RobustFactors
 from numpyro_ibp.families.robust import ROBUST
@@ -16,6 +19,7 @@ from numpyro_ibp.models import scaling
 from numpyro_ibp.models.noise import is_robust, robust_noise
 from numpyro_ibp.models.priors import Prior, entries, feature_scale, sample_matrix, with_effects
 from numpyro_ibp.models.template import Template, with_robust
+from numpyro_ibp.tracing.program import Kwargs
 
 
 def factor_analysis(
@@ -23,6 +27,7 @@ def factor_analysis(
     *,
     prior: Prior = "ibp",
     truncation: int = 32,
+    correlated: bool = True,
     location: ArrayLike | None = None,
     scale: ArrayLike | None = None,
     noise_floor: ArrayLike | None = None,
@@ -31,10 +36,12 @@ def factor_analysis(
 ) -> None:
     """Xᵀ = (Z ⊗ V) A + offset + noise: Z has a row for each column of X. NaN is a missing cell.
 
-    Z ⊗ V are the loadings, and A holds the rows' standard normal factors. Every site is in the
+    Z ⊗ V are the loadings, and A holds the rows' normal factors. Every site is in the
     units of the standardised columns, (X − location) / scale, whose transpose is the site `X`.
     The others are the prior's own, `Z`, `loading_scale`, `V`, `A`, `offset` and `noise_scale`.
 
+    :param correlated: whether the factors have a covariance, which is integrated out. If not, they
+        are standard normal.
     :param location: by default, each column's mean.
     :param scale: by default, each column's standard deviation.
     :param noise_floor: as in `sparse_coding`.
@@ -43,6 +50,7 @@ def factor_analysis(
         site `effects`.
     """
     robust = is_robust(noise)
+    check_flag("correlated", correlated)
     data = scaling.dense(X)
     rows, columns = data.shape
     centre, unit = scaling.units(location, scale, data, True, robust)
@@ -51,7 +59,10 @@ def factor_analysis(
 
     Z = sample_matrix(prior, columns, truncation)
     V = entries("V", dist.Normal(0.0, feature_scale(1.0, "loading_scale")), columns, truncation)
-    A = entries("A", dist.Normal(), truncation, rows)
+    if correlated:
+        A = numpyro.sample("A", CorrelatedFactors(truncation, rows))
+    else:
+        A = entries("A", dist.Normal(), truncation, rows)
     offset = entries("offset", dist.Normal(0.0, 10.0), columns, 1)
     likelihood: Factors
     if robust:
@@ -64,9 +75,18 @@ def factor_analysis(
     numpyro.sample("X", with_effects(likelihood, covariates, 1.0), obs=((data - centre) / unit).T)
 
 
-_scaling = partial(scaling.with_floor, by_column=True)
+class _FactorAnalysis(Template):
+    def defaults(self, X: Table, options: Kwargs) -> Kwargs:
+        return {"correlated": True, **options}  # so that files record it
+
+
 FACTOR_ANALYSIS = with_robust(
-    Template(factor_analysis, "weighted", scaling=_scaling, options=["noise", "covariates"]),
+    _FactorAnalysis(
+        factor_analysis,
+        "weighted",
+        scaling=partial(scaling.with_floor, by_column=True),
+        options=["correlated", "noise", "covariates"],
+    ),
     ROBUST,
     partial(scaling.robust, by_column=True),
 )

@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 from scipy import sparse
 
 from numpyro_ibp.core.axes import AnyArray, Matrix
-from numpyro_ibp.core.checks import check_positive, is_traced
+from numpyro_ibp.core.checks import check_flag, check_positive, is_traced
 from numpyro_ibp.core.shard import Gather
 from numpyro_ibp.data.cells import check_counts, check_data
 from numpyro_ibp.data.containers import as_data
@@ -67,9 +67,8 @@ def poisson(
         variance rate + `variation` · rate². Its cost follows all the cells, zeros included.
     :param covariates: as in `gaussian`. Their effects are on the rate's log.
     """
-    for name, flag in (("overdispersed", overdispersed), ("depths", depths)):
-        if not isinstance(flag, bool | np.bool_):
-            raise TypeError(f"{name} must be True or False, but got {flag!r}.")
+    check_flag("overdispersed", overdispersed)
+    check_flag("depths", depths)
     if (robust := is_robust(noise)) and overdispersed:
         raise ValueError(
             'noise="robust" has an overdispersion of its own. Leave overdispersed out.'

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
+from numpyro.distributions import HalfNormal
 
 from numpyro_ibp.core import rng, shrinkage
 from numpyro_ibp.core.axes import BySlot, Seed
@@ -22,6 +23,7 @@ from numpyro_ibp.core.checks import is_traced
 from numpyro_ibp.core.parts import BY_ROW, SLOT_AXES, Parts, Priors, T, in_slots
 from numpyro_ibp.core.shard import Shard
 from numpyro_ibp.data.observed import Observed
+from numpyro_ibp.distributions.correlated import CorrelatedFactors
 from numpyro_ibp.distributions.counted import Counted
 from numpyro_ibp.families.base import Conditions, Family, law_of
 from numpyro_ibp.families.mixed import Mixed
@@ -141,16 +143,19 @@ class TunedPlan:
         return Observed(X, **Observed(X, exposure, offset, known).companions())
 
     def outline(self, trace: Trace) -> Outline:
-        Z, _, V, Y, offset, row_offset, *_ = self.roles
-        mean = (
-            float(np.mean(np.asarray(getattr(sites.unwrap(trace[V]["fn"]), "loc", 1))))
-            if V
-            else None
-        )
-        slots = trace[Z]["fn"].truncation
-        noise = np.shape(self.dispersion(trace))
+        Z, A, V, Y, offset, row_offset, *_ = self.roles
+        weights = V and sites.unwrap(trace[V]["fn"])
+        features = sites.unwrap(trace[A]["fn"])
         return Outline(
-            slots, bool(offset), bool(row_offset), noise, bool(Y), mean, bool(self.roles.row_factor)
+            trace[Z]["fn"].truncation,
+            bool(offset),
+            bool(row_offset),
+            np.shape(self.dispersion(trace)),
+            ratings=bool(Y and row_offset),
+            weight_mean=float(np.mean(np.asarray(getattr(weights, "loc", 1)))) if V else None,
+            row_factor=bool(self.roles.row_factor),
+            positive=isinstance(features, HalfNormal),
+            correlated=isinstance(features, CorrelatedFactors),
         )
 
     def dispersion(self, trace: Trace) -> Array:
@@ -304,7 +309,7 @@ class TunedPlan:
             old = getattr(parts, part)
             law = law_of(trace[name])
             on, old = _as_swept(part, on, old)
-            new = jnp.where(on, old, law.draw(own, old.shape))
+            new = law.fill(own, old, on)
             (values[name],) = _as_swept(part, new)
             sums[part] = law.sums(new, jnp.array(True))
         return values, sums

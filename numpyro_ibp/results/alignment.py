@@ -15,6 +15,7 @@ from numpyro_ibp.core.shard import Gather
 from numpyro_ibp.families.law import Law
 from numpyro_ibp.plans.tuned import TunedPlan
 from numpyro_ibp.results.draws import Chain, Draw
+from numpyro_ibp.search.spectral import cosines
 
 _SAME_IN_A_DRAW = {False: 0.5, True: 0.2}  # single draws are noisy, and more so with weights
 _SAME_ON_AVERAGE = 0.8  # above the 0.71 of a feature and its sum with another of its size
@@ -33,7 +34,9 @@ class Form(NamedTuple):
     @classmethod
     def of(cls, plan: TunedPlan) -> "Form":
         complement = bool(plan.roles.offset and not plan.roles.V and not plan.family.counts)
-        return cls(plan.family, complement, plan.transposed, bool(plan.roles.Y))
+        return cls(
+            plan.family, complement, plan.transposed, bool(plan.roles.Y and plan.roles.row_offset)
+        )
 
 
 class Alignment(NamedTuple):
@@ -43,7 +46,7 @@ class Alignment(NamedTuple):
     agreeing: list[int]  # the chain of highest density, and those that have its features
     support: np.ndarray | None = None  # of each feature, once it has been tested
     rest: np.ndarray | None = None  # the members of features that `Fit.stable` has set aside
-    # (features, columns), those set aside last. It replaces their means if the chains disagree.
+    # (features, columns), those set aside last. It replaces their means, for new rows.
     consensus: np.ndarray | None = None
 
     def whole(self) -> "Alignment":
@@ -80,10 +83,6 @@ class _Tracks(NamedTuple):
 
     def take(self, index: np.ndarray | np.bool_) -> "_Tracks":
         return _Tracks(*(x[index] for x in self))
-
-
-def cosines(U: np.ndarray, V: np.ndarray) -> np.ndarray:
-    return U @ V.T / (np.outer(np.linalg.norm(U, axis=1), np.linalg.norm(V, axis=1)) + 1e-30)
 
 
 def _match(a: _Tracks, b: _Tracks, least: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -11,7 +11,7 @@ from numpyro_ibp.infer.binding import MOSTLY
 from numpyro_ibp.results import explained
 from numpyro_ibp.results.draws import WARN_ABOVE, pressure, still_climbing, traces_of
 from numpyro_ibp.results.mixing import UNREAD, is_frozen, judged, mixing, pooled
-from numpyro_ibp.results.posterior import Posterior, Summary
+from numpyro_ibp.results.posterior import Coarse, Posterior, Summary
 from numpyro_ibp.results.support import STABLE
 
 # Beyond these a mean is off by a quarter of a deviation or more. Vehtari and others ask for 1.01
@@ -89,7 +89,7 @@ def _slots(posterior: Posterior, argument: str) -> Iterator[str]:
         )
 
 
-def _features(count: int, support: np.ndarray | None) -> Iterator[str]:
+def _features(count: int, support: np.ndarray | None, coarse: Coarse | None) -> Iterator[str]:
     if not count:
         yield (
             "The fit has collapsed to no features: the offset and the noise explain all of X. "
@@ -97,7 +97,9 @@ def _features(count: int, support: np.ndarray | None) -> Iterator[str]:
         )
     elif support is not None and np.isnan(support).any():
         yield _Note(UNTESTED)
-    elif support is not None and len(support) and not (support > STABLE).any():
+    elif coarse and (coarse.support > STABLE).any():
+        return
+    elif coarse or (support is not None and len(support) and not (support > STABLE).any()):
         yield (
             f"None of the {count} features is stable: fits of two halves of the data do not agree "
             "on any. Publish none. Add rows, or try other templates with compare(); summary() "
@@ -165,7 +167,7 @@ def _chains(
     if disagree := len(agreeing) + len(out) < count:
         advice = "These" if own_model else "Read stable(): the other"
         # Fresh fits of halves of the rows are the stronger witness, where there were any.
-        yield (_Note if tested else str)(
+        yield (_Note if tested or posterior.coarse else str)(
             f"The chains disagree: {count - len(agreeing)} of {count} found other features than "
             f"the best one, which R-hat reflects. {advice} features are one explanation among "
             "several. Predictions use them all."
@@ -205,7 +207,7 @@ def diagnose(
     ]
     words = [
         *_slots(posterior, truncation_argument),
-        *_features(len(summary.existence), support),
+        *_features(len(summary.existence), support, posterior.coarse),
         *_noise(posterior, summary),
         *_chains(posterior, support, slow, frozen, own_model),
     ]

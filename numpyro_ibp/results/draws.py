@@ -10,8 +10,10 @@ from numpyro.distributions import Distribution
 
 from numpyro_ibp.core.axes import AnyArray
 from numpyro_ibp.distributions import BinaryMatrix
+from numpyro_ibp.distributions.correlated import CorrelatedFactors
 from numpyro_ibp.families.base import law_of
 from numpyro_ibp.families.law import Description, Parameters
+from numpyro_ibp.likelihoods import correlated
 from numpyro_ibp.plans.tuned import TunedPlan
 from numpyro_ibp.tracing import sites
 from numpyro_ibp.tracing.program import Trace, Values
@@ -41,6 +43,12 @@ class Draw(NamedTuple):
         )
         if found.affinities is not None:
             found = found._replace(affinities=found.affinities[np.ix_(used, used)])
+        if found.correlations is not None and V is not None:
+            # Until here it is a covariance. The loadings take over each factor's deviation.
+            deviations = np.sqrt(np.diag(found.correlations))
+            V = np.asarray(V) * deviations
+            correlations = (found.correlations / np.outer(deviations, deviations))[used][:, used]
+            found = found._replace(A=found.A / deviations[used, None], correlations=correlations)
         bits = np.packbits(held.compress(used, axis=1), axis=1)
         return cls(bits, None if V is None else np.asarray(V)[held], found, iteration)
 
@@ -144,6 +152,8 @@ def describe(plan: TunedPlan, trace: Trace) -> Description[Array]:
         found["dispersion"] = jnp.asarray(dispersion, float)
     if roles.row_factor:
         found["row_factor"] = fn.row_factor
+    if isinstance(trace[roles.A]["fn"], CorrelatedFactors):
+        found["correlations"] = correlated.covariance(A, found["counts"] > 0)
     return plan.family.describe(Description(**found, effects=fn.effects), fn)
 
 

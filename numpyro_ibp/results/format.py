@@ -6,6 +6,7 @@ Each version only adds to the one before, so one reader serves them all.
 
 import os
 import warnings
+from collections.abc import Callable
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from numpyro_ibp.families.law import Description, Law, Parameters
 from numpyro_ibp.families.mixed import MIXED, Mixed
 from numpyro_ibp.families.network import NETWORK, Network
 from numpyro_ibp.families.normal import NormalNoise
+from numpyro_ibp.families.parts import PARTS
 from numpyro_ibp.families.probit import PROBIT
 from numpyro_ibp.families.robust import ROBUST
 from numpyro_ibp.families.stock import LOGISTIC, STUDENT_T, UNKNOWN
@@ -28,7 +30,7 @@ from numpyro_ibp.results.alignment import Alignment, Form
 from numpyro_ibp.results.archive import Record
 from numpyro_ibp.results.draws import Chain, Draw
 from numpyro_ibp.results.labels import write_labels
-from numpyro_ibp.results.posterior import Posterior
+from numpyro_ibp.results.posterior import Coarse, Posterior, Summary
 from numpyro_ibp.results.run import Origin, Progress, State
 from numpyro_ibp.results.sites import Sites
 from numpyro_ibp.results.tables import read_tables, write_tables
@@ -51,6 +53,7 @@ class _Absent(Law):
 _LAWS = Record(normal=GAUSSIAN, poisson=POISSON, probit=PROBIT, logistic=LOGISTIC)
 _LAWS |= {"student_t": STUDENT_T, "unknown": _Unrecorded(), "external": UNKNOWN, "own": _Absent()}
 _LAWS |= {"robust": ROBUST, "varied_counts": VARIED, "mixed": MIXED, "network": NETWORK}
+_LAWS |= {"parts": PARTS}
 # A file's key, and the field that it holds.
 _DRAW = {"A": "A", "offset": "offset", "counts": "counts", "next_row": "next_row"}
 _DRAW |= {"new_rate": "new_rate", "process": "process", "A_prior": "A_prior"}
@@ -58,7 +61,7 @@ _OPTIONAL = {"V_prior": "V_prior", "row_offset": "row_offset", "spread": "disper
 _OPTIONAL |= {"row_offset_prior": "row_offset_prior", "outlier_rate": "outlier_rate"}
 _OPTIONAL |= {"row_factor": "row_factor", "row_factor_prior": "row_factor_prior"}
 _OPTIONAL |= {"effects": "effects", "links": "links", "noise_shares": "noise_shares"}
-_OPTIONAL |= {"affinities": "affinities"}
+_OPTIONAL |= {"affinities": "affinities", "correlations": "correlations"}
 _PARTS = {"A": "A", "V": "V", "Y": "Y", "offset": "offset", "row_offset": "row_offset"}
 _PARTS |= {"spread": "dispersion"}
 _NOISE = {"row_factor": "row_factor", "tails": "tails", "outlier_rate": "outlier_rate"}
@@ -75,13 +78,38 @@ def _write_chains(chains: list[Chain]) -> list[object]:
     return [[list(map(draw, chain.draws)), chain.traces] for chain in chains]
 
 
+def _read_values(values: Record) -> Parameters:
+    fields = {field: values[key] for key, field in _DRAW.items()}
+    return Description(**fields, **{field: values.get(key) for key, field in _OPTIONAL.items()})
+
+
 def _read_chains(chains: list) -> list[Chain]:
     def draw(bits: np.ndarray, values: Record) -> Draw:
-        fields = {field: values[key] for key, field in _DRAW.items()}
-        fields |= {field: values.get(key) for key, field in _OPTIONAL.items()}
-        return Draw(bits, values.get("V"), Description(**fields), int(values["iteration"]))
+        return Draw(bits, values.get("V"), _read_values(values), int(values["iteration"]))
 
     return [Chain([draw(*each) for each in draws], dict(traces)) for draws, traces in chains]
+
+
+def _write_coarse(coarse: Coarse) -> dict[str, object]:
+    summary = coarse.summary
+    values = {key: getattr(summary.parameters, field) for key, field in (_DRAW | _OPTIONAL).items()}
+    return _present(
+        assignments=summary.assignments,
+        held=summary.held,
+        columns_held=summary.columns_held,
+        values=_present(**values),
+        support=coarse.support,
+        errors=coarse.errors,
+        counterparts=coarse.counterparts,
+        shown=coarse.shown,
+    )
+
+
+def _read_coarse(coarse: Record) -> Coarse:
+    support = coarse["support"]
+    sides = coarse["assignments"], coarse["held"], coarse["columns_held"]
+    summary = Summary(np.ones(len(support)), *sides, _read_values(coarse["values"]))
+    return Coarse(summary, support, coarse["errors"], *map(coarse.get, ("counterparts", "shown")))
 
 
 def _write_state(state: State) -> dict[str, object]:
@@ -133,7 +161,8 @@ def _present(**values: object) -> dict[str, object]:
 def write_fit(path: str | os.PathLike, posterior: Posterior, origin: Origin | None) -> None:
     X, exposure, offset, covariates = posterior.observed
     form = posterior.form
-    same = GAUSSIAN if isinstance(form.law, NormalNoise) else form.law
+    plain = isinstance(form.law, NormalNoise) and form.law is not PARTS
+    same = GAUSSIAN if plain else form.law
     same = MIXED if isinstance(same, Mixed) else NETWORK if isinstance(same, Network) else same
     observation = next((name for name, law in _LAWS.items() if law is same), "own")
     weights = "gamma" if form.law.counts else "normal"
@@ -177,6 +206,7 @@ def write_fit(path: str | os.PathLike, posterior: Posterior, origin: Origin | No
         added["layout"] = form.law.layout.text
     if isinstance(form.law, Network):
         added["network"] = {"directed": form.law.directed, "counted": form.law.counted}
+    added |= {"coarse": posterior.coarse and _write_coarse(posterior.coarse)}
     added |= {"consensus": posterior.alignment.consensus}
     added |= {"support": posterior.alignment.support, "set_aside": posterior.alignment.rest}
     archive.write(path, "fit", content | _present(**added))
@@ -198,10 +228,13 @@ def _known_offset(chains: list[Chain], transposed: bool) -> tuple[list[Chain], n
     return chains, known.T if transposed else known
 
 
-def _renamed(arguments: dict) -> dict:
-    """Up to version 2, the plain noise of "sparse_coding" could be called "column"."""
-    old = "column", repr("column")
-    return {k: x for k, x in arguments.items() if k != "noise" or x not in old}
+def _upgraded(arguments: dict, model: str, shown: Callable[[object], object]) -> dict:
+    """Up to version 2, factors were uncorrelated, and plain noise could be called "column".
+
+    :param shown: how the file holds an argument's value.
+    """
+    found = {k: x for k, x in arguments.items() if k != "noise" or x != shown("column")}
+    return {"correlated": shown(False)} | found if model == "factor_analysis" else found
 
 
 def _read_origin(origin: Record, template: Template | None) -> Origin:
@@ -212,7 +245,7 @@ def _read_origin(origin: Record, template: Template | None) -> Origin:
         template and variant(template, origin["arguments"].get("noise")),
         origin["method"],
         origin["prior"],
-        _renamed(origin["arguments"]),
+        _upgraded(origin["arguments"], name, lambda x: x),
         origin["fixed_truncation"],
         origin["thin"],
         [_read_state(state, name) for state in origin["states"]],
@@ -263,6 +296,7 @@ def read_fit(path: str | os.PathLike, template: Template | None) -> tuple[Poster
             content["truncation"],
             content["num_rows"],
             content.get("sites") and _read_sites(content["sites"]),
+            coarse=content.get("coarse") and _read_coarse(content["coarse"]),
         ), origin
 
     return archive.read(path, "fit", build)
@@ -284,7 +318,7 @@ def write_checkpoint(path: os.PathLike, number: int, settings: dict, run: Progre
 def read_checkpoint(path: os.PathLike) -> tuple[int, dict, Progress]:
     def build(content: Record) -> tuple[int, dict, Progress]:
         run = content["run"]
-        settings = _renamed(content["settings"])
+        settings = _upgraded(content["settings"], content["settings"]["model"], repr)
         states = [_read_state(state, settings["model"]) for state in run["states"]]
         sizes = run["truncation"], run["limit"], run["num_warmup"], run["num_samples"], run["thin"]
         return content["number"], settings, Progress(states, *sizes, _read_chains(run["chains"]))

@@ -4,7 +4,7 @@ import numpy as np
 from scipy import special
 
 from numpyro_ibp.results import support
-from numpyro_ibp.results.posterior import Posterior, Summary, other_chains
+from numpyro_ibp.results.posterior import Coarse, Posterior, Summary, other_chains
 from numpyro_ibp.results.support import Found
 
 
@@ -31,6 +31,13 @@ def _between_modes(posterior: Posterior, summary: Summary, within: np.ndarray) -
     rest = (cross.sum(0) - 2 * cross + own * features**2).clip(0) / len(weights)
     changed = np.minimum(spread.sum(1) / (within.sum(1) + 1e-300), 1)[:, None]
     return spread + np.where(has.any(0), changed, 1) * rest / (own + 1e-300)
+
+
+def of_coarse(posterior: Posterior, coarse: Coarse, levels: list[float]) -> np.ndarray:
+    """(2, features, columns), from their standard errors."""
+    own = Found.of(posterior.form, coarse.summary.parameters.A, coarse.summary.held).features
+    bounds = own + np.multiply.outer(special.ndtri(levels), coarse.errors)
+    return bounds.clip(0 if (own >= 0).all() else -np.inf) * posterior.units.scale
 
 
 def of_features(posterior: Posterior, summary: Summary, levels: list[float]) -> np.ndarray:

@@ -7,7 +7,7 @@ from numpyro_ibp.data.graphs import split
 from numpyro_ibp.data.tables import Labelled
 from numpyro_ibp.families.network import Network
 from numpyro_ibp.results import prediction
-from numpyro_ibp.results.posterior import Posterior, spaced
+from numpyro_ibp.results.posterior import Posterior, Summary, spaced
 
 _WORK = 2**33  # products, for a first look at all pairs
 
@@ -16,16 +16,6 @@ def law_of(posterior: Posterior, what: str) -> Network:
     if not isinstance(law := posterior.form.law, Network) or posterior.of_new_rows:
         raise ValueError(f'{what} is for a fit of the template "network", and not for new nodes.')
     return law
-
-
-def affinities(posterior: Posterior) -> np.ndarray | None:
-    """Means over the draws that have both features."""
-    members, draws = posterior.agreeing()
-    if draws[0].parameters.affinities is None:
-        return None
-    pairs = zip(abs(members).T, draws, strict=True)
-    total = sum(np.pad(np.asarray(x.parameters.affinities), (1, 0))[np.ix_(k, k)] for k, x in pairs)
-    return total / np.maximum(1.0 * (members != 0) @ (members != 0).T, 1)
 
 
 def as_adjacency(posterior: Posterior, cells: np.ndarray) -> np.ndarray:
@@ -79,9 +69,14 @@ def missing_links(posterior: Posterior, top: int, unknown_only: bool) -> Labelle
     return labels.table({**columns, "probability": chances[order]}, "rank")
 
 
-def node_order(weights: np.ndarray, assignments: np.ndarray) -> np.ndarray:
+def main_features(summary: Summary) -> np.ndarray:
+    """Of those that each node is likely to hold, the one that it has most of; or else −1."""
+    sizes = summary.held / (summary.held.mean(0) + 1e-300) ** 0.5
+    held = (summary.assignments > 0.5) * sizes
+    return np.column_stack([np.zeros(len(held)), held]).argmax(1) - 1
+
+
+def node_order(summary: Summary) -> np.ndarray:
     """By each node's main feature, with those of none last, and then by its other features."""
-    held = assignments > 0.5
-    sizes = weights / (weights.mean(0) + 1e-300) ** 0.5
-    main = np.column_stack([held * sizes, np.full(len(held), 1e-300)]).argmax(1)
-    return np.lexsort([*np.packbits(held, axis=1).T[::-1], main])
+    main = main_features(summary) % (len(summary.existence) + 1)
+    return np.lexsort([*np.packbits(summary.assignments > 0.5, axis=1).T[::-1], main])

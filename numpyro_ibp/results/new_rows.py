@@ -13,7 +13,7 @@ from numpyro_ibp.core.memory import chunks
 from numpyro_ibp.data.observed import Observed
 from numpyro_ibp.families.law import Parameters, Rows
 from numpyro_ibp.results.draws import Chain, Draw
-from numpyro_ibp.results.posterior import Posterior, Summary, held_draws, spaced
+from numpyro_ibp.results.posterior import Coarse, Posterior, Summary, held_draws, spaced
 from numpyro_ibp.search import one_blas_thread
 
 # docs/results.md has the errors at these lengths.
@@ -66,12 +66,20 @@ def _explore(rows: Rows, probs: np.ndarray, sweeps: int, seed: int) -> Explored:
     return Explored(*means, log_density, rows.held.T, factors)
 
 
+def _root(given: Parameters) -> np.ndarray:
+    """The square root of the factors' correlations, which makes them of independent weights."""
+    if given.correlations is None:
+        return np.eye(len(given.A))
+    values, vectors = np.linalg.eigh(given.correlations.astype(float))
+    return vectors * np.sqrt(values.clip(0)) @ vectors.T
+
+
 def by_rows_of_X(posterior: Posterior, given: Parameters, held: np.ndarray) -> Parameters:
     """A draw's parameters, as a law for a row of X that is only a mixture over slots."""
     if posterior.form.transposed:
         noise = given.dispersion
         return given._replace(
-            A=held.T,
+            A=_root(given) @ held.T,
             offset=np.zeros(len(held)) if given.row_offset is None else given.row_offset,
             dispersion=noise if noise is None or not noise.ndim else noise.ravel(),
             V_prior=np.array([0, np.mean(given.A_prior[1])]),
@@ -101,7 +109,10 @@ def _run(
             # A transposed form has every factor in every row, so one sweep can be exact.
             length = 1 if posterior.form.transposed and rows.closed else sweeps
             parts.append(_explore(rows, given.next_row.astype(float), length, seed))
-    return Explored(*map(np.concatenate, zip(*parts, strict=True)))
+    found = Explored(*map(np.concatenate, zip(*parts, strict=True)))
+    if given.correlations is None:
+        return found
+    return found._replace(weights=found.weights @ _root(given), last=found.last @ _root(given))
 
 
 def transform(
@@ -112,6 +123,27 @@ def transform(
     count = len(summary.existence)
     found = _run(posterior, given, new, _SWEEPS, 0)
     return found.assignments[:, :count], found.weights[:, :count]
+
+
+def coarse_given(posterior: Posterior, coarse: Coarse, new: Observed) -> Coarse:
+    """The same features, with the weights of new rows."""
+    summary = coarse.summary
+    given = summary.parameters
+    found = _run(posterior, by_rows_of_X(posterior, given, summary.held), new, _SWEEPS, 0)
+    weights = found.weights[:, : len(coarse.support)]
+    transposed = posterior.form.transposed
+    if given.row_factor is not None:
+        given = given._replace(
+            row_factor=found.row_factors[:, 0] if transposed else found.row_factors
+        )
+    if transposed:
+        given = given._replace(A=weights.T, offset=np.zeros(len(weights)))
+        return coarse._replace(summary=summary._replace(parameters=given))
+    if given.row_offset is not None:
+        given = given._replace(row_offset=np.zeros(len(weights)))
+    assignments = found.assignments[:, : len(coarse.support)]
+    summary = summary._replace(assignments=assignments, held=weights, parameters=given)
+    return coarse._replace(summary=summary)
 
 
 def score(posterior: Posterior, new: Observed) -> np.ndarray:

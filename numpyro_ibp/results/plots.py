@@ -20,6 +20,7 @@ _BLUE = "#2166ac"
 _RED = "#b2182b"
 _MAX_PIXELS = 500
 _MAX_TICKS = 30  # more labels would overlap
+_MAX_ITEMS = 150  # lines of small print on an axis that grows with them
 
 
 def _subplots(*shape: int, **options: object) -> np.ndarray:
@@ -27,8 +28,10 @@ def _subplots(*shape: int, **options: object) -> np.ndarray:
     return pyplot.subplots(*shape, layout="constrained", squeeze=False, **options)[1]
 
 
-def _ticks(axis: Axis, labels: Names, rotation: float = 0, size: str = "medium") -> None:
-    if labels is not None and len(labels) <= _MAX_TICKS:
+def _ticks(
+    axis: Axis, labels: Names, rotation: float = 0, size: str = "medium", most: int = _MAX_TICKS
+) -> None:
+    if labels is not None and len(labels) <= most:
         # A label is text, whatever dollar signs it holds.
         axis.set_ticks(range(len(labels)), [str(x) for x in labels], parse_math=False)
         axis.set_tick_params(labelrotation=rotation, labelsize=size)
@@ -39,14 +42,23 @@ def _ticks(axis: Axis, labels: Names, rotation: float = 0, size: str = "medium")
 
 
 def assignments(
-    ax: Axes | None, probs: np.ndarray, best: np.ndarray, names: Names, what: str
+    ax: Axes | None,
+    probs: np.ndarray,
+    best: np.ndarray,
+    stable: np.ndarray,
+    names: Names,
+    what: str,
 ) -> Axes:
     ax = ax or _subplots(figsize=(5, 5)).item()
     order = np.lexsort(np.packbits(best == 0, axis=0)[::-1])
     if len(order):
         ax.imshow(probs[:, order], cmap="Greys", vmin=0, vmax=1, aspect="auto")
-    ax.set(xlabel="feature", ylabel=what, title="Assignments, left-ordered")
-    _ticks(ax.xaxis, order, size="x-small")
+    ax.set(
+        xlabel="feature" + " (* stable)" * bool(stable.any()),
+        ylabel=what,
+        title="Assignments, left-ordered",
+    )
+    _ticks(ax.xaxis, [f"{k}{'*' * int(stable[k])}" for k in order], size="x-small")
     if len(order) > _MAX_TICKS:
         ax.set_xticks([])
     _ticks(ax.yaxis, names)
@@ -56,7 +68,7 @@ def assignments(
 def features(
     axes: np.ndarray | None,
     values: np.ndarray,
-    shares: np.ndarray,
+    titles: list[str],
     names: Names,
     shape: Shape | None,
     top: int,
@@ -79,7 +91,7 @@ def features(
         if k >= count:
             ax.set_axis_off()
             continue
-        ax.set_title(f"{k}: in {shares[k]:.0%}", fontsize=9)
+        ax.set_title(titles[k], fontsize=9)
         largest = abs(values[k]).max() or 1.0
         if shape is None:
             chosen = np.argsort(-abs(values[k]))[:top][::-1]
@@ -113,10 +125,40 @@ def support(ax: Axes | None, explained: np.ndarray, support: np.ndarray, least: 
     return ax
 
 
+def replication(ax: Axes | None, ranks: np.ndarray, stable: np.ndarray) -> Axes:
+    ax = ax or _subplots(figsize=(4.5, 3.5)).item()
+    ax.axline((0, 0), slope=1, color="grey", linewidth=0.8, linestyle="--", label="all")
+    ax.plot(ranks, stable, "o-", color=_RED, label="stable")
+    ax.set(xlabel="features fitted", ylabel="features found again", xlim=0)
+    ax.set_ylim(0, 1.2 * stable.max(initial=0) + 1)
+    for axis in (ax.xaxis, ax.yaxis):
+        _ticks(axis, None)
+    ax.legend(fontsize=8)
+    return ax
+
+
+def loadings(ax: Axes | None, values: np.ndarray, names: list, least: float) -> Axes:
+    """Columns by factors, with the loadings of at least this size written in."""
+    rows, factors = values.shape
+    ax = ax or _subplots(figsize=(2.5 + 0.45 * factors, min(1.2 + 0.2 * rows, 30))).item()
+    if factors:
+        image = ax.imshow(values, cmap="RdBu_r", vmin=-1, vmax=1, aspect="auto")
+        ax.figure.colorbar(image, ax=ax, label="standardised loading", shrink=min(25 / rows, 1))
+    if rows <= _MAX_ITEMS:
+        for i, k in np.argwhere(abs(values) >= least):
+            colour = "white" if abs(values[i, k]) > 0.6 else "black"
+            ax.text(k, i, f"{values[i, k]:.2f}", ha="center", va="center", size=7, color=colour)
+    _ticks(ax.xaxis, list(map(str, range(factors))), most=_MAX_ITEMS)
+    _ticks(ax.yaxis, names, size="x-small", most=_MAX_ITEMS)
+    ax.set(xlabel="factor")
+    return ax
+
+
 def adjacency(ax: Axes | None, links: sparse.csr_array, order: np.ndarray, names: Names) -> Axes:
     """A large network is shown by the density of links in blocks of nodes."""
-    ax = ax or _subplots(figsize=(5, 5)).item()
     nodes = len(order)
+    named = nodes <= _MAX_ITEMS
+    ax = ax or _subplots(figsize=(max(5, named * nodes / 11),) * 2).item()
     i, j = links[order][:, order].nonzero()
     ends = -0.5, nodes - 0.5
     image = np.histogram2d(i, j, min(nodes, _MAX_PIXELS), (ends, ends))[0]
@@ -125,8 +167,8 @@ def adjacency(ax: Axes | None, links: sparse.csr_array, order: np.ndarray, names
     ax.set(xlabel="node", ylabel="node", title="Links, with nodes ordered by feature")
     shown = list(order) if names is None else [names[k] for k in order]
     for axis, rotation in ((ax.xaxis, 90), (ax.yaxis, 0)):
-        _ticks(axis, shown, rotation, "x-small")
-        if nodes > _MAX_TICKS:
+        _ticks(axis, shown, rotation, "x-small" if nodes <= _MAX_TICKS else "xx-small", _MAX_ITEMS)
+        if not named:
             axis.set_ticks([])
     return ax
 

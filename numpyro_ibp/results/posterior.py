@@ -10,6 +10,7 @@ from scipy import sparse
 from numpyro_ibp.core.axes import Matrix, T
 from numpyro_ibp.core.memory import check_memory, chunks
 from numpyro_ibp.core.shard import Gather
+from numpyro_ibp.data.containers import densified
 from numpyro_ibp.data.observed import Observed, Units
 from numpyro_ibp.data.tables import Labels
 from numpyro_ibp.families.law import Parameters
@@ -37,6 +38,7 @@ class Posterior(NamedTuple):
     sites: Sites | None = None  # of a user's own model
     run: Run | None = None  # the same, unless the fit was loaded
     max_memory: float | None = None  # in bytes, if not the machine's. No file holds it
+    coarse: "Coarse | None" = None
 
     def check_memory(self, what: str, needed: float, fix: str) -> None:
         check_memory(what, needed, fix, self.max_memory)
@@ -101,12 +103,7 @@ class Posterior(NamedTuple):
         return rows, self._filled(X[rows])
 
     def _filled(self, part: Matrix) -> np.ndarray:
-        if not sparse.issparse(part):
-            return np.array(part, float)
-        cells = np.full(part.shape, self.form.law.absent)
-        stored = part.tocoo()
-        cells[stored.coords] = stored.data
-        return cells
+        return np.array(densified(part, self.form.law.absent), float)
 
     def agreeing(self) -> tuple[np.ndarray, list[Draw]]:
         """The members and draws of the chains that the summaries come from."""
@@ -195,6 +192,43 @@ class Summary(NamedTuple):
     columns_held: np.ndarray  # (features, columns): how often a value is not zero
     parameters: Parameters  # of the aligned features
 
+    def take(self, features: np.ndarray) -> "Summary":
+        given = self.parameters
+        by_slot = {name: getattr(given, name)[features] for name in ("A", "counts", "next_row")}
+        for name in ("affinities", "correlations"):
+            if (pairs := getattr(given, name)) is not None:
+                by_slot[name] = pairs[np.ix_(features, features)]
+        sides = self.assignments[:, features], self.held[:, features], self.columns_held[features]
+        return Summary(self.existence[features], *sides, given._replace(**by_slot))
+
+
+class Coarse(NamedTuple):
+    """Features that replicate better than the posterior's own. `results.coarse` makes them."""
+
+    summary: Summary
+    support: np.ndarray
+    errors: np.ndarray  # (features, columns of X): standard errors
+    # For each of the posterior's features, the stable one that it is or is a part of, or else −1.
+    counterparts: np.ndarray | None = None
+    shown: int | None = None  # how many of them a `Fit` shows, if it does not show the posterior's
+
+    def take(self, features: np.ndarray) -> "Coarse":
+        return Coarse(self.summary.take(features), self.support[features], self.errors[features])
+
+    def only(self, keep: np.ndarray) -> "Coarse":
+        """Showing those of the first features that are to be kept."""
+        hidden = np.append(~keep, np.ones(len(self.support) - len(keep)))
+        return self.take(np.argsort(hidden, kind="stable"))._replace(shown=int(keep.sum()))
+
+
+def _by_pair(members: np.ndarray, values: list[np.ndarray]) -> np.ndarray:
+    """Means over the draws that have both features."""
+    total = np.zeros((len(members),) * 2)
+    for member, x in zip(members.T, values, strict=True):
+        signs = np.sign(member)
+        total += np.pad(x, (1, 0))[np.ix_(abs(member), abs(member))] * np.outer(signs, signs)
+    return total / np.maximum(1.0 * (members != 0) @ (members != 0).T, 1)
+
 
 def summarise(posterior: Posterior) -> Summary:
     members, draws = posterior.agreeing()
@@ -234,9 +268,8 @@ def summarise(posterior: Posterior) -> Summary:
     if (consensus := posterior.alignment.consensus) is not None:
         A = consensus[: len(A)]
     # The slots of different draws do not line up, so their means come from the alignment.
-    rest = (
-        d.parameters._replace(A=share, counts=share, next_row=share, affinities=None) for d in draws
-    )
+    by_slot = dict.fromkeys(("A", "counts", "next_row"), share)
+    rest = (d.parameters._replace(**by_slot, affinities=None, correlations=None) for d in draws)
     mean = jax.tree.map(lambda *x: sum(each.astype(float) for each in x) / len(x), *rest)
     if form.transposed:
         before = 0 if mean.row_offset is None else mean.row_offset
@@ -251,6 +284,10 @@ def summarise(posterior: Posterior) -> Summary:
             noise = np.sqrt((direct + 1) / (1 if exposure is None else np.mean(exposure))) / 3
             offset = np.maximum(offset.clip(direct - noise, direct + noise), mean.offset / 2)
         mean = mean._replace(offset=offset)
+    for name in ("affinities", "correlations"):
+        if getattr(draws[0].parameters, name) is not None:
+            pairs = _by_pair(members, [getattr(x.parameters, name) for x in draws])
+            mean = mean._replace(**{name: pairs})
     counts = share * posterior.num_rows
     mean = mean._replace(A=A, counts=counts, next_row=counts / (posterior.num_rows + 1))
     return Summary(seen / len(draws), assignments, held, columns_held / seen[:, None], mean)

@@ -132,14 +132,6 @@ def intervals(posterior: Posterior, probability: float) -> np.ndarray:
     return bounds
 
 
-def _from_prior(
-    rng: np.random.Generator, posterior: Posterior, prior: np.ndarray, *shape: int
-) -> np.ndarray:
-    if posterior.form.law.counts:
-        return rng.gamma(prior[0], 1 / prior[1], shape)
-    return rng.normal(prior[0], prior[1], shape)
-
-
 def _new_predictor(
     rng: np.random.Generator, posterior: Posterior, draw: Draw, rows: int
 ) -> tuple[np.ndarray, Parameters]:
@@ -148,6 +140,7 @@ def _new_predictor(
     A = given.A
     probs = given.next_row.astype(float)
     first = np.zeros(0, int)
+    law = posterior.form.law
     if not posterior.form.transposed:
         total, discount, learned = given.process.astype(float)
         unsure = (probs > 0) & (probs < 1) & bool(learned)
@@ -155,16 +148,18 @@ def _new_predictor(
         earlier = total + np.arange(rows)
         rates = given.new_rate * np.cumprod(np.append(1, (earlier + discount) / (earlier + 1)))
         first = np.repeat(np.arange(rows), rng.poisson(rates[:-1]))
-        new = _from_prior(rng, posterior, given.A_prior, len(first), A.shape[1])
-        if posterior.form.columns_hold and len(draw.A):
+        new = law.draw_weights(rng, given.A_prior, (len(first), A.shape[1]))
+        if not draw.A.all():  # only some columns hold each feature
             new *= rng.random(new.shape) < (draw.A != 0).mean()
+        if (draw.A < 0).any():  # signed loadings under positive weights
+            new *= rng.choice([-1, 1], new.shape)
         A = np.vstack([A, new])
         probs = np.append(probs, rng.beta(1 - discount, earlier[first] + discount))
     first = np.append(np.full(len(A) - len(first), -1), first)
     row = np.arange(rows)[:, None]
     held = 1.0 * ((row == first) | (row > first) & (rng.random((rows, len(A))) < probs))
     if given.V_prior is not None:
-        held *= _from_prior(rng, posterior, given.V_prior, *held.shape)
+        held *= law.draw_weights(rng, given.V_prior, held.shape)
     return held @ A + given.offset, given
 
 
@@ -199,9 +194,7 @@ def _covariance_parts(posterior: Posterior, draw: Draw) -> tuple[np.ndarray, np.
         mean = 1.0
         square = 1.0
         if given.V_prior is not None:
-            a, b = given.V_prior.astype(float)
-            gamma = law.counts
-            mean, square = (a / b, a * (a + 1) / b**2) if gamma else (a, a**2 + b**2)
+            mean, square = law.weight_moments(given.V_prior.astype(float))
         factor = np.sqrt(probs * square - (probs * mean) ** 2)[:, None] * A
         noise = law.variance(probs * mean @ A + given.offset, given)
     else:

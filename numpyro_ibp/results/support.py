@@ -9,14 +9,17 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
-from numpyro_ibp.results.alignment import Form, cosines
+from numpyro_ibp.results.alignment import Form
+from numpyro_ibp.search.spectral import cosines
 
 STABLE = 0.5
 _ALIKE = 0.84, 0.94  # the cosines with a new sample's match at which support is 0, and 1
 # Where all chains agree, matches differ by noise alone, and lie nearer the truth than each other.
-_ONE_MODE = 0.05
+ONE_MODE = 0.05
+FEW_ROWS = 8  # a search misses a rarer feature in half the rows, for want of rows
 _RELATED = 0.6  # the least cosine of a feature with its match in another fit
 _SAME_ROWS = 0.5  # the least correlation of their weights, which rules out a chance likeness
+_SAME = 0.97  # on both sides, at which no reader would tell two features apart
 _PARALLEL = 0.9  # the cosine of two features that are amounts of one
 _FEWEST_COLUMNS = 8  # with fewer, distinct features are parallel by chance
 
@@ -45,20 +48,54 @@ def _correlations(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.where(abs(ranks) > abs(values), ranks, values)
 
 
-def _unit(features: np.ndarray) -> np.ndarray:
+def unit(features: np.ndarray) -> np.ndarray:
     return features / (np.linalg.norm(features, axis=-1, keepdims=True) + 1e-30)
+
+
+def by_rows(found: Found) -> np.ndarray:
+    """(features, rows): the centred weights, whose cosines are correlations."""
+    return (found.weights - found.weights.mean(0)).T
+
+
+def nearest(own: np.ndarray, other: np.ndarray, worth: np.ndarray | None = None) -> np.ndarray:
+    """One of the other vectors for each of its own, of length 1 and on the same side, or zero.
+
+    :param worth: of each pair; by default, the square of its cosine.
+    """
+    found = np.zeros(own.shape)
+    values = cosines(own, other)
+    worth = values**2 if worth is None else worth
+    i, j = scipy.optimize.linear_sum_assignment(worth, maximize=True)
+    found[i] = unit(other[j]) * np.sign(values * worth)[i, j, None]
+    return found
+
+
+def _likeness(whole: Found, other: Found) -> tuple[np.ndarray, np.ndarray]:
+    """Of each pair of features: the size of their cosine, and the correlation of their weights."""
+    values = cosines(whole.features, other.features)
+    return abs(values), _correlations(whole.weights, other.weights) * np.sign(values)
 
 
 def matches(whole: Found, other: Found) -> np.ndarray:
     """The other fit's match for each feature, of length 1, or zero. Both have the same rows."""
-    found = np.zeros(whole.features.shape)
-    if len(other.features):
-        values = cosines(whole.features, other.features)
-        rows = _correlations(whole.weights, other.weights) * np.sign(values)
-        worth = abs(values) * (1 + rows) * ((abs(values) > _RELATED) & (rows > _SAME_ROWS))
-        i, j = scipy.optimize.linear_sum_assignment(worth, maximize=True)
-        found[i] = _unit(other.features[j]) * np.sign(values * worth)[i, j, None]
-    return found
+    values, rows = _likeness(whole, other)
+    worth = values * (1 + rows) * ((values > _RELATED) & (rows > _SAME_ROWS))
+    return nearest(whole.features, other.features, worth)
+
+
+def through(own: Found, coarse: Found, support: np.ndarray) -> tuple[np.ndarray, np.ndarray, bool]:
+    """The support that each feature has from a coarse one that it equals; the stable coarse
+    feature that it is, or is a part of, or else −1; and whether every stable one has its equal."""
+    values, rows = _likeness(own, coarse)
+    found = np.zeros(len(values))
+    alike = np.minimum(values, rows)
+    i, j = scipy.optimize.linear_sum_assignment(alike, maximize=True)
+    found[i] = np.minimum(graded(alike[i, j]), support[j])
+    related = np.where((support > STABLE) & (rows > 0), np.maximum(values, rows), 0)
+    counterparts = np.where(related.max(1) > _RELATED, related.argmax(1), -1)
+    counterparts[i] = np.where(found[i] > STABLE, j, counterparts[i])
+    same = (alike[i, j] > _SAME) & (support[j] > STABLE)
+    return found, counterparts, bool(same.sum() == (support > STABLE).sum())
 
 
 def scores(features: np.ndarray, halves: np.ndarray) -> np.ndarray:
@@ -69,23 +106,24 @@ def scores(features: np.ndarray, halves: np.ndarray) -> np.ndarray:
     first = halves[::2]
     second = halves[1::2]
     between = np.maximum((first * second).sum(-1), 0)
-    own = (_unit(first + second) * _unit(features)).sum(-1)
+    own = (unit(first + second) * unit(features)).sum(-1)
     # The halves agree less than two samples of the full size would (Spearman 1910; Brown 1910).
     return np.minimum(2 * between / (1 + between), own)
 
 
-def from_scores(scores: np.ndarray, holders: np.ndarray, one_mode: bool) -> np.ndarray:
-    """By the three best splits, since a short fit may miss a feature but not invent it.
-
-    It is no more than the chance that a split parts the feature's holders.
-    """
-    better = np.sort(scores, axis=0)[-3:].mean(0) + one_mode * _ONE_MODE
-    return np.minimum(np.interp(better, _ALIKE, (0, 1)), 1 - 0.5 ** np.maximum(holders - 1, 0))
+def best(scores: np.ndarray) -> np.ndarray:
+    """The mean of the better half of the splits, and of at least three, since a short fit may miss
+    a feature but not invent it."""
+    return np.sort(scores, axis=0)[-max(len(scores) // 2, 3) :].mean(0)
 
 
-def consensus(features: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """Each feature at its own length, along the sum of its direction and these."""
-    return _unit(_unit(features) + others) * np.linalg.norm(features, axis=1, keepdims=True)
+def graded(scores: np.ndarray) -> np.ndarray:
+    return np.interp(scores, _ALIKE, (0, 1))
+
+
+def from_scores(scores: np.ndarray, holders: np.ndarray) -> np.ndarray:
+    """It is no more than the chance that a split parts the feature's holders."""
+    return np.minimum(graded(scores), 1 - 0.5 ** np.maximum(holders - 1, 0))
 
 
 def joined(found: Found) -> Found:

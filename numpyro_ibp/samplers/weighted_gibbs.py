@@ -18,6 +18,7 @@ from numpyro_ibp.core.shard import Shard
 from numpyro_ibp.likelihoods import weighted
 from numpyro_ibp.likelihoods.cells import Cells, Side, masked
 from numpyro_ibp.likelihoods.conjugate import Normal
+from numpyro_ibp.likelihoods.correlated import Correlated
 from numpyro_ibp.samplers import rescale, slots
 
 
@@ -69,8 +70,7 @@ def known_slots(
     """Redraw slots whose values on the other side are known: covariates, or 1 for an offset."""
 
     def draw(_: None, k: Array, slope: Array, curvature: Array) -> tuple[None, tuple[Array, None]]:
-        noise = rng.normal(rng.fold(seed, k), slope.shape)
-        return None, (weighted.slab(slope, curvature, prior, noise)[1], None)
+        return None, (prior.slab(rng.fold(seed, k), slope, curvature)[1], None)
 
     lines = jnp.atleast_2d(lines)
     own = old.reshape(len(lines), -1)
@@ -91,15 +91,23 @@ def step(
     one = jnp.ones(())
     by_row, by_column = (precision, one) if noise_scale.shape[1:] == (1,) else (one, precision)
 
+    joint = None
+    if isinstance(priors.A, Correlated):
+        joint = priors.A.regressions(next(seeds), features, counts > 0)
+
     def draw_feature(
-        _: None, k: Array, slope: Array, curvature: Array
-    ) -> tuple[None, tuple[Array, tuple[Array, Array | None]]]:
-        noise = rng.normal(rng.fold(next(seeds), k), slope.shape)
-        prior = priors.A.given(rng.fold(next(seeds), k), slope, curvature)
-        gain, value = weighted.slab(slope, curvature, prior, noise)
+        every: Array | None, k: Array, slope: Array, curvature: Array
+    ) -> tuple[Array | None, tuple[Array, tuple[Array, Array | None]]]:
+        """`every` has all slots' present values, if each depends on the others."""
+        own, other = (rng.fold(next(seeds), k) for _ in range(2))
+        if joint is None or every is None:
+            prior = priors.A.given(other, slope, curvature)
+        else:
+            prior = joint.given(k, every)
+        gain, value = prior.slab(own, slope, curvature)
         size = jnp.broadcast_to(prior.scale, value.shape)
         if priors.Y is None:
-            return None, (value, (size, None))
+            return None if every is None else every.at[k].set(value), (value, (size, None))
         on = gain + priors.Y[k] + rng.logistic(rng.fold(next(seeds), k), slope.shape) > 0
         return None, (on * value, (size, on))
 
@@ -107,9 +115,12 @@ def step(
     precisions = (by_column, by_row)
     R = residual(cells, parts, shard)
     before = jnp.ones(features.shape), None if parts.Y is None else parts.Y.T > 0
+    every = None if joint is None else features
     R, _, (features, (sizes, Y)) = weighted.scan(
-        side, R, features, held, precisions, draw_feature, None, shard.sum, opened, before
+        side, R, features, held, precisions, draw_feature, every, shard.sum, opened, before
     )
+    if joint is not None:
+        features = joint.complete(next(seeds), features)
     offset = parts.offset
     row_offset = parts.row_offset
     old = parts.Z.T > 0
@@ -128,11 +139,11 @@ def step(
         R, effects = draw_effects(side, R, precisions)
 
     def draw_weights(counts: Array, k: Array, slope: Array, curvature: Array) -> tuple[Array, Pair]:
-        noise = rng.normal(shard.own(rng.fold(next(seeds), k)), slope.shape)
+        own = shard.own(rng.fold(next(seeds), k))
         gain = slope - curvature / 2
         value = jnp.ones(())
         if weights_prior:
-            gain, value = weighted.slab(slope, curvature, weights_prior, noise)
+            gain, value = weights_prior.slab(own, slope, curvature)
         on, counts = slots.redraw(
             rng.fold(next(seeds), k), odds, counts, k, old[k], gain, shard, opened
         )
@@ -164,15 +175,15 @@ def step(
     if weights_prior:
         loc, scale = weights_prior
         squares, sums = shard.sum(((held**2).sum(1), held.sum(1)))
-        factor = rescale.step(
-            next(seeds),
-            (counts - (features.shape[1] if Y is None else Y.sum(1))).astype(held.dtype),
-            {
-                2: squares / (2 * scale**2),
-                1: -loc * sums / scale**2,
-                -2: ((features / sizes) ** 2).sum(1) / 2,
-            },
-        )
+        costs = {2: squares / (2 * scale**2), 1: -loc * sums / scale**2}
+        if joint is None:
+            surplus = counts - (features.shape[1] if Y is None else Y.sum(1))
+            costs[-2] = ((features / sizes) ** 2).sum(1) / 2
+        else:
+            power, cost = joint.rescaling()
+            surplus = counts + power
+            costs[2] += cost
+        factor = rescale.step(next(seeds), surplus.astype(held.dtype), costs)
         factor = jnp.where(counts > 0, factor, 1)[:, None]
         parts = parts._replace(V=(held * factor).T, A=features / factor)
     return parts, counts, errors(cells, R, noise_scale.shape, shard)

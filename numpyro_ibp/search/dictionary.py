@@ -14,14 +14,15 @@ from scipy import sparse
 from scipy.special import expit
 
 from numpyro_ibp.core.axes import Matrix as Cells
+from numpyro_ibp.core.memory import chunks
+from numpyro_ibp.data.containers import densified
+from numpyro_ibp.search import factorisations
 from numpyro_ibp.search.births import from_residuals, room, whitened, with_births
 from numpyro_ibp.search.score import Matrix
 from numpyro_ibp.search.spectral import leading, sparse_rotation
 from numpyro_ibp.search.splitting import split_bundles
-from numpyro_ibp.search.start import Outline, Start
+from numpyro_ibp.search.start import Outline, Start, sample_of
 
-_MAX_CELLS = 2**20  # the search sees a sample of the rows of larger data
-_LEAST_ROWS = 4000  # of that sample, so that a feature of one row in a hundred shows
 _MUCH = 0.01  # nats a cell
 
 
@@ -239,8 +240,9 @@ def extend(X: Cells, start: Start) -> Start:
     """Z and V for these rows, with the features held."""
     parts = []
     unit = start.feature_scale
-    for first in range(0, X.shape[0], _LEAST_ROWS):
-        fit = _Bound((X[first : first + _LEAST_ROWS] - start.offset) / unit, Outline(0))
+    for rows in chunks(*X.shape):
+        part = densified(X[rows], np.nan)
+        fit = _Bound((part - start.offset) / unit, Outline(0))
         fit.by_column[:] = (unit / start.noise_scale) ** 2
         A = start.A / unit
         weighted = A * fit.by_column
@@ -260,10 +262,11 @@ def extend(X: Cells, start: Start) -> Start:
 
 def find(rng: np.random.Generator, X: Cells, outline: Outline) -> Start:
     """X is dense with NaN for a missing cell, or sparse with only the observed ones stored."""
-    most = max(_MAX_CELLS // X.shape[1], _LEAST_ROWS)
+    if kind := factorisations.of_factors(outline):
+        return factorisations.find_factors(rng, X, kind, outline.room)
     rows_alike = not (outline.row_offset or outline.noise[1:])
-    if X.shape[0] > most and rows_alike:
-        start, settled = _find(rng, X[rng.permutation(len(X))[:most]], outline)
+    if rows_alike and (rows := sample_of(rng, X.shape)) is not None:
+        start, settled = _find(rng, X[rows], outline)
         start = extend(X, start)
     else:
         start, settled = _find(rng, X, outline)

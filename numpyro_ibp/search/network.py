@@ -23,6 +23,16 @@ def leading(rng: np.random.Generator, M: sparse.csr_array, count: int) -> tuple[
     return U[:, np.argsort(-values)], np.sort(values)[::-1]
 
 
+def evened(links: sparse.csr_array) -> sparse.csr_array:
+    """Each node's links over its degree, which is its activity, and with even noise in the columns.
+
+    A degree is shrunk by a share of the mean, or else a node of one link would weigh most.
+    """
+    degrees = links.sum(1)
+    degrees += degrees.mean() / 4
+    return sparse.diags_array(1 / degrees) @ links @ sparse.diags_array(degrees**-0.5)
+
+
 def normalised(
     rng: np.random.Generator, links: sparse.csr_array, directed: bool
 ) -> tuple[sparse.csr_array, float, Matrix]:

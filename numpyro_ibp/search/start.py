@@ -8,6 +8,9 @@ import numpy as np
 from numpyro_ibp.core.parts import Parts
 from numpyro_ibp.search.score import Matrix
 
+_CELLS = 2**20  # a sweep of so many takes about as long as Python's share of it
+_ROWS = 4000  # so that a feature of one row in a hundred shows
+
 
 class Outline(NamedTuple):
     """Which parts the model has to fit."""
@@ -19,6 +22,22 @@ class Outline(NamedTuple):
     ratings: bool = False
     weight_mean: float | None = None  # None without weights
     row_factor: bool = False
+    positive: bool = False  # whether the features' values are
+    correlated: bool = False  # whether they are, between the slots
+    least: int = 0  # a network's search tries so many features, however faint
+
+    @property
+    def room(self) -> int:
+        """The slots that a search may fill, if a sampler is to have some for births."""
+        return max(self.slots * 3 // 4, 1)
+
+
+def sample_of(
+    rng: np.random.Generator, shape: tuple[int, ...], cells: int = _CELLS, rows: int = _ROWS
+) -> np.ndarray | None:
+    """The rows that a search sees, if not all: so many cells or rows, whichever is more."""
+    most = max(cells // shape[1], rows)
+    return rng.permutation(shape[0])[:most] if shape[0] > most else None
 
 
 class Start(NamedTuple):
@@ -41,10 +60,17 @@ class Start(NamedTuple):
     noise_shares: Matrix | None = None
     links: Matrix | None = None
     between: Matrix | None = None  # of a network
+    Y: np.ndarray | None = None  # (columns, features), where not every column holds each
 
     @property
     def held(self) -> Matrix:
         return self.Z * (1.0 if self.V is None else self.V)
+
+    def without_births(self) -> "Start":
+        """Without the features that have holders but as yet no values."""
+        keep = self.A.any(1)
+        V = None if self.V is None else self.V[:, keep]
+        return self._replace(Z=self.Z[:, keep], A=self.A[keep], V=V)
 
     def known(self, covariates: Matrix | None) -> Matrix:
         """What they add to the predictor."""
@@ -53,8 +79,8 @@ class Start(NamedTuple):
         return covariates @ self.effects
 
     def parts(self) -> Parts[np.ndarray]:
-        everywhere = np.ones(self.A.T.shape, bool)
-        parts = Parts(self.Z, self.A, self.V, everywhere, self.offset, self.row_offset)
+        Y = np.ones(self.A.T.shape, bool) if self.Y is None else self.Y
+        parts = Parts(self.Z, self.A, self.V, Y, self.offset, self.row_offset)
         parts = parts._replace(effects=self.effects)
         if self.between is not None:
             return parts._replace(Y=None, row_factor=self.row_factor, between=self.between)

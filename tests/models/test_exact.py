@@ -14,7 +14,15 @@ from scipy import sparse
 
 from numpyro_ibp import IBP, IBPGibbs, PoissonFactors, families, models
 from numpyro_ibp.core.layout import Layout, Link
-from numpyro_ibp.likelihoods import cells, nominal, poisson, rate_ratios, robust, weighted
+from numpyro_ibp.likelihoods import (
+    cells,
+    conjugate,
+    correlated,
+    nominal,
+    poisson,
+    rate_ratios,
+    robust,
+)
 from numpyro_ibp.samplers import rescale, slots
 from tests.monte_carlo import MAX_Z, worst_joint_z
 from tests.test_own_likelihood import censored
@@ -48,6 +56,11 @@ TEMPLATES = {
     "sparse_coding": partial(models.sparse_coding, noise_floor=0.2, **UNIT),
     "shared noise": partial(models.sparse_coding, noise="shared", prior="finite", **UNIT),
     "factor_analysis": partial(models.factor_analysis, noise_floor=0.2, **UNIT),
+    "uncorrelated factor_analysis": partial(
+        models.factor_analysis, correlated=False, noise_floor=0.2, **UNIT
+    ),
+    "parts": partial(models.parts, noise_floor=0.2, **UNIT),
+    "signed parts": partial(models.parts, loadings="signed", noise_floor=0.2, **UNIT),
     "binary": partial(models.binary, prior="two_parameter"),
     "ratings": partial(models.ratings, **UNIT),
     "poisson": partial(models.poisson, **COUNTS),
@@ -102,6 +115,7 @@ def joint_z(name, chains=1500, steps=25):
         held = Z * sizes.get("V", 1) @ sizes["A"]
         shapes = [fit, used, counts[0], counts[-1], (counts == 1).sum(), Z[0] @ Z[1], held.mean()]
         shapes += [(Z * jnp.tanh(z.get("V", 1.0))).sum(), sizes["A"].mean(1) @ counts]
+        shapes += [jnp.tanh(z["A"][0] @ z["A"][1]) ** 2]  # correlated factors show here
         return jnp.concatenate([jnp.array(shapes), means, means**2, means * used])
 
     # The sticks are drawn with neither Z nor α here, so they need time to be forgotten.
@@ -116,6 +130,8 @@ MARKS = (
     )
     | dict.fromkeys(
         [
+            "uncorrelated factor_analysis",
+            "signed parts",
             "robust weights",
             "robust factor_analysis",
             "robust counts",
@@ -145,9 +161,31 @@ def test_it_catches_a_rescaling_without_its_jacobian(monkeypatch):
 
 @slow
 def test_it_catches_a_gain_that_is_a_fifth_of_a_nat_too_high(monkeypatch):
-    right = weighted.slab
-    monkeypatch.setattr(weighted, "slab", lambda *a: (right(*a)[0] + 0.2, right(*a)[1]))
+    right = conjugate.Normal.slab
+    monkeypatch.setattr(conjugate.Normal, "slab", lambda *a: (right(*a)[0] + 0.2, right(*a)[1]))
     assert joint_z("binary") > MAX_Z
+
+
+@slow
+def test_it_catches_positive_values_that_are_weighed_as_signed(monkeypatch):
+    right = conjugate.PositiveNormal.slab
+
+    def wrong(*arguments):
+        return conjugate.Normal.slab(*arguments)[0], right(*arguments)[1]
+
+    monkeypatch.setattr(conjugate.PositiveNormal, "slab", wrong)
+    assert joint_z("parts") > MAX_Z
+
+
+@slow
+def test_it_catches_empty_factors_that_ignore_the_others(monkeypatch):
+    right = correlated.Regressions.complete
+
+    def wrong(self, seed, A):
+        return jnp.where(self.used[:, None], A, right(self, seed, 0 * A))
+
+    monkeypatch.setattr(correlated.Regressions, "complete", wrong)
+    assert joint_z("factor_analysis") > MAX_Z
 
 
 @slow

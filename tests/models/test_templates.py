@@ -12,7 +12,7 @@ from numpyro_ibp import Fit, IBPGibbs, models
 from numpyro_ibp.data.observed import Observed
 from numpyro_ibp.fitting.noise import choose_noise
 from numpyro_ibp.fitting.placement import Placement
-from numpyro_ibp.results.alignment import cosines
+from numpyro_ibp.search.spectral import cosines
 from tests import cases, planted
 from tests.fits import CASES, fitted, quiet
 

@@ -1,0 +1,192 @@
+"""Fits of the parts of the data at each of several ranks, and the consensus of those that agree.
+
+On real data the posterior cuts each feature in pieces, and no piece comes back. So the rank is
+chosen by replication, as in Wu and others (2016), and the whole is fitted from the consensus.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from numpyro_ibp.core.axes import Matrix
+from numpyro_ibp.data.observed import Observed
+from numpyro_ibp.families.base import Family
+from numpyro_ibp.families.law import Parameters
+from numpyro_ibp.fitting.job import each
+from numpyro_ibp.fitting.splits import Splits
+from numpyro_ibp.results import support
+from numpyro_ibp.results.coarse import Refit
+from numpyro_ibp.results.support import Found
+from numpyro_ibp.search.factorisations import Factorisation
+from numpyro_ibp.search.start import Outline, Start
+
+_FIRST_RANK = 4
+_GROWTH = 1.5  # from one rank to the next; most features of one are then also in the next
+_PATIENCE = 2  # ranks that replicate no more than an earlier one, after which no higher is tried
+_IDLE = 0.2  # what a slot must add to the stable features, since spare slots cut them in pieces
+_CANDIDATE = 0.75  # the score of features that are fitted beside the stable ones; noise gives less
+
+
+class Fitter(Protocol):
+    most: int  # features that a part can tell apart
+
+    def profiles(self, found: Found) -> np.ndarray:
+        """What fits are compared by: a vector for each feature."""
+
+    def cold(self, rng: np.random.Generator, rank: int, exact: bool) -> list[Found]:
+        """A fit of each part, with at most so many features or, if it can, exactly so many."""
+
+    def refit(self, rank: int, first: int, keep: np.ndarray, profiles: np.ndarray) -> Refit:
+        """Of all the data, from a consensus about some features of one part's fit at this rank."""
+
+
+class ByAscent:
+    """:param rows: all of this process's, of which `sample` has some."""
+
+    def __init__(
+        self,
+        family: Family,
+        kind: Factorisation,
+        mean: Parameters,
+        splits: Splits,
+        sample: Observed,
+        rows: Observed | None,
+    ) -> None:
+        self._read = lambda observed: family.gaussian_cells(observed, mean)
+        self._kind = kind
+        self._extended = kind.by_rows and splits.rows is not None
+        self._parts = splits.cells(self._read)
+        self._sample = self._read(sample)
+        self._rows = rows
+        self._linear = not family.counts
+        self.most = kind.most(self._parts[0].shape)
+
+    def cold(self, rng: np.random.Generator, rank: int, exact: bool) -> list[Found]:
+        def fit(task: tuple[np.random.Generator, Matrix]) -> Found:
+            found = self._kind.cold(*task, rank, exact)
+            rows = self._kind.extend(self._sample, found) if self._extended else found.rows
+            return Found(found.columns.mean, rows.mean.T)
+
+        return each(fit, zip(rng.spawn(len(self._parts)), self._parts, strict=True))
+
+    def profiles(self, found: Found) -> np.ndarray:
+        """Weights are compared on all the rows, as in the comparability of Everett (1983)."""
+        return support.by_rows(found) if self._kind.by_rows else found.features
+
+    def refit(self, rank: int, first: int, keep: np.ndarray, profiles: np.ndarray) -> Refit:
+        kind = self._kind
+        fit = (kind.from_weights if kind.by_rows else kind.from_features)(self._sample, profiles)
+        rows = fit.rows if self._rows is None else kind.extend(self._read(self._rows), fit)
+        found = Found(fit.columns.mean, fit.rows.mean.T)
+        if not self._linear:
+            return Refit(found, rows.mean.T, rows.on.T)
+        return Refit(found, rows.mean.T, rows.on.T, fit.columns.on, fit.rows.gram())
+
+
+class BySearch:
+    """With the family's own search, for features that no pair of sides describes."""
+
+    def __init__(
+        self,
+        family: Family,
+        outline: Outline,
+        splits: Splits,
+        sample: Observed,
+        rows: Observed | None,
+    ) -> None:
+        self._family = family
+        self._outline = outline
+        self._parts = splits.parts
+        self._sample = sample
+        self._rows = rows
+        self._starts: dict[int, list[Start]] = {}
+        self.most = max(self._parts[0].X.shape[0] // 3, 1)  # as in `Factorisation.most`
+
+    def cold(self, rng: np.random.Generator, rank: int, exact: bool) -> list[Found]:
+        outline = self._outline._replace(slots=rank)
+        tasks = zip(rng.spawn(len(self._parts)), self._parts, strict=True)
+        starts = each(lambda task: self._family.search(*task, outline).without_births(), tasks)
+        self._starts[rank] = starts
+        return [Found(x.A, x.held) for x in starts]
+
+    def profiles(self, found: Found) -> np.ndarray:
+        return found.features
+
+    def refit(self, rank: int, first: int, keep: np.ndarray, profiles: np.ndarray) -> Refit:
+        start = self._starts[rank][first]
+        A = start.A.copy()
+        A[keep] = profiles * np.linalg.norm(A[keep], axis=1, keepdims=True)
+        start = start._replace(A=A)
+        sample = self._family.extend(self._sample, start)
+        own = sample if self._rows is None else self._family.extend(self._rows, start)
+        found = Found(A[keep], sample.held[:, keep])
+        return Refit(found, own.held[:, keep], 1.0 * own.Z[:, keep])
+
+
+class Rung(NamedTuple):
+    """The fits at one rank."""
+
+    rank: int
+    fits: list[np.ndarray]  # their profiles
+    first: int  # the fit whose features the others agree with best
+    scores: np.ndarray  # of those features
+
+    @property
+    def replicated(self) -> float:
+        """How many are stable, with those near the threshold counted in part."""
+        return float(support.graded(self.scores).sum())
+
+
+def _scores(own: np.ndarray, others: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """The mean of each profile's matches, and its score."""
+    matches = np.array([support.nearest(own, x) for x in others])
+    return support.unit(matches.sum(0)), support.best(support.scores(own, matches))
+
+
+def _agreed(first: np.ndarray, others: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """The same, for the consensus that grows from one fit."""
+    return _scores(_scores(first, others)[0], others)
+
+
+def rung(rng: np.random.Generator, fitter: Fitter, rank: int, exact: bool) -> Rung:
+    fits = [support.unit(fitter.profiles(x)) for x in fitter.cold(rng, rank, exact)]
+    rungs = (Rung(rank, fits, i, _agreed(x, fits)[1]) for i, x in enumerate(fits))
+    if exact:
+        return max(rungs, key=lambda x: (len(x.scores), x.scores.sum()))
+    return max(rungs, key=lambda x: (x.replicated, x.scores.sum()))
+
+
+def ladder(rng: np.random.Generator, fitter: Fitter, most: int) -> Iterator[Rung]:
+    """Ever higher ranks, for as long as the fits fill them and more features replicate."""
+    rank = min(_FIRST_RANK, most)
+    best = 0.0
+    waited = 0
+    while True:
+        found = rung(rng, fitter, rank, exact=False)
+        yield found
+        # Many features of one size replicate only at a rank that has room for nearly all of them.
+        waited = 0 if found.replicated > best + 0.5 or best < 1 else waited + 1
+        best = max(best, found.replicated)
+        filled = np.median([len(x) for x in found.fits]) > rank / _GROWTH
+        if rank == most or waited == _PATIENCE or not filled:
+            return
+        rank = min(math.ceil(_GROWTH * rank), most)
+
+
+def consensus(
+    fitter: Fitter, rungs: list[Rung], exact: bool = False
+) -> tuple[Refit, np.ndarray] | None:
+    """The fit of the whole and its features' scores, unless there are none.
+
+    Which features replicate moves with the rank, so the best rank is pooled with its neighbours.
+    """
+    place = int(np.argmax([x.replicated - _IDLE * len(x.scores) for x in rungs]))
+    chosen = rungs[place]
+    fits = [x for near in rungs[max(place - 1, 0) : place + 2] for x in near.fits]
+    profiles, scores = _agreed(chosen.fits[chosen.first], fits)
+    keep = np.flatnonzero(exact | (scores > _CANDIDATE))
+    if not len(keep):
+        return None
+    return fitter.refit(chosen.rank, chosen.first, keep, profiles[keep]), scores[keep]

@@ -1,0 +1,135 @@
+"""Fewer features than the posterior has, which fits of parts of the data agree on.
+
+Where they were not found on the model's own scale, they are the projection of the posterior mean of
+the predictor on their weights. So they are an estimate, and no draws stand behind them.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from numpyro_ibp.families.law import Parameters
+from numpyro_ibp.results.posterior import Coarse, Posterior, Summary
+from numpyro_ibp.results.support import Found
+from numpyro_ibp.search.sides import Side
+
+_SWEEPS = 200  # of a non-negative regression, which cost next to nothing on its Gram matrix
+_SPREADS = 0.1, 3.0  # of weights over their mean, as in the templates' priors
+
+
+class Refit(NamedTuple):
+    """A fit of the whole data from a consensus, laid out as X is."""
+
+    sample: Found  # on the rows that were split
+    weights: np.ndarray  # of this process's rows
+    assignments: np.ndarray
+    # If its features are on the model's scale: the chance that each value is not zero, and the
+    # expected products of the weights.
+    columns_held: np.ndarray | None = None
+    gram: np.ndarray | None = None
+
+
+def _with_ones(weights: np.ndarray) -> np.ndarray:
+    return np.column_stack([weights, np.ones(len(weights))])
+
+
+def _non_negative(gram: np.ndarray, products: np.ndarray) -> np.ndarray:
+    side = Side(np.zeros(products.shape))
+    for _ in range(_SWEEPS):
+        side.sweep(products, gram)
+    return side.mean
+
+
+def _weights_prior(given: Parameters, counts: bool, held: np.ndarray) -> np.ndarray | None:
+    """Fitted to the holders' weights, so that `transform` gives new rows the same."""
+    if given.V_prior is None or not held.size:
+        return given.V_prior
+    if counts:
+        return np.full(2, np.clip(held.std(), *_SPREADS) ** -2)
+    return np.array([held.mean() * bool(given.V_prior[0]), np.clip(held.std(), *_SPREADS)])
+
+
+def _scales(refit: Refit, transposed: bool, weighted: bool) -> np.ndarray:
+    """For each feature, the unit in which its holders' weights have a mean square of 1."""
+    if transposed and refit.gram is not None:
+        return np.sqrt(np.diag(refit.gram) / len(refit.sample.weights)) + 1e-30
+    weights = refit.sample.weights
+    sizes = (weights**2).sum(0) / (abs(weights).sum(0) + 1e-30) + 1e-30
+    return sizes if weighted else np.ones(len(sizes))
+
+
+def coarse_of(
+    posterior: Posterior, detail: Summary, on_sample: np.ndarray, refit: Refit, scores: np.ndarray
+) -> Coarse:
+    """Its support is yet to be set.
+
+    :param on_sample: the posterior's weights on the rows that were split.
+    :param scores: the cosine to expect between each feature and a new sample's match.
+    """
+    form = posterior.form
+    given = detail.parameters
+    counts = form.law.counts
+    unit = _scales(refit, form.transposed, posterior.draws[0].V is not None)
+    W = _with_ones(refit.sample.weights / unit)
+    weights = refit.weights / unit
+
+    # The posterior's predictor is H F.
+    found = Found.of(form, given.A, detail.held)
+    F = np.vstack([found.features, given.row_offset if form.transposed else given.offset])
+    H = _with_ones(on_sample)
+    if counts and given.row_factor is not None and not form.law.coupled:
+        # The weights were found in rows of one total, so the depths take over the rest.
+        totals = H @ F.sum(1)
+        H = H * (totals.mean() / totals)[:, None]
+        own = _with_ones(found.weights) @ F.sum(1) / totals.mean()
+        given = given._replace(row_factor=given.row_factor * own[:, None])
+    if refit.columns_held is not None:
+        A = refit.sample.features * unit[:, None]
+        A = np.vstack([A, H.mean(0) @ F - W[:, :-1].mean(0) @ A])
+    elif counts:
+        A = _non_negative(W.T @ W, W.T @ H @ F)
+        A[-1] = np.maximum(A[-1], given.offset / 2)  # a rate of zero would rule a count out
+    else:
+        A = np.linalg.pinv(W) @ H @ F
+    left = ((H.T @ H @ F) * F).sum(0) + ((W.T @ W @ A - 2 * W.T @ H @ F) * A).sum(0)
+    left = left.clip(0) / len(W)
+    if counts:
+        exposure = posterior.observed.exposure
+        noise = H.mean(0) @ F / (1 if exposure is None else np.mean(exposure))
+    else:
+        noise = np.ravel(1.0 if given.dispersion is None else given.dispersion) ** 2
+        if given.dispersion is not None:
+            more = left if given.dispersion.ndim else left.mean()
+            size = np.sqrt(noise + more).reshape(given.dispersion.shape)
+            given = given._replace(dispersion=size)
+    offset = A[-1]
+    A = A[:-1]
+    errors = _errors(A, W[:, :-1], (noise + left) * len(W) / posterior.observed.X.shape[0], scores)
+
+    columns_held = 1.0 * (A != 0) if refit.columns_held is None else refit.columns_held
+    if form.transposed:
+        given = given._replace(A=weights.T, row_offset=offset)
+        if given.correlations is not None and refit.gram is not None:
+            given = given._replace(correlations=refit.gram / np.outer(unit, unit) / len(W))
+        sides = columns_held.T, A.T, np.ones(weights.T.shape)
+    else:
+        held = (weights / np.maximum(refit.assignments, 0.5))[refit.assignments > 0.5]
+        given = given._replace(A=A, offset=offset, V_prior=_weights_prior(given, counts, held))
+        sides = refit.assignments, weights, columns_held
+    if given.affinities is not None:
+        reach = weights * np.asarray(given.row_factor)
+        given = given._replace(affinities=_non_negative(reach.T @ reach, reach.T @ A.T).T)
+    share = sides[0].mean(0)
+    rows = posterior.num_rows
+    given = given._replace(counts=share * rows, next_row=(share * rows + 0.5) / (rows + 1))
+    return Coarse(Summary(np.ones(len(A)), *sides, given), np.zeros(len(A)), errors)
+
+
+def _errors(A: np.ndarray, W: np.ndarray, noise: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """The standard errors of a regression on each feature or, if greater, of replication.
+
+    Two estimates whose cosine is s each miss the truth by a squared length of about 1 − s.
+    """
+    regression = noise / (((W - W.mean(0)) ** 2).sum(0)[:, None] + 1e-30)
+    shares = A**2 + (A**2).mean(1, keepdims=True)
+    return np.sqrt(np.maximum(regression, (1 - scores.clip(0, 1))[:, None] * shares / 2))

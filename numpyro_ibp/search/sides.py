@@ -1,0 +1,174 @@
+"""The prior of one side of a factorisation, with the mean-field law of that side's entries.
+
+Given the other side, each entry x has the log likelihood slope · x − curvature · x² / 2. A side
+turns those into moments, and refits its prior to them by empirical Bayes (Wang and Stephens 2021).
+"""
+
+import copy
+import math
+from typing import Self
+
+import numpy as np
+from scipy import special
+
+from numpyro_ibp.likelihoods.correlated import STRENGTH
+from numpyro_ibp.search.score import Matrix
+
+# The log likelihood gained over zero, and the first two moments, of entries that are not zero.
+Slab = tuple[Matrix, Matrix, Matrix]
+
+_SPREAD = 0.25  # of weights over their mean, which puts zero four deviations away
+_TINY = 1e-9  # keeps a scale or a curvature off zero, far below the data's unit scale
+
+
+class Side:
+    """Slots by lines. This base has no prior but that its entries are not negative."""
+
+    def __init__(self, values: Matrix) -> None:
+        self.mean = np.array(values, float)
+        self.square = self.mean**2
+        self.on = np.full(values.shape, 0.5)  # the probability that an entry is not zero
+        self.cost = np.zeros(len(values))  # each slot's divergence from its prior
+        self.scale = self.square.sum(1) / (abs(self.mean).sum(1) + _TINY) + _TINY
+
+    @staticmethod
+    def allowed(values: Matrix) -> Matrix:
+        """The nearest values that the prior allows."""
+        return values.clip(0)
+
+    def divergence(self) -> float:
+        return float(self.cost.sum())
+
+    def fresh(self, lines: int) -> Self:
+        """For other lines, under the same prior."""
+        new = type(self)(np.zeros((len(self.mean), lines)))
+        new.scale = self.scale.copy()
+        new.on[:] = self.on.mean(1, keepdims=True)
+        return new
+
+    def take(self, slots: np.ndarray) -> Self:
+        new = copy.copy(self)
+        vars(new).update({name: x[slots] for name, x in vars(self).items()})
+        return new
+
+    def gram(self, weights: Matrix | float = 1.0) -> Matrix:
+        """The expected products of pairs of slots, summed over the lines."""
+        gram = (self.mean * weights) @ self.mean.T
+        np.fill_diagonal(gram, (self.square * weights).sum(1))
+        return gram
+
+    def sweep(self, slopes: Matrix, gram: Matrix, precision: Matrix | float = 1.0) -> None:
+        """Update each slot in turn, given the other side's products with the data and itself."""
+        for k, own in enumerate(np.diag(gram)):
+            slope = slopes[k] - gram[k] @ self.mean + own * self.mean[k]
+            self.update(k, precision * slope, precision * own + _TINY)
+
+    def update(self, k: int, slope: Matrix, curvature: Matrix) -> None:
+        self.mean[k] = np.maximum(slope / curvature, 0)
+        self.square[k] = self.mean[k] ** 2
+
+
+class Signed(Side):
+    """Zero or normal. A subclass has another slab."""
+
+    allowed = staticmethod(np.asarray)
+
+    def slab(self, slope: Matrix, curvature: Matrix, scale: float) -> Slab:
+        return _normal(slope, curvature, 0.0, scale)
+
+    def refit(self, mean: float, square: float) -> float:
+        """The slab's scale, from its entries' moments."""
+        return math.sqrt(square)
+
+    def update(self, k: int, slope: Matrix, curvature: Matrix) -> None:
+        share = (self.on[k].sum() + 0.5) / (len(slope) + 1)
+        gain, first, second = self.slab(slope, curvature, self.scale[k])
+        odds = gain + math.log(share / (1 - share))
+        on = self.on[k] = special.expit(odds)
+        mean = self.mean[k] = on * first
+        square = self.square[k] = on * second
+        evidence = np.maximum(odds, 0) - np.log(np.maximum(on, 1 - on)) + math.log1p(-share)
+        self.cost[k] = (slope * mean - curvature * square / 2 - evidence).sum()
+        held = on.sum() + _TINY
+        self.scale[k] = self.refit(mean.sum() / held, square.sum() / held) + _TINY
+
+
+class Binary(Signed):
+    """Zero, or near a size of the slot's own."""
+
+    allowed = staticmethod(Side.allowed)
+
+    def slab(self, slope: Matrix, curvature: Matrix, scale: float) -> Slab:
+        return _normal(slope, curvature, scale, _SPREAD * scale)
+
+    def refit(self, mean: float, square: float) -> float:
+        return abs(mean)
+
+
+class Positive(Signed):
+    """Zero or exponential."""
+
+    allowed = staticmethod(Side.allowed)
+
+    def slab(self, slope: Matrix, curvature: Matrix, scale: float) -> Slab:
+        deviation = curvature**-0.5
+        z = np.maximum((slope - 1 / scale) * deviation, -1e3)  # beyond, the terms below cancel
+        ratio = z * z / 2 + special.log_ndtr(z) + math.log(2 * math.pi) / 2
+        first = z + np.exp(-ratio)
+        return np.log(deviation / scale) + ratio, deviation * first, (1 + z * first) / curvature
+
+    def refit(self, mean: float, square: float) -> float:
+        return mean
+
+
+class Correlated(Side):
+    """Normal in every line, with a covariance between the slots that is learned."""
+
+    allowed = staticmethod(np.asarray)
+
+    def __init__(self, values: Matrix) -> None:
+        super().__init__(values)
+        self.on[:] = 1
+        self.covariance = np.zeros((len(values),) * 2)  # of one line's entries, given the data
+
+    def take(self, slots: np.ndarray) -> Self:
+        new = super().take(slots)
+        new.covariance = new.covariance[:, slots]
+        return new
+
+    def gram(self, weights: Matrix | float = 1.0) -> Matrix:
+        return self.mean @ self.mean.T + self.mean.shape[1] * self.covariance
+
+    def prior(self) -> Matrix:
+        """The expected precision, under the inverse Wishart prior of `likelihoods.correlated`."""
+        slots, lines = self.mean.shape
+        return np.linalg.inv(self.gram() + STRENGTH * np.eye(slots)) * (lines + STRENGTH + slots)
+
+    def sweep(self, slopes: Matrix, gram: Matrix, precision: Matrix | float = 1.0) -> None:
+        lines = self.mean.shape[1]
+        prior = self.prior()
+        self.covariance = np.linalg.inv(gram + prior)
+        self.mean = self.covariance @ slopes
+        self.square = self.mean**2 + np.diag(self.covariance)[:, None]
+        # Each slot's divergence, given the other slots, is what the bound would regain without it.
+        own = np.diag(prior)
+        errors = ((prior @ self.gram()) * prior).sum(1) / own
+        narrowing = np.log(np.diag(gram + prior) / own)
+        self.cost = (errors + lines * (narrowing - 1)) / 2
+
+    def divergence(self) -> float:
+        prior = self.prior()
+        narrowing = np.linalg.slogdet(prior @ self.covariance)[1] + len(prior)
+        return float((prior * self.gram()).sum() - self.mean.shape[1] * narrowing) / 2
+
+
+class Uncorrelated(Correlated):
+    def prior(self) -> Matrix:
+        return np.eye(len(self.mean))
+
+
+def _normal(slope: Matrix, curvature: Matrix, loc: float, scale: float) -> Slab:
+    precision = curvature + scale**-2
+    first = (slope + loc / scale**2) / precision
+    gain = (precision * first**2 - np.log(precision * scale**2) - (loc / scale) ** 2) / 2
+    return gain, first, first**2 + 1 / precision
