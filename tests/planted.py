@@ -31,6 +31,25 @@ def factor_analysis(seed, **sizes):
     return loadings(seed, **sizes)[0]
 
 
+def survey(seed, rows=600, items=5, features=4, correlation=0.45):
+    """Answers from 1 to 6 on correlated scales. Returns the case and the scales' correlations."""
+    rng = np.random.default_rng(seed)
+    Z = np.repeat(np.eye(features, dtype=bool), items, 0)
+    L = Z * rng.uniform(0.55, 0.85, (len(Z), 1)) * rng.choice([1, 1, -1], (len(Z), 1))
+    between = correlation ** abs(np.subtract.outer(*[np.arange(features)] * 2))
+    scores = rng.multivariate_normal(np.zeros(features), between, rows)
+    hidden = scores @ L.T + np.sqrt(1 - (L**2).sum(1)) * rng.standard_normal((rows, len(Z)))
+    return Case(np.clip(np.round(3.5 + 1.4 * hidden), 1, 6), Z, L.T), between
+
+
+def parts(seed, rows=300, columns=80, features=6, signs=(1,)):
+    rng = np.random.default_rng(seed)
+    Z, Y = _holders(rng, rows, features, 0.3), _holders(rng, features, columns, 0.25)
+    A = Y * rng.gamma(3, 0.6, Y.shape) * rng.choice(signs, Y.shape)
+    noise = rng.uniform(0.3, 0.7, columns) * rng.standard_normal((rows, columns))
+    return Case((Z * rng.gamma(4, 1 / 4, Z.shape)) @ A + noise + 2, Z, A)
+
+
 def poisson(seed, rows=300, columns=60, features=6, level=3.0):
     rng = np.random.default_rng(seed)
     Z, A = _holders(rng, rows, features, 0.25), level * rng.gamma(0.5, 2, (features, columns))
@@ -55,4 +74,6 @@ def ratings(seed, rows=600, columns=150, features=5):
     return Case(sparse.csr_array((X[seen], seen), X.shape), Z, A)
 
 
-TEMPLATES = {f.__name__: f for f in (sparse_coding, factor_analysis, poisson, binary, ratings)}
+TEMPLATES = {
+    f.__name__: f for f in (sparse_coding, factor_analysis, parts, poisson, binary, ratings)
+}

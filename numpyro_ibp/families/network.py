@@ -108,12 +108,11 @@ class Network(Family[Graph, Array]):
         return search.factorisations.PARTS
 
     def gaussian_cells(self, observed: Observed, mean: Parameters) -> Matrix:
-        """The links with the degrees evened out, and one more from each node to itself."""
+        """The links with the degrees evened out. A node's link to itself is unknown."""
         links, unknown = graphs.split(observed.X)
-        links = links.sqrt() + sparse.eye_array(links.shape[0])
-        unknown.data[:] = np.nan
+        unknown = graphs.joined(0 * links, unknown)
         ways = [(links, unknown), (links.T, unknown.T)][: 1 + self.directed]
-        cells = [search.network.evened(x) + gaps for x, gaps in ways]
+        cells = [search.network.evened(x.sqrt()) + gaps for x, gaps in ways]
         return search.factorisations.compact(sparse.hstack(cells))
 
     def sweep(self, seed: Seed, data: Graph, parts: Parts[Array], given: Conditions) -> Sweep:

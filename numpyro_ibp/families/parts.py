@@ -55,7 +55,7 @@ class PositiveWeights(Weighted):
 
     def weight_moments(self, prior: np.ndarray) -> tuple[float, float]:
         loc, scale = prior
-        mean = float(truncated.slab(np.zeros(()), np.zeros(()), loc, scale, np).mean)
+        mean = float(truncated.slab(np.zeros(1), np.zeros(1), loc, scale, np).mean[0])
         return mean, scale**2 + loc * mean
 
 
@@ -70,7 +70,7 @@ class _Rows(NormalRows):
         law = truncated.slab(slope, curvature, self.loc, self.scale, np)
 
         def draw(u: float) -> tuple[np.ndarray, np.ndarray]:
-            weight = np.asarray(law.draw(np.asarray(u)))
+            weight = np.asarray(law.draw(np.full(1, u)))
             return weight, law.gain - weight * (slope - curvature * weight / 2)
 
         return Slab(np.asarray(law.gain), np.asarray(law.mean), draw)

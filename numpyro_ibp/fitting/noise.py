@@ -17,6 +17,7 @@ from numpyro_ibp.tracing.program import Kwargs
 _ROWS, _CELLS = 1000, 2**17  # the test sees a sample of the rows, of whichever size is the greater
 # Of counts it sees at most twice those cells, by leaving out columns.
 _SLOTS = 128  # for the test's own search, whatever the fit's truncation
+_FEW_SLOTS = 16  # for that of depths: with many, features would fit the totals and the excess too
 # Robust counts visit every cell, which costs a few times the stored ones if this share is stored.
 _LEAST_DENSITY = 0.15
 
@@ -77,9 +78,9 @@ def _of_counts(
     counts, missing = split(sample.X)
     exposure = exposure_of(sample)
     with search.one_blas_thread():
-        depths, excess = search.depths.differ(rng, counts, missing, exposure, _SLOTS)
+        depths, excess = search.depths.differ(rng, counts, missing, exposure, _FEW_SLOTS)
     found = {"depths": depths or observed.covariates is not None}
-    if free and not dense and excess > search.misfit.OVERDISPERSED and observed.covariates is None:
+    if free and not dense and excess > search.depths.OVERDISPERSED and observed.covariates is None:
         found["overdispersed"] = needs_robust(template, observed, placement)
     return "plain", {name: True for name, needed in placement.gather(found)[0].items() if needed}
 

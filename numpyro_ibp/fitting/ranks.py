@@ -4,7 +4,6 @@ On real data the posterior cuts each feature in pieces, and no piece comes back.
 chosen by replication, as in Wu and others (2016), and the whole is fitted from the consensus.
 """
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
@@ -22,7 +21,9 @@ from numpyro_ibp.results.support import Found
 from numpyro_ibp.search.factorisations import Factorisation
 from numpyro_ibp.search.start import Outline, Start
 
-_FIRST_RANK = 4
+# Unless the rows are split, what a few rows share by accident is in every part. So that the
+# accident of a pair or a small clique does not pass, a feature then needs so many.
+_FEW_HOLDERS = 5
 _GROWTH = 1.5  # from one rank to the next; most features of one are then also in the next
 _PATIENCE = 2  # ranks that replicate no more than an earlier one, after which no higher is tried
 _IDLE = 0.2  # what a slot must add to the stable features, since spare slots cut them in pieces
@@ -31,6 +32,7 @@ _CANDIDATE = 0.75  # the score of features that are fitted beside the stable one
 
 class Fitter(Protocol):
     most: int  # features that a part can tell apart
+    least_holders: int  # of a stable feature
 
     def profiles(self, found: Found) -> np.ndarray:
         """What fits are compared by: a vector for each feature."""
@@ -61,11 +63,13 @@ class ByAscent:
         self._sample = self._read(sample)
         self._rows = rows
         self._linear = not family.counts
+        self.least_holders = _FEW_HOLDERS * (splits.rows is None)
         self.most = kind.most(self._parts[0].shape)
 
     def cold(self, rng: np.random.Generator, rank: int, exact: bool) -> list[Found]:
         def fit(task: tuple[np.random.Generator, Matrix]) -> Found:
-            found = self._kind.cold(*task, rank, exact)
+            # The bound is that of Gaussian cells, and so is no judge of counts.
+            found = self._kind.cold(*task, rank, exact or not self._linear)
             rows = self._kind.extend(self._sample, found) if self._extended else found.rows
             return Found(found.columns.mean, rows.mean.T)
 
@@ -80,9 +84,10 @@ class ByAscent:
         fit = (kind.from_weights if kind.by_rows else kind.from_features)(self._sample, profiles)
         rows = fit.rows if self._rows is None else kind.extend(self._read(self._rows), fit)
         found = Found(fit.columns.mean, fit.rows.mean.T)
+        weights = rows.allowed(rows.mean).T
         if not self._linear:
-            return Refit(found, rows.mean.T, rows.on.T)
-        return Refit(found, rows.mean.T, rows.on.T, fit.columns.on, fit.rows.gram())
+            return Refit(found, weights, rows.on.T)
+        return Refit(found, weights, rows.on.T, fit.columns.on, fit.rows.gram())
 
 
 class BySearch:
@@ -102,6 +107,7 @@ class BySearch:
         self._sample = sample
         self._rows = rows
         self._starts: dict[int, list[Start]] = {}
+        self.least_holders = 0
         self.most = max(self._parts[0].X.shape[0] // 3, 1)  # as in `Factorisation.most`
 
     def cold(self, rng: np.random.Generator, rank: int, exact: bool) -> list[Found]:
@@ -139,28 +145,30 @@ class Rung(NamedTuple):
         return float(support.graded(self.scores).sum())
 
 
-def _scores(own: np.ndarray, others: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """The mean of each profile's matches, and its score."""
-    matches = np.array([support.nearest(own, x) for x in others])
-    return support.unit(matches.sum(0)), support.best(support.scores(own, matches))
-
-
-def _agreed(first: np.ndarray, others: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """The same, for the consensus that grows from one fit."""
-    return _scores(_scores(first, others)[0], others)
+def _agreed(first: np.ndarray, fits: list[np.ndarray]) -> tuple[np.ndarray, ...]:
+    """The consensus that grows from one fit's profiles, and its scores."""
+    profiles = first
+    for _ in range(2):
+        matches = np.array([support.nearest(profiles, x) for x in fits])
+        profiles = support.unit(matches.sum(0))
+    return profiles, support.best(support.scores(profiles, matches))
 
 
 def rung(rng: np.random.Generator, fitter: Fitter, rank: int, exact: bool) -> Rung:
     fits = [support.unit(fitter.profiles(x)) for x in fitter.cold(rng, rank, exact)]
-    rungs = (Rung(rank, fits, i, _agreed(x, fits)[1]) for i, x in enumerate(fits))
+    scores = (_agreed(x, fits)[1] for x in fits)
+    rungs = (Rung(rank, fits, *each) for each in enumerate(scores))
     if exact:
         return max(rungs, key=lambda x: (len(x.scores), x.scores.sum()))
     return max(rungs, key=lambda x: (x.replicated, x.scores.sum()))
 
 
-def ladder(rng: np.random.Generator, fitter: Fitter, most: int) -> Iterator[Rung]:
-    """Ever higher ranks, for as long as the fits fill them and more features replicate."""
-    rank = min(_FIRST_RANK, most)
+def ladder(rng: np.random.Generator, fitter: Fitter, least: int, most: int) -> Iterator[Rung]:
+    """Ever higher ranks, for as long as the fits fill them and more features replicate.
+
+    :param least: a rank to reach even so.
+    """
+    rank = min(2, most)
     best = 0.0
     waited = 0
     while True:
@@ -170,9 +178,9 @@ def ladder(rng: np.random.Generator, fitter: Fitter, most: int) -> Iterator[Rung
         waited = 0 if found.replicated > best + 0.5 or best < 1 else waited + 1
         best = max(best, found.replicated)
         filled = np.median([len(x) for x in found.fits]) > rank / _GROWTH
-        if rank == most or waited == _PATIENCE or not filled:
+        if rank == most or (waited >= _PATIENCE and rank >= least) or not filled:
             return
-        rank = min(math.ceil(_GROWTH * rank), most)
+        rank = min(round(_GROWTH * rank), most)
 
 
 def consensus(

@@ -28,7 +28,8 @@ _FIRST_SPLITS = 2  # are searched; there are more only if these leave a doubt
 _WARMUP, _DRAWS, _THIN = 60, 10, 3  # of the run on a half
 _ROWS, _CELLS = 4000, 2**19  # both halves together hold no more than the greater of these
 _SURE = 0.6  # a support from the searches alone, above which sampling would change no verdict
-_LEAST_TOP_RANK = 20  # beyond this and twice the posterior's count, a fit has only noise to add
+# Ranks are tried at least up to this or the posterior's count, and at most up to their sum.
+_USUAL_RANK = 14
 _HOLDERS = 40  # of each feature are among them, however rare it is
 
 
@@ -159,8 +160,8 @@ class Replication:
 
     def ladder(self) -> list[ranks.Rung]:
         fitter = self._fitter
-        most = min(fitter.most, max(2 * len(self._whole.features), _LEAST_TOP_RANK))
-        return list(ranks.ladder(self._rng, fitter, most))
+        least, most = sorted([len(self._whole.features), _USUAL_RANK])
+        return list(ranks.ladder(self._rng, fitter, least, min(fitter.most, most + least)))
 
     def coarse(self, count: int | None = None) -> Coarse | None:
         """At the rank that replicates best, or of so many features."""
@@ -176,6 +177,7 @@ class Replication:
         posterior = self._posterior
         coarse = coarse_of(posterior, self._summary, self._whole.weights, refit, scores)
         holders = self._holders(coarse.summary.assignments)
+        holders = np.where(holders < self._fitter.least_holders, 0, holders)
         found = self._job.placement.gather(support.from_scores(scores, holders))[0]
         sizes = np.sum(self._job.placement.gather(coarse.summary.assignments.sum(0)), axis=0)
         return coarse._replace(support=found).take(np.lexsort([-sizes, found <= STABLE]))
@@ -195,7 +197,8 @@ def with_support(
     if not test.possible:
         return result(found)
     bar.set_description("replicating")
-    if len(posterior.alignment.agreeing) + len(posterior.left_out) == len(posterior.chains):
+    agree = len(posterior.alignment.agreeing) + len(posterior.left_out) == len(posterior.chains)
+    if agree or posterior.form.law.coupled:  # a network's test needs no sampler, and so is cheap
         found, passed = test.own_support(bar)
         if passed:
             return result(found)

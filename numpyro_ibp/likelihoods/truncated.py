@@ -1,6 +1,5 @@
 """A positive value with a truncated normal prior, under a quadratic log likelihood."""
 
-import math
 from types import ModuleType
 from typing import NamedTuple
 
@@ -42,11 +41,12 @@ def slab(
 ) -> Truncated:
     """Far below zero, the normal's gain and the log of its cdf would cancel, so neither is made."""
     scale = xp.asarray(scale)
+    start = xp.atleast_1d(loc / scale)
     deviation = (curvature + scale**-2) ** -0.5
     z = (slope + loc / scale**2) * deviation
     near = xp.maximum(z, -FAR)
     far = -1 / xp.minimum(z, -FAR)
     series = xp.log(far * (1 - far**2 + 3 * far**4))
     ratio = xp.where(z < -FAR, series, intervals.log_cdf(near, xp) - intervals.log_pdf(near))
-    before = intervals.log_cdf(loc / scale, xp) + (loc / scale) ** 2 / 2 + math.log(2 * math.pi) / 2
+    before = intervals.log_cdf(start, xp) - intervals.log_pdf(start)
     return Truncated(ratio - before + xp.log(deviation / scale), z, deviation, ratio, xp)

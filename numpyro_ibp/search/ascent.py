@@ -97,6 +97,7 @@ class Ascent:
         # A slot also pays for its prior's parameters, as in the Bayesian information criterion.
         penalty = math.log(rows * len(offset))
         gains = A * (products - fitted + own * A) - own * self.columns.square / 2
+        gains -= rows * (self.rows.mean.mean(1)[:, None] * A) ** 2 / 2  # the offset could do that
         self.gains = gains @ self.precision - self.rows.cost - self.columns.cost - penalty
         self.value = (self.cells @ np.log(self.precision) - errors @ self.precision) / 2
         self.value -= self.rows.divergence() + self.columns.divergence() + penalty * len(A)

@@ -14,7 +14,8 @@ from numpyro_ibp.search.start import Start
 
 _WEIGHT_VARIANCE = 0.5  # about 1, as under a shape of 2, which is the middle of its prior
 _LEAST_VARIANCE = 0.15**2  # of depths that matter; the model's own least is 0.1²
-_BEYOND_CHANCE = 5.0  # standard errors
+BEYOND_CHANCE = 5.0  # standard errors
+OVERDISPERSED = 0.15  # the least excess variance of a typical count
 
 
 def totals(
@@ -51,7 +52,7 @@ def log_weights(held: Matrix) -> tuple[np.ndarray, Matrix]:
 
 
 def correlated(products: float, count: float) -> bool:
-    return bool(products > max(0.2 * count, _BEYOND_CHANCE * np.sqrt(count)))
+    return bool(products > max(0.2 * count, BEYOND_CHANCE * np.sqrt(count)))
 
 
 def rise_together(held: Matrix) -> bool:
@@ -128,11 +129,12 @@ def differ(
     excess = ((found - expected) ** 2 - expected).sum()
     squares = (expected**2).sum()
     uneven = excess > max(
-        _LEAST_VARIANCE * squares, _BEYOND_CHANCE * np.sqrt(2 * squares + found.sum())
+        _LEAST_VARIANCE * squares, BEYOND_CHANCE * np.sqrt(2 * squares + found.sum())
     )
-    return bool(uneven) or rise_together(amounts), float(
-        _finished(table, H, A, exposure).noise_scale
-    )
+    left = float(_finished(table, H, A, exposure).noise_scale)
+    # Where the features leave much unexplained, they would also be spent on totals that differ.
+    varied = np.log(np.divide(*totals(X, missing, exposure))).var() > _LEAST_VARIANCE
+    return bool(uneven or rise_together(amounts) or (varied and left > OVERDISPERSED)), left
 
 
 def _finished(table: Table, H: Matrix, A: Matrix, exposure: Matrix) -> Start:

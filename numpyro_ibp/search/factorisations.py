@@ -108,8 +108,16 @@ def _non_negative(rng: np.random.Generator, X: Cells, rank: int) -> tuple[Matrix
     for _ in range(_SWEEPS):
         fit.sweep_rows()
         fit.sweep_columns()
-    top = fit.rows.mean.max(1, keepdims=True) + 1e-12
-    return fit.rows.mean / top, fit.columns.mean * top
+    # The least values lie below the offset by the noise, which every weight has made up for.
+    return _from_zero(fit.rows.mean, fit.columns.mean)
+
+
+def _from_zero(W: Matrix, A: Matrix) -> tuple[Matrix, Matrix]:
+    """With weights from 0 to 1. A feature that most rows hold is rarely told from the offset, so
+    a quarter of them lack each at first."""
+    W = (W - np.quantile(W, 0.25, axis=1, keepdims=True)).clip(0)
+    top = W.max(1, keepdims=True) + 1e-12
+    return W / top, A * top
 
 
 def _leading(rng: np.random.Generator, X: Cells, rank: int) -> tuple[Matrix, Matrix, Matrix]:
@@ -121,10 +129,7 @@ def _skewed(rng: np.random.Generator, X: Cells, rank: int) -> tuple[Matrix, Matr
     """The rotation of the principal components in which few rows hold each, all on one side."""
     U, values, V = _leading(rng, X, rank)
     rotation = sparse_rotation(rng, U, 3)
-    W = (U @ rotation).T
-    W = (W - np.median(W, axis=1, keepdims=True)).clip(0)
-    top = W.max(1, keepdims=True) + 1e-12
-    return W / top, top * (rotation.T * values) @ V
+    return _from_zero((U @ rotation).T, (rotation.T * values) @ V)
 
 
 def _simple_structure(rng: np.random.Generator, X: Cells, rank: int) -> tuple[Matrix, Matrix]:

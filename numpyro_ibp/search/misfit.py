@@ -10,11 +10,11 @@ from scipy import sparse
 
 from numpyro_ibp.likelihoods.robust import GROSS
 from numpyro_ibp.search import candidates, counts, depths, linear, robust, varied_counts
+from numpyro_ibp.search.depths import BEYOND_CHANCE, OVERDISPERSED
 from numpyro_ibp.search.score import Matrix
 from numpyro_ibp.search.spectral import leading
 from numpyro_ibp.search.start import Outline, Start
 
-_BEYOND_CHANCE = 5.0  # standard errors
 # The least deviation of the variances, as a share of their mean. Rows get more, since a search
 # leaves more noise in a row that holds fewer features.
 _UNEVEN_COLUMNS = 0.15
@@ -23,7 +23,6 @@ _KURTOSIS = 0.4  # that of Student's t with 20 degrees of freedom, less a Gaussi
 _TIED = 0.25  # of the cells at their column's least or greatest value, as in images of ink
 _ZEROS = 1 / 3  # of the cells, above which counts are small
 _STRUCTURED = 1.08  # the residuals' leading singular values, over those with random signs
-OVERDISPERSED = 0.15  # the least excess variance of a typical count
 
 
 def _uneven(squares: Matrix, seen: Matrix, least: float) -> bool:
@@ -31,7 +30,7 @@ def _uneven(squares: Matrix, seen: Matrix, least: float) -> bool:
     cells = seen.sum(0)
     terms = ((squares.sum(0) - cells) ** 2 / np.maximum(cells, 1))[cells > 0] / 2 - 1
     error = np.sqrt((2 + 12 / cells[cells > 0]).sum())
-    return bool(terms.sum() > max(_BEYOND_CHANCE * error, least**2 * cells.sum() / 2))
+    return bool(terms.sum() > max(BEYOND_CHANCE * error, least**2 * cells.sum() / 2))
 
 
 def _is_misfit(R: Matrix, own_noise: bool) -> bool:
@@ -46,7 +45,7 @@ def _is_misfit(R: Matrix, own_noise: bool) -> bool:
     return bool(
         _uneven(squares, seen, _UNEVEN_COLUMNS)
         or _uneven(squares.T, seen.T, _UNEVEN_ROWS)
-        or (squares**2).sum() / cells - 3 > max(_KURTOSIS, _BEYOND_CHANCE * np.sqrt(24 / cells))
+        or (squares**2).sum() / cells - 3 > max(_KURTOSIS, BEYOND_CHANCE * np.sqrt(24 / cells))
         or squares.max() > 2 * np.log(1e4 * cells)  # by chance, in under one matrix in 10,000
     )
 
@@ -131,5 +130,5 @@ def _overdispersed(x: Matrix, rate: Matrix, start: Start) -> bool:
     # The fit has taken up some of the noise.
     room = 1 - (start.Z.mean(0).sum() + rank) / x.shape[1] - (len(start.A) + rank) / len(x)
     expected = max(room, 0.2) * (rate / (rate + 1)).sum()
-    least = max(OVERDISPERSED * expected, _BEYOND_CHANCE * np.sqrt(3 * expected))
+    least = max(OVERDISPERSED * expected, BEYOND_CHANCE * np.sqrt(3 * expected))
     return bool((R**2).sum() - expected > least)

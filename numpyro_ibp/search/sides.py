@@ -17,7 +17,7 @@ from numpyro_ibp.search.score import Matrix
 # The log likelihood gained over zero, and the first two moments, of entries that are not zero.
 Slab = tuple[Matrix, Matrix, Matrix]
 
-_SPREAD = 0.25  # of weights over their mean, which puts zero four deviations away
+_SPREAD = 1 / 3  # of weights over their mean, which puts zero three deviations away
 _TINY = 1e-9  # keeps a scale or a curvature off zero, far below the data's unit scale
 
 

@@ -167,13 +167,8 @@ def test_it_catches_a_gain_that_is_a_fifth_of_a_nat_too_high(monkeypatch):
 
 
 @slow
-def test_it_catches_positive_values_that_are_weighed_as_signed(monkeypatch):
-    right = conjugate.PositiveNormal.slab
-
-    def wrong(*arguments):
-        return conjugate.Normal.slab(*arguments)[0], right(*arguments)[1]
-
-    monkeypatch.setattr(conjugate.PositiveNormal, "slab", wrong)
+def test_it_catches_positive_weights_whose_prior_is_not_normalised(monkeypatch):
+    monkeypatch.setattr(conjugate.PositiveNormal, "change", conjugate.Normal.change)
     assert joint_z("parts") > MAX_Z
 
 

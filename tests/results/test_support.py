@@ -31,7 +31,7 @@ def test_the_score_is_the_cosine_with_a_new_sample(noise):
 
 def test_a_failed_split_is_forgiven_but_not_a_feature_of_two_rows():
     scores = np.array([[1, 1, 1], [1, 0, 1], [1, 0, 1], [0, 0, 1]])
-    found = support.from_scores(scores, np.array([50, 50, 2]), one_mode=False)
+    found = support.from_scores(support.best(scores), np.array([50, 50, 2]))
     np.testing.assert_allclose(found, [1, 0, support.STABLE])
 
 
