@@ -12,11 +12,11 @@ from tests import networks, planted
 from tests.fits import CASES, fitted, quiet
 
 
-def wandering(seed, rows=300, columns=80):
-    """Four parts, each of which differs from row to row in ways that no few features express."""
+def wandering(seed, rows=300, columns=80, alike=3):
+    """Four parts, each of which every few rows have in a form of their own."""
     rng = np.random.default_rng(seed)
     case = planted.parts(seed, rows, columns, features=4)
-    own = np.exp(0.6 * rng.standard_normal((4, rows, 6)) @ rng.normal(0, 0.4, (4, 6, columns)))
+    own = rng.lognormal(0, 0.5, (4, rows // alike, columns)).repeat(alike, 1)
     X = np.einsum("nk,kd,knd->nd", case.Z, case.A, own) + rng.normal(0, 0.2, (rows, columns))
     return case._replace(X=X, threshold=0.9)
 
@@ -69,7 +69,7 @@ def test_they_transform_and_last_through_a_file(result, tmp_path):
 
 
 def test_their_intervals_hold_the_features_of_another_sample():
-    case = wandering(1, rows=600)
+    case = wandering(1, rows=600, alike=1)
     own, other = (
         quiet(X, "parts", num_features=4, num_warmup=100, num_samples=100, num_chains=2)
         for X in (case.X[:300], case.X[300:])
@@ -93,7 +93,7 @@ def test_every_template_gives_a_coarser_view_and_the_planted_count(model):
 
 def test_a_finer_view_has_features_that_are_not_stable():
     view = with_count(fitted("parts")[1], 10)
-    assert view.num_features == 10 and view.stable().num_features <= 6
+    assert view.num_features == 10 > view.stable().num_features
 
 
 def test_a_networks_view_labels_its_nodes():

@@ -21,9 +21,10 @@ from numpyro_ibp.results.support import Found
 from numpyro_ibp.search.factorisations import Factorisation
 from numpyro_ibp.search.start import Outline, Start
 
-# Unless the rows are split, what a few rows share by accident is in every part. So that the
-# accident of a pair or a small clique does not pass, a feature then needs so many.
-_FEW_HOLDERS = 5
+# What a pair of columns or a clique of four rows has of its own comes back in every part of the
+# other side, though it is only their noise.
+_FEW_COLUMNS = 2.0
+_FEW_HOLDERS = 4.5
 _GROWTH = 1.5  # from one rank to the next; most features of one are then also in the next
 _PATIENCE = 2  # ranks that replicate no more than an earlier one, after which no higher is tried
 _IDLE = 0.2  # what a slot must add to the stable features, since spare slots cut them in pieces
@@ -32,7 +33,6 @@ _CANDIDATE = 0.75  # the score of features that are fitted beside the stable one
 
 class Fitter(Protocol):
     most: int  # features that a part can tell apart
-    least_holders: int  # of a stable feature
 
     def profiles(self, found: Found) -> np.ndarray:
         """What fits are compared by: a vector for each feature."""
@@ -42,6 +42,11 @@ class Fitter(Protocol):
 
     def refit(self, rank: int, first: int, keep: np.ndarray, profiles: np.ndarray) -> Refit:
         """Of all the data, from a consensus about some features of one part's fit at this rank."""
+
+
+def _lines(squares: np.ndarray) -> np.ndarray:
+    """For each slot, the number of equal entries that would be as concentrated as its own."""
+    return squares.sum(1) ** 2 / ((squares**2).sum(1) + 1e-300)
 
 
 class ByAscent:
@@ -63,7 +68,6 @@ class ByAscent:
         self._sample = self._read(sample)
         self._rows = rows
         self._linear = not family.counts
-        self.least_holders = _FEW_HOLDERS * (splits.rows is None)
         self.most = kind.most(self._parts[0].shape)
 
     def cold(self, rng: np.random.Generator, rank: int, exact: bool) -> list[Found]:
@@ -71,7 +75,9 @@ class ByAscent:
             # The bound is that of Gaussian cells, and so is no judge of counts.
             found = self._kind.cold(*task, rank, exact or not self._linear)
             rows = self._kind.extend(self._sample, found) if self._extended else found.rows
-            return Found(found.columns.mean, rows.mean.T)
+            wide = _lines(found.columns.square * found.precision) > _FEW_COLUMNS
+            keep = exact | (wide & (found.rows.on.sum(1) > _FEW_HOLDERS))
+            return Found(found.columns.mean[keep], rows.mean[keep].T)
 
         return each(fit, zip(rng.spawn(len(self._parts)), self._parts, strict=True))
 
@@ -107,7 +113,6 @@ class BySearch:
         self._sample = sample
         self._rows = rows
         self._starts: dict[int, list[Start]] = {}
-        self.least_holders = 0
         self.most = max(self._parts[0].X.shape[0] // 3, 1)  # as in `Factorisation.most`
 
     def cold(self, rng: np.random.Generator, rank: int, exact: bool) -> list[Found]:
@@ -115,7 +120,8 @@ class BySearch:
         tasks = zip(rng.spawn(len(self._parts)), self._parts, strict=True)
         starts = each(lambda task: self._family.search(*task, outline).without_births(), tasks)
         self._starts[rank] = starts
-        return [Found(x.A, x.held) for x in starts]
+        found = [Found(x.A, x.held) for x in starts]
+        return found if starts[0].V is not None else list(map(support.joined, found))
 
     def profiles(self, found: Found) -> np.ndarray:
         return found.features
@@ -178,7 +184,7 @@ def ladder(rng: np.random.Generator, fitter: Fitter, least: int, most: int) -> I
         waited = 0 if found.replicated > best + 0.5 or best < 1 else waited + 1
         best = max(best, found.replicated)
         filled = np.median([len(x) for x in found.fits]) > rank / _GROWTH
-        if rank == most or (waited >= _PATIENCE and rank >= least) or not filled:
+        if rank == most or (rank >= least and (waited >= _PATIENCE or not filled)):
             return
         rank = min(round(_GROWTH * rank), most)
 

@@ -177,7 +177,6 @@ class Replication:
         posterior = self._posterior
         coarse = coarse_of(posterior, self._summary, self._whole.weights, refit, scores)
         holders = self._holders(coarse.summary.assignments)
-        holders = np.where(holders < self._fitter.least_holders, 0, holders)
         found = self._job.placement.gather(support.from_scores(scores, holders))[0]
         sizes = np.sum(self._job.placement.gather(coarse.summary.assignments.sum(0)), axis=0)
         return coarse._replace(support=found).take(np.lexsort([-sizes, found <= STABLE]))

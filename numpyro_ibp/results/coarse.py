@@ -9,11 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from numpyro_ibp.families.law import Parameters
-from numpyro_ibp.results.posterior import Coarse, Posterior, Summary
+from numpyro_ibp.results.posterior import Coarse, Posterior, Summary, spaced
 from numpyro_ibp.results.support import Found
 from numpyro_ibp.search.sides import Side
 
 _SWEEPS = 200  # of a non-negative regression, which cost next to nothing on its Gram matrix
+_CELLS = 2**21  # of the residuals, as in `results.explained`
+_LEAST_ROWS = 500  # among which a feature of one row in fifty still has ten
 _SPREADS = 0.1, 3.0  # of weights over their mean, as in the templates' priors
 
 
@@ -91,8 +93,9 @@ def coarse_of(
         A[-1] = np.maximum(A[-1], given.offset / 2)  # a rate of zero would rule a count out
     else:
         A = np.linalg.pinv(W) @ H @ F
-    left = ((H.T @ H @ F) * F).sum(0) + ((W.T @ W @ A - 2 * W.T @ H @ F) * A).sum(0)
-    left = left.clip(0) / len(W)
+    some = spaced(range(len(W)), max(_CELLS // F.shape[1], _LEAST_ROWS))
+    gaps = (H[some] @ F - W[some] @ A) ** 2
+    left = gaps.mean(0)
     if counts:
         exposure = posterior.observed.exposure
         noise = H.mean(0) @ F / (1 if exposure is None else np.mean(exposure))
@@ -104,7 +107,7 @@ def coarse_of(
             given = given._replace(dispersion=size)
     offset = A[-1]
     A = A[:-1]
-    errors = _errors(A, W[:, :-1], (noise + left) * len(W) / posterior.observed.X.shape[0], scores)
+    errors = _errors(A, W[some, :-1], noise + gaps, posterior.observed.X.shape[0], scores)
 
     columns_held = 1.0 * (A != 0) if refit.columns_held is None else refit.columns_held
     if form.transposed:
@@ -125,11 +128,16 @@ def coarse_of(
     return Coarse(Summary(np.ones(len(A)), *sides, given), np.zeros(len(A)), errors)
 
 
-def _errors(A: np.ndarray, W: np.ndarray, noise: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """The standard errors of a regression on each feature or, if greater, of replication.
+def _errors(
+    A: np.ndarray, W: np.ndarray, squares: np.ndarray, rows: int, scores: np.ndarray
+) -> np.ndarray:
+    """Those of a regression on each feature (White 1980) or, if greater, those of replication.
 
-    Two estimates whose cosine is s each miss the truth by a squared length of about 1 − s.
+    :param squares: the residuals' expected squares, in the rows of W, which are a sample.
     """
-    regression = noise / (((W - W.mean(0)) ** 2).sum(0)[:, None] + 1e-30)
-    shares = A**2 + (A**2).mean(1, keepdims=True)
-    return np.sqrt(np.maximum(regression, (1 - scores.clip(0, 1))[:, None] * shares / 2))
+    leverage = (W - W.mean(0)).T ** 2
+    totals = leverage.sum(1, keepdims=True) + 1e-30
+    regression = leverage @ squares / totals**2 * len(W) / rows
+    # Two estimates whose cosine is s each miss the truth by a squared length of about 1 − s.
+    shares = (A**2 + (A**2).mean(1, keepdims=True)) / 2
+    return np.sqrt(np.maximum(regression, (1 - scores.clip(0, 1))[:, None] * shares))
