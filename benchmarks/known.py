@@ -51,8 +51,8 @@ def score(stable: Fit, truth: np.ndarray, side: str) -> float:
     return close[linear_sum_assignment(close, maximize=True)].sum() / len(close)
 
 
-def partners(own: Fit, other: Fit) -> np.ndarray:
-    return abs(cosines(own.features, other.features)).max(1, initial=0) > PARTNER
+def partners(own: np.ndarray, other: np.ndarray) -> np.ndarray:
+    return abs(cosines(own, other)).max(1, initial=0) > PARTNER
 
 
 def main() -> None:
@@ -69,7 +69,8 @@ def main() -> None:
         fits = [quiet(X, SETS[name], seed=seed).stable() for seed in range(arguments.seeds)]
         seconds = (time.perf_counter() - start) / len(fits)
         scores = np.array([score(x, truth, side) for x in fits])
-        shared = np.concatenate([[], *(partners(*pair) for pair in permutations(fits, 2))])
+        features = [x.features for x in fits]
+        shared = np.concatenate([[], *(partners(*pair) for pair in permutations(features, 2))])
         counts = [x.num_features for x in fits]
         cells = f"{np.median(scores):.3f}", scores.round(3), counts
         cells += f"{shared.sum():.0f} of {len(shared)}", f"{seconds:.0f}"

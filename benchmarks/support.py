@@ -13,8 +13,9 @@ from scipy.optimize import nnls
 from sklearn.datasets import load_digits
 from sklearn.feature_extraction.image import extract_patches_2d
 
+from benchmarks import known as answers
+from benchmarks.known import partners
 from benchmarks.timing import describe_machine
-from numpyro_ibp.search.spectral import cosines
 from tests.fits import quiet
 
 SETS = {
@@ -34,11 +35,13 @@ SETS = {
     "breast_tcga": "sparse_coding",
     "prostate": "sparse_coding",
     "german_credit": "sparse_coding",
-}
+} | {name: model for name, model in answers.SETS.items() if model != "network"}
 
 
 def load(name: str, folder: Path) -> np.ndarray:
     """Views are standardised and joined, and a mixed table gives its numeric columns."""
+    if name in answers.SETS:
+        return answers.load(folder, name)[0]
     if name.startswith("digits"):
         return load_digits().data
     if (table := folder / f"{name}.csv").exists():
@@ -56,22 +59,20 @@ def load(name: str, folder: Path) -> np.ndarray:
 
 
 def halves(name: str, X: np.ndarray) -> None:
-    order = np.random.default_rng(0).permutation(len(X))
+    order = np.random.default_rng(0).permutation(X.shape[0])
     fits = [quiet(X[rows], SETS[name]) for rows in np.array_split(order, 2)]
-    stable, back, others_back = [], 0, 0
-    for one, other in (fits, fits[::-1]):
-        partnered = abs(cosines(one.features, other.features)).max(1, initial=0) > 0.9
-        stable.append(int((one.support > 0.5).sum()))
-        back += (partnered & (one.support > 0.5)).sum()
-        others_back += (partnered & (one.support <= 0.5)).sum()
-    rest = sum(x.num_features for x in fits) - sum(stable)
-    cells = name, SETS[name], stable, f"{back} of {sum(stable)}", f"{others_back} of {rest}"
-    print("", *cells, "", sep=" | ", flush=True)
+    stable = [x.stable() for x in fits]
+    back = sum(partners(x.features, y.features).sum() for x, y in (stable, stable[::-1]))
+    # A feature near the threshold may be stable in one half alone, and still be found in both.
+    every = [np.vstack([x.features, x.stable(0.0).features]) for x in fits[::-1]]
+    found = sum(partners(x.features, y).sum() for x, y in zip(stable, every, strict=True))
+    counts = [x.num_features for x in stable]
+    print("", name, SETS[name], counts, found, back, "", sep=" | ", flush=True)
 
 
 def signatures(folder: Path) -> None:
     data = np.load(folder / "signatures.npz")
-    result, known = quiet(data["X"], "poisson"), data["known"].astype(float)
+    result, known = quiet(data["X"], "poisson").stable(), data["known"].astype(float)
     best = []
     for feature in result.features.astype(float):
         pairs = itertools.combinations(known, 2)
@@ -102,7 +103,7 @@ def main() -> None:
             if check.__name__ in arguments.only:
                 check(arguments.folder)
         return
-    print("| Data | Template | Stable in each half | Of those, with a partner | Of the others |")
+    print("| Data | Template | Stable in each half | With a partner | With a stable one |")
     for name in arguments.only:
         halves(name, load(name, arguments.folder))
 

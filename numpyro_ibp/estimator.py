@@ -38,6 +38,7 @@ class IBPTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         method: str = "gibbs",
         *,
         prior: Prior = "ibp",
+        num_features: int | None = None,
         truncation: int | None = None,
         max_truncation: int = 128,
         num_warmup: int | None = None,
@@ -47,6 +48,8 @@ class IBPTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         devices: Devices = None,
         max_memory: float | None = None,
         noise: str | None = None,
+        loadings: str | None = None,
+        correlated: bool | None = None,
         overdispersed: bool | None = None,
         depths: bool | None = None,
         batch_size: int | None = None,
@@ -60,6 +63,7 @@ class IBPTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         self.model = model
         self.method = method
         self.prior = prior
+        self.num_features = num_features
         self.truncation = truncation
         self.max_truncation = max_truncation
         self.num_warmup = num_warmup
@@ -69,6 +73,8 @@ class IBPTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         self.devices = devices
         self.max_memory = max_memory
         self.noise = noise
+        self.loadings = loadings
+        self.correlated = correlated
         self.overdispersed = overdispersed
         self.batch_size = batch_size
         self.beam_width = beam_width

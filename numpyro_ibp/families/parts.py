@@ -51,7 +51,9 @@ class PositiveWeights(Weighted):
         self, rng: np.random.Generator, prior: np.ndarray, shape: tuple[int, ...]
     ) -> np.ndarray:
         zero = np.zeros(shape)
-        return np.asarray(truncated.slab(zero, zero, *prior, np).draw(1 - rng.random(shape)))
+        return np.asarray(
+            truncated.slab(zero, zero, prior[0], prior[1], np).draw(1 - rng.random(shape))
+        )
 
     def weight_moments(self, prior: np.ndarray) -> tuple[float, float]:
         loc, scale = prior

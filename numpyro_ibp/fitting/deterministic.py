@@ -6,7 +6,7 @@ scales and the prior's own sites are point estimates.
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,7 @@ from numpyro_ibp.families.normal import NOISE_FLOOR
 from numpyro_ibp.fitting import approximate
 from numpyro_ibp.fitting.approximate import Record, Shared, Task
 from numpyro_ibp.likelihoods.cells import dot
+from numpyro_ibp.likelihoods.conjugate import Normal
 from numpyro_ibp.likelihoods.gaussian import Scales
 from numpyro_ibp.process.odds import SlotOdds
 from numpyro_ibp.results.draws import Chain
@@ -67,7 +68,7 @@ class _Template(Shared):
         prior = _counted(trace["Z"]["fn"], values["Z"].sum(0))
         total += prior.log_kernel(prior.fn) + sum(sites.log_prob(trace[name]) for name in free)
         others = {name: trace[name]["value"] for name in free}
-        return -total, (others, trace["Z"]["fn"], law_of(trace["offset"])[1])
+        return -total, (others, trace["Z"]["fn"], cast(Normal, law_of(trace["offset"])).scale)
 
     def best_prior(
         self, X: Array, values: Mapping[str, AnyArray]

@@ -63,7 +63,7 @@ class ByAscent:
     ) -> None:
         self._read = lambda observed: family.gaussian_cells(observed, mean)
         self._kind = kind
-        self._extended = kind.by_rows and splits.rows is not None
+        self._halved_rows = splits.rows is not None
         self._parts = splits.cells(self._read)
         self._sample = self._read(sample)
         self._rows = rows
@@ -74,9 +74,12 @@ class ByAscent:
         def fit(task: tuple[np.random.Generator, Matrix]) -> Found:
             # The bound is that of Gaussian cells, and so is no judge of counts.
             found = self._kind.cold(*task, rank, exact or not self._linear)
-            rows = self._kind.extend(self._sample, found) if self._extended else found.rows
-            wide = _lines(found.columns.square * found.precision) > _FEW_COLUMNS
-            keep = exact | (wide & (found.rows.on.sum(1) > _FEW_HOLDERS))
+            extended = self._halved_rows and self._kind.by_rows
+            rows = self._kind.extend(self._sample, found) if extended else found.rows
+            if self._halved_rows:
+                keep = exact | (_lines(found.columns.square * found.precision) > _FEW_COLUMNS)
+            else:
+                keep = exact | (found.rows.on.sum(1) > _FEW_HOLDERS)
             return Found(found.columns.mean[keep], rows.mean[keep].T)
 
         return each(fit, zip(rng.spawn(len(self._parts)), self._parts, strict=True))
@@ -90,7 +93,7 @@ class ByAscent:
         fit = (kind.from_weights if kind.by_rows else kind.from_features)(self._sample, profiles)
         rows = fit.rows if self._rows is None else kind.extend(self._read(self._rows), fit)
         found = Found(fit.columns.mean, fit.rows.mean.T)
-        weights = rows.allowed(rows.mean).T
+        weights = rows.mean.clip(rows.least).T
         if not self._linear:
             return Refit(found, weights, rows.on.T)
         return Refit(found, weights, rows.on.T, fit.columns.on, fit.rows.gram())

@@ -28,8 +28,7 @@ _FIRST_SPLITS = 2  # are searched; there are more only if these leave a doubt
 _WARMUP, _DRAWS, _THIN = 60, 10, 3  # of the run on a half
 _ROWS, _CELLS = 4000, 2**19  # both halves together hold no more than the greater of these
 _SURE = 0.6  # a support from the searches alone, above which sampling would change no verdict
-# Ranks are tried at least up to this or the posterior's count, and at most up to their sum.
-_USUAL_RANK = 14
+_USUAL_RANK = 14  # ranks up to this cost little and are always tried, and so many beyond the count
 _HOLDERS = 40  # of each feature are among them, however rare it is
 
 
@@ -160,8 +159,8 @@ class Replication:
 
     def ladder(self) -> list[ranks.Rung]:
         fitter = self._fitter
-        least, most = sorted([len(self._whole.features), _USUAL_RANK])
-        return list(ranks.ladder(self._rng, fitter, least, min(fitter.most, most + least)))
+        most = min(fitter.most, _USUAL_RANK + len(self._whole.features))
+        return list(ranks.ladder(self._rng, fitter, _USUAL_RANK, most))
 
     def coarse(self, count: int | None = None) -> Coarse | None:
         """At the rank that replicates best, or of so many features."""
@@ -204,8 +203,10 @@ def with_support(
     coarse = test.coarse()
     if coarse is None or (coarse.support > STABLE).sum() < (found > STABLE).sum():
         return result(found)
-    sides = (Found.of(posterior.form, x.parameters.A, x.held) for x in (summary, coarse.summary))
-    found, counterparts, same = job.placement.gather(support.through(*sides, coarse.support))[0]
+    own, other = (
+        Found.of(posterior.form, x.parameters.A, x.held) for x in (summary, coarse.summary)
+    )
+    found, counterparts, same = job.placement.gather(support.through(own, other, coarse.support))[0]
     return result(found) if same else result(found, coarse._replace(counterparts=counterparts))
 
 

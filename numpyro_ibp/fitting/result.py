@@ -96,7 +96,7 @@ class Fit:
     ) -> None:
         self._posterior = posterior
         self._origin = origin
-        self._parent: Fit | None = None  # whose features it has, if it is of new rows
+        self._parent: Self | None = None  # whose features it has, if it is of new rows
         self._coarse = coarse = posterior.coarse
         if coarse is not None and coarse.shown is not None:
             summary = coarse.summary.take(np.arange(coarse.shown))

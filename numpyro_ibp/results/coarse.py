@@ -77,7 +77,8 @@ def coarse_of(
 
     # The posterior's predictor is H F.
     found = Found.of(form, given.A, detail.held)
-    F = np.vstack([found.features, given.row_offset if form.transposed else given.offset])
+    base = np.asarray(given.row_offset) if form.transposed else given.offset
+    F = np.vstack([found.features, base])
     H = _with_ones(on_sample)
     if counts and given.row_factor is not None and not form.law.coupled:
         # The weights were found in rows of one total, so the depths take over the rest.

@@ -80,7 +80,8 @@ def _write_chains(chains: list[Chain]) -> list[object]:
 
 def _read_values(values: Record) -> Parameters:
     fields = {field: values[key] for key, field in _DRAW.items()}
-    return Description(**fields, **{field: values.get(key) for key, field in _OPTIONAL.items()})
+    fields |= {field: values.get(key) for key, field in _OPTIONAL.items()}
+    return Description(**fields)
 
 
 def _read_chains(chains: list) -> list[Chain]:

@@ -68,7 +68,7 @@ class Ascent:
         gram = self.columns.gram(self.precision)
         for _ in range(sweeps if len(self.missing[0]) else 1):
             slopes = self._slopes()
-            self.rows.mean = self.rows.allowed(np.linalg.lstsq(gram, slopes)[0])
+            self.rows.mean = np.linalg.lstsq(gram, slopes)[0].clip(self.rows.least)
             for _ in range(sweeps):
                 self.rows.sweep(slopes, gram)
 

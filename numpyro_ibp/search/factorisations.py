@@ -48,7 +48,7 @@ class Factorisation(NamedTuple):
     def from_weights(self, X: Cells, W: Matrix) -> Ascent:
         """With features fitted to these centred weights, which stay as they are."""
         W = W / (W.std(1, keepdims=True) + 1e-30)
-        A = self.columns.allowed(np.linalg.pinv(W, _COLLINEAR).T @ centred(X)[0])
+        A = (np.linalg.pinv(W, _COLLINEAR).T @ centred(X)[0]).clip(self.columns.least)
         fit = self.at(X, W - W.min(1, keepdims=True), A)
         for _ in range(_SWEEPS):
             fit.fit_noise(*fit.sweep_columns())

@@ -24,6 +24,9 @@ _TINY = 1e-9  # keeps a scale or a curvature off zero, far below the data's unit
 class Side:
     """Slots by lines. This base has no prior but that its entries are not negative."""
 
+    least = 0.0  # that an entry can be
+    learning = True  # whether the slab's scale is
+
     def __init__(self, values: Matrix) -> None:
         self.mean = np.array(values, float)
         self.square = self.mean**2
@@ -31,18 +34,14 @@ class Side:
         self.cost = np.zeros(len(values))  # each slot's divergence from its prior
         self.scale = self.square.sum(1) / (abs(self.mean).sum(1) + _TINY) + _TINY
 
-    @staticmethod
-    def allowed(values: Matrix) -> Matrix:
-        """The nearest values that the prior allows."""
-        return values.clip(0)
-
     def divergence(self) -> float:
         return float(self.cost.sum())
 
     def fresh(self, lines: int) -> Self:
         """For other lines, under the same prior."""
         new = type(self)(np.zeros((len(self.mean), lines)))
-        new.scale = self.scale.copy()
+        new.scale = self.scale
+        new.learning = False
         new.on[:] = self.on.mean(1, keepdims=True)
         return new
 
@@ -71,7 +70,7 @@ class Side:
 class Signed(Side):
     """Zero or normal. A subclass has another slab."""
 
-    allowed = staticmethod(np.asarray)
+    least = -math.inf
 
     def slab(self, slope: Matrix, curvature: Matrix, scale: float) -> Slab:
         return _normal(slope, curvature, 0.0, scale)
@@ -89,14 +88,15 @@ class Signed(Side):
         square = self.square[k] = on * second
         evidence = np.maximum(odds, 0) - np.log(np.maximum(on, 1 - on)) + math.log1p(-share)
         self.cost[k] = (slope * mean - curvature * square / 2 - evidence).sum()
-        held = on.sum() + _TINY
-        self.scale[k] = self.refit(mean.sum() / held, square.sum() / held) + _TINY
+        if self.learning:
+            held = on.sum() + _TINY
+            self.scale[k] = self.refit(mean.sum() / held, square.sum() / held) + _TINY
 
 
 class Binary(Signed):
     """Zero, or near a size of the slot's own."""
 
-    allowed = staticmethod(Side.allowed)
+    least = 0.0
 
     def slab(self, slope: Matrix, curvature: Matrix, scale: float) -> Slab:
         return _normal(slope, curvature, scale, _SPREAD * scale)
@@ -108,7 +108,7 @@ class Binary(Signed):
 class Positive(Signed):
     """Zero or exponential."""
 
-    allowed = staticmethod(Side.allowed)
+    least = 0.0
 
     def slab(self, slope: Matrix, curvature: Matrix, scale: float) -> Slab:
         deviation = curvature**-0.5
@@ -124,12 +124,14 @@ class Positive(Signed):
 class Correlated(Side):
     """Normal in every line, with a covariance between the slots that is learned."""
 
-    allowed = staticmethod(np.asarray)
+    least = -math.inf
 
     def __init__(self, values: Matrix) -> None:
         super().__init__(values)
         self.on[:] = 1
-        self.covariance = np.zeros((len(values),) * 2)  # of one line's entries, given the data
+        self.covariance: Matrix = np.zeros(
+            (len(values),) * 2
+        )  # of one line's entries, given the data
 
     def take(self, slots: np.ndarray) -> Self:
         new = super().take(slots)

@@ -37,7 +37,7 @@ def promax(loadings: Matrix) -> Matrix:
 
     It leaves each factor a variance of 1.
     """
-    rotation = np.eye(loadings.shape[1])
+    rotation: Matrix = np.eye(loadings.shape[1])
     for _ in range(100):
         S = loadings @ rotation
         left, _, right = np.linalg.svd(loadings.T @ (S * (S * S - (S * S).mean(0))))
