@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from numpyro_ibp.core.axes import Matrix
+from numpyro_ibp.core.memory import chunks
 from numpyro_ibp.data.observed import Observed
 from numpyro_ibp.families.base import Family
 from numpyro_ibp.families.law import Parameters
@@ -18,12 +19,12 @@ from numpyro_ibp.fitting.splits import Splits
 from numpyro_ibp.results import support
 from numpyro_ibp.results.coarse import Refit
 from numpyro_ibp.results.support import Found
-from numpyro_ibp.search.factorisations import Factorisation
+from numpyro_ibp.search.factorisations import MOST_DENSE, Factorisation
 from numpyro_ibp.search.start import Outline, Start
 
-# What a pair of columns or a clique of four rows has of its own comes back in every part of the
+# What one column or a clique of four rows has of its own comes back in every part of the
 # other side, though it is only their noise.
-_FEW_COLUMNS = 2.0
+_FEW_COLUMNS = 1.5
 _FEW_HOLDERS = 4.5
 _GROWTH = 1.5  # from one rank to the next; most features of one are then also in the next
 _PATIENCE = 2  # ranks that replicate no more than an earlier one, after which no higher is tried
@@ -91,12 +92,16 @@ class ByAscent:
     def refit(self, rank: int, first: int, keep: np.ndarray, profiles: np.ndarray) -> Refit:
         kind = self._kind
         fit = (kind.from_weights if kind.by_rows else kind.from_features)(self._sample, profiles)
-        rows = fit.rows if self._rows is None else kind.extend(self._read(self._rows), fit)
+        sides = [fit.rows]
+        if (rows := self._rows) is not None:
+            parts = (self._read(rows.take(x)) for x in chunks(*rows.X.shape, MOST_DENSE))
+            sides = [kind.extend(part, fit) for part in parts]
+        weights = np.vstack([x.mean.T for x in sides]).clip(fit.rows.least)
         found = Found(fit.columns.mean, fit.rows.mean.T)
-        weights = rows.mean.clip(rows.least).T
+        refit = Refit(found, weights, np.vstack([x.on.T for x in sides]))
         if not self._linear:
-            return Refit(found, weights, rows.on.T)
-        return Refit(found, weights, rows.on.T, fit.columns.on, fit.rows.gram())
+            return refit
+        return refit._replace(columns_held=fit.columns.on, gram=fit.rows.gram())
 
 
 class BySearch:

@@ -427,7 +427,7 @@ class Fit:
             new = given.given(whole, through_model.run_of(whole), args, kwargs)
         consensus = None if whole.form.transposed else summary.parameters.A
         alignment = new.alignment._replace(consensus=consensus)
-        if coarse := vars(self).get("_tested", self._posterior).coarse:
+        if coarse := None if whole.sites else self._tested.coarse:
             coarse = new_rows.coarse_given(whole, coarse, new.observed)
         shown = np.arange(len(summary.existence)) < self.num_features
         if not self._coarse and (whole.sites is None or not shown.all()):

@@ -72,6 +72,9 @@ def coarse_of(
     given = detail.parameters
     counts = form.law.counts
     unit = _scales(refit, form.transposed, posterior.draws[0].V is not None)
+    if given.V_prior is not None and not given.V_prior[0]:  # the sign is free, as in `align`
+        values = refit.sample.features
+        unit *= np.where(values.max(1) < -values.min(1), -1, 1)
     W = _with_ones(refit.sample.weights / unit)
     weights = refit.weights / unit
 

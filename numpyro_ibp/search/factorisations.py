@@ -20,6 +20,7 @@ Begin = Callable[[np.random.Generator, Cells, int], tuple[Matrix, Matrix]]
 _SWEEPS = 50  # of each stage; twice as many move a feature's cosine by about a hundredth
 _HELD_SWEEPS = 10  # of one side alone, from its regression on the other
 _COLLINEAR = 0.05  # a singular value, over the largest, that an estimate's errors would give
+MOST_DENSE = 2**24  # cells; a copy for each of a dozen parts then takes less than JAX itself
 _DENSE_ABOVE = 0.05  # of the cells; BLAS does about twenty cells in SciPy's time for one
 
 
@@ -150,14 +151,15 @@ UNCORRELATED_FACTORS = FACTORS._replace(rows=sides.Uncorrelated)
 
 
 def compact(X: sparse.sparray) -> Cells:
-    """In the form in which products are faster."""
+    """In the form in which products are faster, if it has room."""
     X = sparse.csr_array(X, dtype=np.float32)
-    return X.toarray() if X.nnz > _DENSE_ABOVE * X.shape[0] * X.shape[1] else X
+    cells = X.shape[0] * X.shape[1]
+    return X.toarray() if X.nnz > _DENSE_ABOVE * cells and cells <= MOST_DENSE else X
 
 
 def of_factors(outline: Outline) -> Factorisation | None:
     """If the model is one of factor analysis, in which the rows of Z are the columns of X."""
-    if not outline.noise[1:] or outline.weight_mean != 0:
+    if not outline.noise[1:] or outline.weight_mean != 0 or outline.offset:
         return None
     return FACTORS if outline.correlated else UNCORRELATED_FACTORS
 
