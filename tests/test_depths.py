@@ -1,12 +1,15 @@
 """Sparse counts whose rows differ in depth, with covariates and overdispersion."""
 
 import functools
+from functools import partial
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import sparse, special, stats
 
-from numpyro_ibp import Fit
+from numpyro_ibp import Fit, IBPGibbs, models
 from numpyro_ibp.data.observed import Observed
 from numpyro_ibp.families.law import Description
 from numpyro_ibp.families.poisson import POISSON
@@ -103,3 +106,12 @@ def test_batches_are_taken_out():
     assert found(A, result.stable()) > 0.95
     low, high = result.effect_interval()
     assert 0.85 < ((low < effects) & (effects < high)).mean() < 0.95
+
+
+def test_a_site_on_the_edge_of_its_support_does_not_freeze_the_others():
+    X = np.random.default_rng(0).poisson(2.0, (20, 6))
+    kernel = IBPGibbs(partial(models.poisson, depths=True, truncation=4), search=False)
+    state = kernel.init(jax.random.key(0), 0, None, (X,), {})
+    state = state._replace(z=state.z | {"background_shape": jnp.ones(())})
+    moved = jax.jit(lambda state: kernel.sample(state, (X,), {}))(state)
+    assert moved.z["alpha"] != state.z["alpha"]

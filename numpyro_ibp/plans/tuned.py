@@ -336,6 +336,9 @@ class TunedPlan:
         priors = self.priors(trace)
         terms = self._other_terms(trace)
         start, unravel = ravel_pytree({name: sites.unconstrain(trace[name]) for name in names})
+        # A value that has rounded onto the edge of its support would freeze all the sites.
+        edge = -np.log(jnp.finfo(start.dtype).eps)
+        start = jnp.nan_to_num(start, nan=np.nan, posinf=edge, neginf=-edge)
 
         def log_density(x: Array) -> Array:
             trace, total = program.constrain(values, unravel(x))
