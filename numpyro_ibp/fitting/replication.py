@@ -1,6 +1,6 @@
 """Fitting parts of the data afresh, to see which features come back.
 
-If the chains agree, the posterior's own features are tested. If they do not, or if some fail, then
+The posterior's own features are tested first, unless no two chains agree on them. If any fail,
 replication chooses among fits of fewer features.
 """
 
@@ -88,6 +88,15 @@ class Replication:
     @property
     def possible(self) -> bool:
         return bool(len(self._whole.features) and len(self._units) >= 4 and self._units.any())
+
+    @property
+    def own_may_pass(self) -> bool:
+        """Halves will not find a mode that no second chain did. But a network's test is cheap,
+        and on small data the sampler can show what a coarse fit of a half cannot."""
+        posterior = self._posterior
+        chains = len(posterior.chains) - len(posterior.left_out)
+        twice = len(posterior.alignment.agreeing) >= min(chains, 2)
+        return twice or posterior.form.law.coupled or splits.is_small(self._sample.X.shape)
 
     def _holders(self, assignments: np.ndarray) -> np.ndarray:
         """Of each feature. A group of rows is one witness."""
@@ -195,8 +204,7 @@ def with_support(
     if not test.possible:
         return result(found)
     bar.set_description("replicating")
-    agree = len(posterior.alignment.agreeing) + len(posterior.left_out) == len(posterior.chains)
-    if agree or posterior.form.law.coupled:  # a network's test needs no sampler, and so is cheap
+    if test.own_may_pass:
         found, passed = test.own_support(bar)
         if passed:
             return result(found)

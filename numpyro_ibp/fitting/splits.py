@@ -45,9 +45,13 @@ class Splits(NamedTuple):
         return support.scores(own, np.array(matches))
 
 
+def is_small(shape: tuple[int, ...]) -> bool:
+    return shape[0] * shape[1] < _SMALL
+
+
 def of_rows(rng: np.random.Generator, observed: Observed, units: np.ndarray) -> Splits:
     """:param units: a number for each row, which the rows that belong together share."""
-    count = _SPLITS + 2 * (np.prod(observed.X.shape) < _SMALL)
+    count = _SPLITS + 2 * is_small(observed.X.shape)
     halves = groups.halves(rng, units, count)
     return Splits([observed.take(rows) for rows in halves], rows=halves)
 

@@ -44,6 +44,8 @@ def flat(value, path=""):
 
 def assert_same_file(a, b, kind):
     before, after = (flat(archive.read(path, kind, dict)) for path in (a, b))
+    if before.get("/origin/model") == "factor_analysis":  # its factors were uncorrelated
+        before.setdefault("/origin/arguments/correlated", False)
     text = str(pd.Index(["text"]).dtype)  # pandas 2 holds text as objects
     assert after == {
         k: text if k.endswith("/dtype") and x == "str" else x for k, x in before.items()
