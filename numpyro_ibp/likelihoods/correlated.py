@@ -1,7 +1,8 @@
 """Factors that are normal in each row, with an inverse Wishart covariance that is summed out.
 
 With ν + K degrees of freedom for K slots, any of the slots have the same law as they would alone.
-So the empty slots integrate out, and the truncation changes nothing.
+So the empty slots integrate out, and the truncation changes nothing. ν is one of a grid, and is
+summed out too, so that factors with no sign of correlation are held near none.
 """
 
 import math
@@ -10,19 +11,27 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.nn import logsumexp
 
 from numpyro_ibp.core import rng
 from numpyro_ibp.core.axes import AnyArray, Arrays, Pair, Seed, Shape
 from numpyro_ibp.likelihoods.cells import dot
 from numpyro_ibp.likelihoods.conjugate import Normal
 
-# ν − 1, in rows' worth. A variance then has a mean of 1, and a correlation a deviation of 0.3.
-STRENGTH = 8.0
+# ν − 1, in rows' worth. A variance has a mean of 1, and a correlation a deviation of 0.3 to 0.04.
+STRENGTHS = np.array([8.0, 64.0, 512.0])
 
 
-def _scatter(A: AnyArray, used: AnyArray) -> Array:
+def _roots(A: AnyArray, used: AnyArray) -> tuple[Array, Array]:
+    """For each strength c: the Cholesky factor of I + A Aᵀ / c, and the log density of A."""
+    slots, rows = A.shape
     A = jnp.where(used[:, None], A, 0)
-    return STRENGTH * jnp.eye(len(A)) + dot(A, A.T)
+    roots = jnp.linalg.cholesky(jnp.eye(slots) + dot(A, A.T) / STRENGTHS[:, None, None])
+    freedom = STRENGTHS[:, None] + 1 + jnp.cumsum(used)
+    terms = lax.lgamma((freedom + rows) / 2) - lax.lgamma(freedom / 2)
+    terms -= rows * np.log(math.pi * STRENGTHS[:, None]) / 2
+    logs = jnp.log(jnp.diagonal(roots, axis1=1, axis2=2)).sum(1)
+    return roots, (used * terms).sum(1) - (freedom[:, -1] + rows) * logs
 
 
 def _inverse(lower: Array) -> Array:
@@ -35,17 +44,13 @@ def _inverse(lower: Array) -> Array:
     return lax.scan(row, jnp.zeros_like(lower), places)[0]
 
 
-def covariance(A: AnyArray, used: AnyArray) -> Array:
-    """Its posterior mean, given the factors in use."""
-    return _scatter(A, used) / (STRENGTH + A.shape[1])
-
-
 class Regressions(NamedTuple):
     """A draw of the precision, as Tᵀ T. Each row of T regresses a slot on those before it, where
     the slots in use come first."""
 
     T: Array
     used: Array
+    strength: Array
 
     def given(self, k: Array, A: Array) -> Normal:
         """The law of a slot in use, given the others in use."""
@@ -61,10 +66,16 @@ class Regressions(NamedTuple):
         system = jnp.where(used | used.T, jnp.eye(len(A)), self.T)
         return jnp.where(used, A, dot(_inverse(system), rest))
 
+    def covariance(self) -> Array:
+        """Of the slots in use, and the identity elsewhere."""
+        used = self.used[:, None]
+        root = _inverse(jnp.where(used & used.T, self.T, jnp.eye(len(used))))
+        return dot(root, root.T)
+
     def rescaling(self) -> Pair:
         """For `samplers.rescale`, when the covariance shrinks with its factor: the power of the
         factor in the density, and the cost of its square."""
-        return jnp.asarray(STRENGTH + 1 + len(self.T)), STRENGTH * (self.T**2).sum(0) / 2
+        return self.strength + 1 + len(self.T), self.strength * (self.T**2).sum(0) / 2
 
 
 class Correlated(NamedTuple):
@@ -76,13 +87,15 @@ class Correlated(NamedTuple):
         """By Bartlett's decomposition, given the slots in use."""
         seeds = rng.stream(seed)
         rank = jnp.where(used, used.cumsum(), used.sum() + (~used).cumsum())
-        freedom = STRENGTH + 1 + rank + A.shape[1] * used
+        roots, densities = _roots(A, used)
+        place = rng.categorical(next(seeds), densities)
+        strength = jnp.asarray(STRENGTHS, float)[place]
+        freedom = strength + 1 + rank + A.shape[1] * used
         diagonal = jnp.sqrt(2 * jnp.exp(rng.log_gamma(next(seeds), freedom / 2)))
         noise = rng.normal(next(seeds), (len(A), len(A)))
         B = jnp.where(rank < rank[:, None], noise, 0) + jnp.diag(diagonal)
-        root = jnp.linalg.cholesky(_scatter(A, used))
-        seen = dot(B, _inverse(root))
-        return Regressions(jnp.where(used[:, None], seen, B / math.sqrt(STRENGTH)), used)
+        T = jnp.where(used[:, None], dot(B, _inverse(roots[place])), B) * lax.rsqrt(strength)
+        return Regressions(T, used, strength)
 
     def fill(self, seed: Seed, old: Array, active: Array) -> Array:
         seeds = rng.stream(seed)
@@ -94,12 +107,7 @@ class Correlated(NamedTuple):
     def sums(self, x: AnyArray, active: AnyArray | bool) -> Arrays:
         """The log density itself, since this prior has no parameter."""
         used = jnp.broadcast_to(active, x.shape)[:, 0]
-        rows = x.shape[1]
-        freedom = STRENGTH + 1 + used.cumsum()
-        terms = lax.lgamma((freedom + rows) / 2) - lax.lgamma(freedom / 2)
-        terms -= rows * math.log(math.pi * STRENGTH) / 2
-        root = jnp.linalg.cholesky(_scatter(x, used) / STRENGTH)
-        return ((used * terms).sum() - (freedom[-1] + rows) * jnp.log(jnp.diag(root)).sum(),)
+        return (logsumexp(_roots(x, used)[1]) - math.log(len(STRENGTHS)),)
 
     def log_density(self, total: Array) -> Array:
         return total

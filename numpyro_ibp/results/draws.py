@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from numpyro.distributions import Distribution
 
 from numpyro_ibp.core.axes import AnyArray
@@ -13,7 +13,6 @@ from numpyro_ibp.distributions import BinaryMatrix
 from numpyro_ibp.distributions.correlated import CorrelatedFactors
 from numpyro_ibp.families.base import law_of
 from numpyro_ibp.families.law import Description, Parameters
-from numpyro_ibp.likelihoods import correlated
 from numpyro_ibp.plans.tuned import TunedPlan
 from numpyro_ibp.tracing import sites
 from numpyro_ibp.tracing.program import Trace, Values
@@ -153,7 +152,10 @@ def describe(plan: TunedPlan, trace: Trace) -> Description[Array]:
     if roles.row_factor:
         found["row_factor"] = fn.row_factor
     if isinstance(trace[roles.A]["fn"], CorrelatedFactors):
-        found["correlations"] = correlated.covariance(A, found["counts"] > 0)
+        # The covariance is summed out, so it is drawn here. The last digits of A are the seed.
+        seed = lax.bitcast_convert_type(A.ravel()[np.array([0, -1])].astype("float32"), "uint32")
+        law = CorrelatedFactors.law.regressions(seed, A, found["counts"] > 0)
+        found["correlations"] = law.covariance()
     return plan.family.describe(Description(**found, effects=fn.effects), fn)
 
 

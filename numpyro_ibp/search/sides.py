@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 from scipy import special
 
-from numpyro_ibp.likelihoods.correlated import STRENGTH
+from numpyro_ibp.likelihoods.correlated import STRENGTHS
 from numpyro_ibp.search.score import Matrix
 
 # The log likelihood gained over zero, and the first two moments, of entries that are not zero.
@@ -142,9 +142,10 @@ class Correlated(Side):
         return self.mean @ self.mean.T + self.mean.shape[1] * self.covariance
 
     def prior(self) -> Matrix:
-        """The expected precision, under the inverse Wishart prior of `likelihoods.correlated`."""
+        """The expected precision, under the weakest prior of `likelihoods.correlated`."""
         slots, lines = self.mean.shape
-        return np.linalg.inv(self.gram() + STRENGTH * np.eye(slots)) * (lines + STRENGTH + slots)
+        rows = STRENGTHS[0]
+        return np.linalg.inv(self.gram() + rows * np.eye(slots)) * (lines + rows + slots)
 
     def sweep(self, slopes: Matrix, gram: Matrix, precision: Matrix | float = 1.0) -> None:
         lines = self.mean.shape[1]

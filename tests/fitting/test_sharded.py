@@ -38,7 +38,7 @@ def test_what_is_exchanged_does_not_depend_on_the_rows(model):
 
 
 @slow
-@pytest.mark.parametrize("model", ["gaussian", "sparse_coding", "poisson", "binary"])
+@pytest.mark.parametrize("model", ["gaussian", "sparse_coding", "parts", "poisson", "binary"])
 def test_a_sharded_fit_finds_the_features(model):
     on_three_devices(f"recovery({model!r})")
 

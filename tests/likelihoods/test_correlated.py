@@ -6,15 +6,15 @@ import pytest
 from scipy import special, stats
 
 from numpyro_ibp.distributions.correlated import CorrelatedFactors
-from numpyro_ibp.likelihoods.correlated import STRENGTH
+from numpyro_ibp.likelihoods.correlated import STRENGTHS
 
-SLOTS, ROWS, DRAWS = 3, 4, 40_000
+SLOTS, ROWS, DRAWS = 3, 4, 45_000
 
 
 @pytest.fixture(scope="module")
 def covariances():
-    law = stats.invwishart(STRENGTH + 1 + SLOTS, STRENGTH * np.eye(SLOTS))
-    return law.rvs(DRAWS, random_state=0)
+    laws = (stats.invwishart(c + 1 + SLOTS, c * np.eye(SLOTS)) for c in STRENGTHS)
+    return np.vstack([law.rvs(DRAWS // len(STRENGTHS), random_state=0) for law in laws])
 
 
 def test_the_density_of_some_slots_is_the_mixture_over_covariances(covariances):
@@ -28,10 +28,11 @@ def test_the_density_of_some_slots_is_the_mixture_over_covariances(covariances):
 
 
 def test_draws_are_as_correlated_as_the_mixtures(covariances):
-    noise = np.random.default_rng(0).normal(size=(DRAWS, SLOTS, ROWS))
-    found = np.array(CorrelatedFactors(SLOTS, ROWS).sample(jax.random.key(0), (DRAWS,)))
-    products = [
-        (A[:, 0] * A[:, 2]).sum(1) for A in (found, np.linalg.cholesky(covariances) @ noise)
-    ]
-    assert stats.ks_2samp(*products).pvalue > 1e-3
-    assert stats.ks_2samp(products[0], (noise[:, 0] * noise[:, 2]).sum(1)).pvalue < 1e-3
+    rows, draws = 60, 6000
+    covariances = np.random.default_rng(0).permutation(covariances)[:draws]
+    noise = np.random.default_rng(0).normal(size=(draws, SLOTS, rows))
+    found = np.array(CorrelatedFactors(SLOTS, rows).sample(jax.random.key(0), (draws,)))
+    own, mixed, plain = (
+        (A[:, 0] * A[:, 2]).sum(1) for A in (found, np.linalg.cholesky(covariances) @ noise, noise)
+    )
+    assert stats.ks_2samp(own, mixed).pvalue > 1e-3 > stats.ks_2samp(own, plain).pvalue

@@ -173,7 +173,14 @@ def test_it_catches_positive_weights_whose_prior_is_not_normalised(monkeypatch):
 
 
 @slow
+def test_joint_distribution_of_strongly_correlated_factors(monkeypatch):
+    monkeypatch.setattr(correlated, "STRENGTHS", np.array([3.0, 6.0]))
+    assert joint_z("factor_analysis") < MAX_Z
+
+
+@slow
 def test_it_catches_empty_factors_that_ignore_the_others(monkeypatch):
+    monkeypatch.setattr(correlated, "STRENGTHS", np.array([3.0, 6.0]))  # so that five rows can tell
     right = correlated.Regressions.complete
 
     def wrong(self, seed, A):
