@@ -100,7 +100,7 @@ class ByAscent:
         found = Found(fit.columns.mean, fit.rows.mean.T)
         refit = Refit(found, weights, np.vstack([x.on.T for x in sides]))
         if not self._linear:
-            return refit
+            return refit._replace(even_totals=True)
         return refit._replace(columns_held=fit.columns.on, gram=fit.rows.gram())
 
 

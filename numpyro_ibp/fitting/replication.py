@@ -4,6 +4,7 @@ The posterior's own features are tested first, unless no two chains agree on the
 replication chooses among fits of fewer features.
 """
 
+from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
@@ -29,6 +30,7 @@ _WARMUP, _DRAWS, _THIN = 60, 10, 3  # of the run on a half
 _ROWS, _CELLS = 4000, 2**19  # both halves together hold no more than the greater of these
 _SURE = 0.6  # a support from the searches alone, above which sampling would change no verdict
 _USUAL_RANK = 14  # ranks up to this cost little and are always tried, and so many beyond the count
+_FAR_BETTER = 1.5  # times the stable features: more than a finer cut of the same ones gives
 _HOLDERS = 40  # of each feature are among them, however rare it is
 
 
@@ -153,32 +155,42 @@ class Replication:
             found = np.maximum(found, scores(_sampled(self._rng, jobs, starts, limit, bar)))
         return judged(found), not doubted(found, FEW_ROWS, STABLE)
 
-    @cached_property
-    def _fitter(self) -> ranks.Fitter:
+    def _fitters(self) -> Iterator[ranks.Fitter]:
+        """The first choice first."""
         job = self._job
         family = job.plan(self._posterior.truncation).family
         whole = len(self._rows) == job.placement.num_rows
         data = self._sample, None if whole else self._own
-        if (kind := family.factorisation(self._outline)) is None:
-            return ranks.BySearch(family, self._outline, self._splits, *data)
-        parts = self._splits
-        if job.groups is None and splits.spares_columns(self._sample.X.shape) and kind.by_rows:
-            parts = splits.of_columns(self._rng, self._sample)
-        return ranks.ByAscent(family, kind, self._summary.parameters, parts, *data)
+        if kind := family.factorisation(self._outline):
+            parts = self._splits
+            if job.groups is None and kind.by_rows and splits.spares_columns(self._sample.X.shape):
+                parts = splits.of_columns(self._rng, self._sample)
+            yield ranks.ByAscent(family, kind, self._summary.parameters, parts, *data)
+        if kind is None or (family.counts and not family.coupled):
+            yield ranks.BySearch(family, self._outline, self._splits, *data)
 
-    def ladder(self) -> list[ranks.Rung]:
-        fitter = self._fitter
-        most = min(fitter.most, _USUAL_RANK + len(self._whole.features))
-        return list(ranks.ladder(self._rng, fitter, _USUAL_RANK, most))
+    def rungs(self, count: int | None = None) -> tuple[ranks.Fitter, list[ranks.Rung]]:
+        """At each rank that is worth trying, or at this one.
+
+        Parts add up in counts, and not in their square roots. Where that keeps most features from
+        replicating, the template's own search may do far better.
+        """
+        found = []
+        for fitter in self._fitters():
+            if count is None:
+                most = min(fitter.most, _USUAL_RANK + len(self._whole.features))
+                rungs = list(ranks.ladder(self._rng, fitter, _USUAL_RANK, most))
+            else:
+                rungs = [ranks.rung(self._rng, fitter, count, exact=True)]
+            best = max(x.replicated for x in rungs)
+            found.append((best / _FAR_BETTER ** len(found), fitter, rungs))
+            if best > min(rungs[-1].rank, _USUAL_RANK) / 2:
+                break
+        return max(found, key=lambda x: x[0])[1:]
 
     def coarse(self, count: int | None = None) -> Coarse | None:
         """At the rank that replicates best, or of so many features."""
-        fitter = self._fitter
-        if count is None:
-            found = ranks.consensus(fitter, self.ladder())
-        else:
-            rung = ranks.rung(self._rng, fitter, count, exact=True)
-            found = ranks.consensus(fitter, [rung], exact=True)
+        found = ranks.consensus(*self.rungs(count), exact=count is not None)
         return found and self._finished(*found)
 
     def _finished(self, refit: Refit, scores: np.ndarray) -> Coarse:

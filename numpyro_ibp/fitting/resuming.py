@@ -90,6 +90,6 @@ def replication(posterior: Posterior, origin: Origin | None, summary: Summary) -
     if not (job := _job(posterior, origin)):
         raise ValueError(UNTESTED)
     test = Replication(job, posterior, summary, 0)
-    rungs = test.ladder() if test.possible else []
+    rungs = test.rungs()[1] if test.possible else []
     counts = [(graded(x.scores) > STABLE).sum() for x in rungs]
     return np.array([[x.rank for x in rungs], counts], int)

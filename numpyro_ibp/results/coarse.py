@@ -29,6 +29,7 @@ class Refit(NamedTuple):
     # expected products of the weights.
     columns_held: np.ndarray | None = None
     gram: np.ndarray | None = None
+    even_totals: bool = False  # whether rows with depths were brought to one total for it
 
 
 def _with_ones(weights: np.ndarray) -> np.ndarray:
@@ -83,8 +84,8 @@ def coarse_of(
     base = np.asarray(given.row_offset) if form.transposed else given.offset
     F = np.vstack([found.features, base])
     H = _with_ones(on_sample)
-    if counts and given.row_factor is not None and not form.law.coupled:
-        # The weights were found in rows of one total, so the depths take over the rest.
+    if refit.even_totals and given.row_factor is not None and not form.law.coupled:
+        # The depths take over what the posterior's weights add to a row's total.
         totals = H @ F.sum(1)
         H = H * (totals.mean() / totals)[:, None]
         own = _with_ones(found.weights) @ F.sum(1) / totals.mean()
