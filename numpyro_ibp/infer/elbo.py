@@ -26,7 +26,7 @@ from numpyro_ibp.infer.guide_families import Entries
 from numpyro_ibp.infer.guide_layout import Dependents
 from numpyro_ibp.tracing.program import Model, Site, Trace, Values
 from numpyro_ibp.tracing.sites import entry_support, is_latent, log_prob, unwrap
-from numpyro_ibp.tracing.terms import all_terms, site_terms
+from numpyro_ibp.tracing.terms import Owners, all_terms, site_terms
 
 # An impossible value must push its probability down without making the gradient infinite.
 _LARGEST_CHANGE = 1e12
@@ -130,7 +130,9 @@ class IBP_ELBO(ELBO):
 
             other, choices = law.alternative(other_key, value)
             other_log_probs = law.entry_log_probs(other)
-            own = _own_change(prior, value, other)
+            # Inside a scan, an entry may also bear on the site's later ones.
+            chained = name in cast(Dependents, draw["infer"][DEPENDENTS]).site.terms
+            own = None if chained else _own_change(prior, value, other)
             change, weight = self._rest_change(slot_key, run, fixed, draw, other, own is None)
             change += weight * (log_q - _scaled(draw, other_log_probs))
             if own is not None:
@@ -159,36 +161,44 @@ class IBP_ELBO(ELBO):
         too, the two cancel at the optimum in every step, and not only on average.
         """
         name, value = draw["name"], draw["value"]
-        sites, axes, _ = cast(Dependents, draw["infer"][DEPENDENTS])
-        sites = (*sites, name) if with_own else sites
+        site = cast(Dependents, draw["infer"][DEPENDENTS]).site
+        sites = tuple(dict.fromkeys([*site.terms, *[name] * with_own]))
+        axes = site.row_axes
         trace = run(values)
         apart = axes is not None and not self.coupled and all(k in axes for k in sites)
         axes = axes or {}
-        rows = len(value) if apart else 1
-        old, new = value.reshape(rows, -1), other.reshape(rows, -1)
-        count = old.shape[1]
-        share = min(self.slots_per_step / value.shape[-1], 1) if value.ndim > 1 else 1
+        old, new = (site.matrix(x) if apart else x.reshape(1, -1) for x in (value, other))
+        rows, count = old.shape
+        slots = site.matrix(value).shape[1] if site.along else (value.shape or (1,))[-1]
+        share = min(self.slots_per_step / slots, 1) if value.ndim > 1 else 1
         chosen = jax.random.permutation(key, count)[: math.ceil(share * count)]
-        index = {k: _row_index(trace, k, axes[k], rows) for k in sites} if apart else {}
+        plain = {k: x for k in sites if apart and isinstance(x := axes[k], int)}
+        index = {k: _row_index(trace, k, axis, rows) for k, axis in plain.items()}
+
+        def shaped(Z: Array) -> Array:
+            return site.value(Z, value) if apart else Z.reshape(value.shape)
 
         def change(slot: Array) -> Array:
-            flipped = jnp.where(jnp.arange(count) == slot, new, old)
-            moved = run(values | {name: flipped.reshape(value.shape)})
+            moved = run(values | {name: shaped(jnp.where(jnp.arange(count) == slot, new, old))})
             if not apart:
                 return (all_terms(moved, sites) - all_terms(trace, sites)).sum(keepdims=True)
             total = jnp.zeros(rows)
             for k in sites:
-                terms = site_terms(moved[k], axes[k]) - site_terms(trace[k], axes[k])
-                sums = terms.sum([axis for axis in range(terms.ndim) if axis != axes[k]])
+                axis = plain.get(k, 0)
+                terms = site_terms(moved[k], axis) - site_terms(trace[k], axis)
+                if isinstance(owners := axes[k], Owners):
+                    total += _in_minibatch(trace, k, owners).sum(terms)
+                    continue
+                sums = terms.sum([each for each in range(terms.ndim) if each != axis])
                 total = total + sums if index[k] is None else total.at[index[k]].add(sums)
             return total
 
         slot_weight = count / len(chosen)
         changes = jnp.zeros(old.shape).at[:, chosen].set(slot_weight * lax.map(change, chosen).T)
         weight = jnp.zeros(old.shape).at[:, chosen].set(slot_weight)
-        if index and (batch := index[sites[0]]) is not None:
+        if index and (batch := index.get(sites[0])) is not None:
             weight *= jnp.zeros((rows, 1)).at[batch].add(rows / len(batch))
-        return changes.reshape(value.shape), weight.reshape(value.shape)
+        return shaped(changes), shaped(weight)
 
 
 def _check_match(trace: Trace, draws: Trace) -> None:
@@ -267,6 +277,15 @@ def _feature_change(trace: Trace, draws: Trace, name: str) -> Array | float:
             )
             cost += jnp.moveaxis(terms, axis, -1).reshape(-1, Z.shape[1]).sum(0)
     return jnp.where(Z.sum(0) == Z, (1 - 2 * Z) * cost, 0) if cost.ndim else 0.0
+
+
+def _in_minibatch(trace: Trace, name: str, owners: Owners) -> Owners:
+    """Those of the terms that the plates have drawn."""
+    row = owners.row
+    for axis, size in enumerate(row.shape):
+        if size > 1 and (drawn := _row_index(trace, name, axis, size)) is not None:
+            row = jnp.take(row, drawn, axis)
+    return owners._replace(row=row)
 
 
 def _row_index(trace: Trace, name: str, axis: int, rows: int) -> Array | None:

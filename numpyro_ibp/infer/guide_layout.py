@@ -33,7 +33,7 @@ from numpyro_ibp.tracing.sites import (
     unmask,
     unwrap,
 )
-from numpyro_ibp.tracing.structure import slot_axes
+from numpyro_ibp.tracing.structure import DiscreteSite, slot_axes
 from numpyro_ibp.tracing.terms import Probe
 
 # Each kind of site has these parameters.
@@ -51,10 +51,9 @@ def label(site: str, prefix: str, role: str) -> str:
 
 
 class Dependents(NamedTuple):
-    """The other sites that a discrete site feeds."""
+    """What a discrete site feeds."""
 
-    sites: tuple[str, ...]
-    row_axes: dict[str, int] | None  # None if a row may touch other rows' terms
+    site: DiscreteSite  # its `terms` are those of its children
     features: tuple[tuple[str, int], ...]  # continuous sites with a slot axis, and that axis
 
 
@@ -174,14 +173,15 @@ def _read_layout(model: Model, args: Args, kwargs: Kwargs) -> Layout:
     probe = Probe(replace(program, model=_Unscaled(program.model)))
     dependents = {}
     for name in probe.discrete:
-        axes = probe.row_axes(name)
+        along, axes = probe.rows(name, name in matrix_sites(trace))
         others = (k for k in probe.shapes if k not in (*probe.discrete, *probe.parents[name]))
         found = ((k, x) for k in others for x in slot_axes(probe, [name], k))
         features = tuple(
             (k, x.axis) for k, x in found if not x.by_entry and kinds[name] != "levels"
         )
         row_axes = None if isinstance(axes, str) else axes
-        dependents[name] = Dependents(tuple(probe.children(name)), row_axes, features)
+        site = DiscreteSite(name, False, tuple(probe.children(name)), row_axes, "", along)
+        dependents[name] = Dependents(site, features)
 
     rows = {size for name in probe.discrete for size in probe.shapes[name].shape[:1]}
     data: dict[str, tuple[tuple, Matrix]] = {

@@ -12,11 +12,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from numpyro_ibp.core.checks import is_traced
-from numpyro_ibp.core.compilation import jit_for
 from numpyro_ibp.distributions.supports import StickLogitsTransform
 from numpyro_ibp.families.base import NotTunable
 from numpyro_ibp.infer.reparam_sites import weights_near
-from numpyro_ibp.plans.starts import checked_values
+from numpyro_ibp.plans.starts import checked_values, compiled
 from numpyro_ibp.plans.tunable import tuned_plan
 from numpyro_ibp.plans.warm_start import warm_start
 from numpyro_ibp.tracing import sites
@@ -71,8 +70,8 @@ def starter(
     with contextlib.suppress(NotTunable):
         if (plan := tuned_plan(program)).roles.Z not in given:
             return lambda key, given: plan.init(key, 0, program, given, search=True).z
-    slots = (structure or analyse(program)).slots
-    return lambda key, given: warm_start(key, program, slots, given)
+    found = structure or analyse(program)
+    return lambda key, given: warm_start(key, program, found, given)
 
 
 def parameters_at(
@@ -103,7 +102,7 @@ def initial_parameters(
 ) -> dict[str, Values]:
     start = starter(program, given)
 
-    @partial(jit_for, (program.args, program.kwargs))
+    @partial(compiled, program)
     def search(key: Array, given: Values) -> tuple[Values, Array]:
         values = start(key, given)
         observed = sites.observed_sites(program.trace(values)).values()

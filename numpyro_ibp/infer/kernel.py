@@ -13,12 +13,11 @@ from numpyro.infer.mcmc import MCMCKernel
 from scipy import sparse
 
 from numpyro_ibp.core.checks import is_traced
-from numpyro_ibp.core.compilation import jit_for
 from numpyro_ibp.families.base import NotTunable
 from numpyro_ibp.infer import binding
 from numpyro_ibp.plans import shapes
 from numpyro_ibp.plans.general import GeneralPlan
-from numpyro_ibp.plans.starts import checked_values
+from numpyro_ibp.plans.starts import can_call_back, checked_values, compiled
 from numpyro_ibp.plans.state import IBPGibbsState
 from numpyro_ibp.plans.tunable import tuned_plan
 from numpyro_ibp.plans.tuned import TunedPlan
@@ -39,9 +38,10 @@ class Plan(NamedTuple):
 
     name: str  # "tuned", "row-parallel" or "entry-by-entry"
     reason: str
+    search: str  # which one finds the start
 
     def __str__(self) -> str:
-        return f"{self.name}: {self.reason}"
+        return f"{self.name}: {self.reason}. Search: {self.search}."
 
 
 def typed_key(key: Array) -> Array:
@@ -96,13 +96,16 @@ class IBPGibbs(MCMCKernel):
 
     @property
     def plan(self) -> Plan | None:
-        """The plan of the last run: its `name`, and the `reason` for it. None before any run."""
+        """The plan of the last run: its `name`, the `reason` and the `search`. None before any run."""
         return self._summary
 
     def explain(self, *args: Any, **kwargs: Any) -> Plan:
         """The plan that a run with these model arguments would take."""
-        plan = self._choose(Program(self._inner.model, args, kwargs))
-        return Plan(plan.name, plan.reason)
+        return self._described(self._choose(Program(self._inner.model, args, kwargs)))
+
+    def _described(self, plan: TunedPlan | GeneralPlan) -> Plan:
+        search = getattr(plan, "search", "the likelihood's own")
+        return Plan(plan.name, plan.reason, search if self._search else "none, as asked")
 
     def _choose(self, program: Program) -> TunedPlan | GeneralPlan:
         try:
@@ -128,11 +131,11 @@ class IBPGibbs(MCMCKernel):
             ):
                 return start
         plan = self._choose(program)
-        start = jit_for(
-            (program.args, program.kwargs),
+        start = compiled(
+            program,
             lambda key, given: plan.init(key, num_warmup, program, given, self._search),
         )
-        self._summary = Plan(plan.name, plan.reason)
+        self._summary = self._described(plan)
         self._sample_fn = plan.step
         self._prepared = program, num_warmup, start
         self._slots = program.read(binding.count_slots)
@@ -189,7 +192,7 @@ class IBPGibbs(MCMCKernel):
             return new
 
         new = jax.vmap(step)(state) if jnp.ndim(state.num_features) else step(state)
-        if not self._slots or state.binding is None:
+        if not self._slots or state.binding is None or not can_call_back():
             return new._replace(binding=state.binding)
         return new._replace(binding=binding.watched(state.binding, new, self._slots))
 

@@ -22,7 +22,7 @@ from numpyro_ibp.plans.warm_start import warm_start
 from numpyro_ibp.samplers import metric
 from numpyro_ibp.tracing import sites
 from numpyro_ibp.tracing.program import Model, Program, Trace, Values
-from numpyro_ibp.tracing.structure import analyse
+from numpyro_ibp.tracing.structure import analyse, holders
 
 _SETTINGS = "_ibp_relaxed"  # the model keyword through which the temperatures travel
 _WARMEST, _COOLING = 2.0, 0.5  # times the final temperature; and the share of warm-up to reach that
@@ -71,7 +71,7 @@ class _Plan:
 
     def _holders(self, relaxed: Values, trace: Trace) -> Values:
         none = {name: jnp.zeros((1,) * np.ndim(x)) for name, x in relaxed.items()}
-        return none | general.holders(self._structure, trace)
+        return none | holders(self._structure, trace)
 
     def init(
         self, key: Array, num_warmup: int, program: Program, given: Values, search: bool
@@ -80,7 +80,7 @@ class _Plan:
         if search and not given:
             values = self._search(start_key, given)
         else:
-            values = warm_start(start_key, program, self._structure.slots, given, search)
+            values = warm_start(start_key, program, self._structure, given, search)
         trace = program.trace(values)
         cooling = int(_COOLING * num_warmup)
         temperature = self._temperature * (_WARMEST if cooling else 1)

@@ -26,7 +26,6 @@ from numpyro_ibp.process.odds import SlotOdds
 from numpyro_ibp.samplers import discrete, slice_sampler, slots
 from numpyro_ibp.tracing.program import Program, Values
 from numpyro_ibp.tracing.structure import DiscreteSite, Structure, analyse
-from numpyro_ibp.tracing.terms import all_terms, row_terms
 
 # The fields of `IBPGibbsState`, and whether the slice needed more slots than there are.
 SliceState = namedtuple("SliceState", [*IBPGibbsState._fields, "overflow"])  # type: ignore[misc]
@@ -45,10 +44,7 @@ def _sweep(
 ) -> tuple[Array, Array]:
     def update(seed: Array, Z: Array, k: Array, odds: SlotOdds) -> tuple[Array, Array]:
         def terms(slot: Array) -> Array:
-            trace = program.trace(values | {site.name: Z.at[:, k].set(slot[:, 0])})
-            if site.row_axes is None:
-                return all_terms(trace, site.terms)
-            return jnp.zeros(len(Z)) + row_terms(trace, site.row_axes)
+            return site.terms_at(program, values, Z.at[:, k].set(slot[:, 0]))
 
         redraw = discrete.by_entries if site.row_axes is None else discrete.by_rows
         new = redraw(seed, Z[:, k, None], 1 - Z[:, k, None], terms, odds)[:, 0]

@@ -38,7 +38,7 @@ def log_joint(trace: Trace) -> Array:
     return total
 
 
-def _ascend(objective: Callable[[Array], Array], x: Array, movable: Array) -> tuple[Array, Array]:
+def ascend(objective: Callable[[Array], Array], x: Array, movable: Array) -> tuple[Array, Array]:
     """The best point met by resilient propagation, whose steps adapt to data of any scale."""
     import optax  # it would double this package's import time
 
@@ -81,5 +81,5 @@ def fit(program: Program, values: Values, free: Values, seen: Values) -> tuple[V
         return log_joint(trace) + jacobian
 
     movable = {k: jnp.broadcast_to(seen.get(k, True), x.shape) for k, x in free.items()}
-    best, top = _ascend(objective, start, ravel_pytree(movable)[0].astype(bool))
+    best, top = ascend(objective, start, ravel_pytree(movable)[0].astype(bool))
     return unravel(best), top

@@ -7,20 +7,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from numpyro.distributions import constraints
 from numpyro.infer import HMC
 
 from numpyro_ibp.core import rng
 from numpyro_ibp.distributions.counted import Counted
 from numpyro_ibp.plans import shapes
 from numpyro_ibp.plans.continuous import Continuous, ContinuousState
+from numpyro_ibp.plans.settling import candidates
 from numpyro_ibp.plans.state import IBPGibbsState
-from numpyro_ibp.plans.warm_start import warm_start
+from numpyro_ibp.plans.warm_start import describe, warm_start
 from numpyro_ibp.samplers import discrete, whole_features
 from numpyro_ibp.tracing import sites
 from numpyro_ibp.tracing.program import Program, Trace, Values
 from numpyro_ibp.tracing.slots import Slots
-from numpyro_ibp.tracing.structure import DiscreteSite, Structure
+from numpyro_ibp.tracing.structure import DiscreteSite, Structure, holders
 from numpyro_ibp.tracing.terms import all_terms, row_terms
 
 _MOVING = 0.125  # of the iterations try a move on whole features, which costs about a sweep or two
@@ -43,12 +43,13 @@ class GeneralPlan:
         self.name = "entry-by-entry" if any(s.row_axes is None for s in main) else "row-parallel"
         reasons = [site.reason for site in structure.discrete]
         self.reason = "; ".join([*reasons, f"the tuned plan is out because {why_not_tuned}"])
+        self.search = describe(structure)
 
     def init(
         self, key: Array, num_warmup: int, program: Program, given: Values, search: bool
     ) -> IBPGibbsState:
         key, start_key, hmc_key = jax.random.split(key, 3)
-        trace = program.trace(warm_start(start_key, program, self._structure.slots, given, search))
+        trace = program.trace(warm_start(start_key, program, self._structure, given, search))
         priors = {
             site.name: Counted.start(trace[site.name]["fn"], trace[site.name]["value"].sum(0))
             for site in self._structure.discrete
@@ -186,43 +187,15 @@ def state_at(
     )
 
 
-def holders(structure: Structure, trace: Trace) -> Values:
-    """How many rows bear on each entry of each continuous site, as far as Z shows."""
-    found = {}
-    for name in structure.continuous:
-        ndim = len(sites.free_shape(trace[name]))
-        axes = structure.slot_axes[name]
-        held = jnp.full((1,) * ndim, float(bool(axes)))
-        for matrix, axis, by_entry in axes:
-            Z = trace[matrix]["value"]
-            others = [a for a in range(ndim) if a != axis]
-            held *= Z if by_entry else jnp.expand_dims(Z.sum(0), others)
-        found[name] = held
-    return found
-
-
 def sweep(
     seed: Array, program: Program, trace: Trace, site: DiscreteSite, prior: Counted | None
 ) -> Array:
     """Update every entry of one discrete site."""
     values = sites.latent_values(trace)
-    support = sites.entry_support(trace[site.name])
-    old = values[site.name]
     seeds = rng.stream(seed)
-    proposals = 1 - old
-    if support is not constraints.boolean:
-        high = getattr(support, "upper_bound", None)
-        proposals = discrete.propose_integers(next(seeds), old, support.lower_bound, high)
-    shape = (np.shape(old) or (1,))[0], -1
-
-    def terms(Z: Array) -> Array:
-        trace = program.trace(values | {site.name: Z.reshape(old.shape)})
-        if site.row_axes is None:
-            return all_terms(trace, site.terms)
-        return jnp.zeros(len(Z)) + row_terms(trace, site.row_axes)
-
+    old = site.matrix(values[site.name])
+    proposals = site.matrix(candidates(seeds, trace[site.name]))
     update = discrete.by_entries if site.row_axes is None else discrete.by_rows
     odds = None if prior is None else prior.odds(next(seeds))
-    return update(next(seeds), old.reshape(shape), proposals.reshape(shape), terms, odds).reshape(
-        old.shape
-    )
+    new = update(next(seeds), old, proposals, partial(site.terms_at, program, values), odds)
+    return site.value(new, values[site.name])

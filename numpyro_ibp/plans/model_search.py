@@ -16,7 +16,7 @@ from jax import Array, lax
 from numpyro.distributions import biject_to, constraints
 
 from numpyro_ibp.plans import ascent
-from numpyro_ibp.plans.starts import on_host
+from numpyro_ibp.plans.starts import on_host, repeat
 from numpyro_ibp.search import scores
 from numpyro_ibp.tracing import sites
 from numpyro_ibp.tracing.program import Program, Trace, Values
@@ -162,19 +162,10 @@ class ModelSearch:
         """Z and the unconstrained sites. `guesses` are tried too, and the last one only in need."""
         Z = self.values[self.slots.matrix]
         unused = jnp.full((scores.MOST, *Z.shape), jnp.nan)
-        propose = partial(scores.propose, weighted=bool(self.supports))
+        evidence = jax.jit(self._evidence)
 
-        def round_(carry: tuple[_Fit, Array, Array]) -> tuple[_Fit, Array, Array]:
-            best, count, _ = carry
-            pool = lax.cond(
-                count > 0,
-                lambda: on_host(
-                    jax.random.fold_in(key, count), propose, self._evidence(best), unused
-                ),
-                lambda: unused.at[0].set(Z),
-            )
-            pool = jnp.concatenate([pool, jnp.where(count == 1, guesses, jnp.nan)])
-
+        @jax.jit
+        def best_of(pool: Array, best: _Fit) -> _Fit:
             def attempt(i: Array, top: _Fit) -> _Fit:
                 def better() -> _Fit:
                     new = self._fit(*self._start(pool[i], best))
@@ -183,12 +174,25 @@ class ModelSearch:
                 wanted = (i < len(pool) - 1) | ~jnp.isfinite(top.merit)
                 return lax.cond(wanted & ~jnp.isnan(pool[i, 0, 0]), better, lambda: top)
 
-            new = lax.fori_loop(0, len(pool), attempt, best)
+            return lax.fori_loop(0, len(pool), attempt, best)
+
+        def propose(rng: np.random.Generator, inputs: tuple) -> np.ndarray:
+            count, now = inputs
+            return (
+                scores.propose(rng, now, bool(self.supports)) if count else np.zeros(unused.shape)
+            )
+
+        def round_(carry: tuple[_Fit, Array, Array]) -> tuple[_Fit, Array, Array]:
+            best, count, _ = carry
+            inputs = count, evidence(best)
+            pool = on_host(jax.random.fold_in(key, count), propose, inputs, unused)
+            pool = jnp.where(count == 0, unused.at[0].set(Z), pool)
+            new = best_of(jnp.concatenate([pool, jnp.where(count == 1, guesses, jnp.nan)]), best)
             return new, count + 1, (count == 0) | (new.merit > best.merit + 1)
 
         none = _Fit(Z, self.fresh, jnp.zeros(Z.shape[1]), jnp.full((), -jnp.inf, float))
         start = none, jnp.array(0), jnp.array(True)
-        best = lax.while_loop(lambda carry: (carry[1] <= _ROUNDS) & carry[2], round_, start)[0]
+        best = repeat(lambda carry: (carry[1] <= _ROUNDS) & carry[2], round_, start)[0]
         return best.Z, self._refilled(key, best)
 
     def _refilled(self, key: Array, best: _Fit) -> Values:

@@ -1,23 +1,48 @@
 """Calling the warm-up search from JAX, and checking the initial values that a user gives."""
 
 from collections.abc import Callable, Mapping
+from functools import cache
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from numpyro_ibp.core.axes import T, U
 from numpyro_ibp.core.checks import is_traced
+from numpyro_ibp.core.compilation import jit_for
 from numpyro_ibp.core.parts import Parts, in_slots
 from numpyro_ibp.search import linear, one_blas_thread
 from numpyro_ibp.tracing.program import Program, Site, Values
 from numpyro_ibp.tracing.sites import is_latent, neutral_value
 
 
+@cache
+def can_call_back() -> bool:
+    """Whether compiled code can call Python. That needs a CPU, which `JAX_PLATFORMS` may leave out."""
+    try:
+        return bool(jax.local_devices(backend="cpu"))
+    except RuntimeError:
+        return False
+
+
+def compiled(program: Program, start: Callable[..., T]) -> Callable[..., T]:
+    """A start that calls `on_host`, compiled whole if it can be. Else Python drives its stages."""
+    return jit_for((program.args, program.kwargs), start) if can_call_back() else start
+
+
+def repeat(going: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
+    """`lax.while_loop` for a step that calls `on_host`. Outside `jit` the loop is Python's."""
+    if is_traced(jnp.zeros(1)):
+        return lax.while_loop(going, step, state)
+    while going(state):
+        state = step(state)
+    return state
+
+
 def on_host(key: Array, find: Callable[[np.random.Generator, T], object], inputs: T, like: U) -> U:
-    """Run a NumPy search from traced code. The result has the shapes and types of `like`.
+    """Run a NumPy search, from traced code too. The result has the shapes and types of `like`.
 
     If that is `Parts`, the search may find more parts than it has.
     """
@@ -40,7 +65,16 @@ def on_host(key: Array, find: Callable[[np.random.Generator, T], object], inputs
         typed = jax.tree.map(lambda dtype, x: np.ascontiguousarray(x, dtype), types, found)
         return jax.tree.map(lambda x, raw: x.view(np.uint8).reshape(raw.shape), typed, shapes)
 
-    raw = jax.pure_callback(run, shapes, jax.random.key_data(key), traced, vmap_method="sequential")
+    words = jax.random.key_data(key)
+    if not is_traced(words, traced):
+        raw = jax.tree.map(jnp.asarray, run(words, traced))
+    elif can_call_back():
+        raw = jax.pure_callback(run, shapes, words, traced, vmap_method="sequential")
+    else:
+        raise ValueError(
+            "Inside jit or parallel chains the search needs a CPU device, and JAX has none. Add "
+            "cpu to JAX_PLATFORMS, as in JAX_PLATFORMS=cuda,cpu, or start the chains in sequence."
+        )
     return jax.tree.map(lambda x, y: x.view(y.dtype).reshape(y.shape), raw, like)
 
 

@@ -1,7 +1,7 @@
 """A start for a hand-written model: a search for Z, with the other sites fitted to it.
 
-Where the model shows which sites hold a slot's feature, `model_search` reads it. In any case a
-linear-Gaussian search of the raw data makes guesses, which the model's own density judges.
+Where the model shows which sites hold a slot's feature, `model_search` reads it. What that leaves
+goes to `density_search`. Both also try guesses from a linear-Gaussian search of the raw data.
 """
 
 import jax
@@ -11,12 +11,12 @@ from jax import Array, lax
 from scipy import sparse
 
 from numpyro_ibp.core import rng
-from numpyro_ibp.plans import ascent
+from numpyro_ibp.plans import ascent, density_search
 from numpyro_ibp.plans.model_search import ModelSearch
 from numpyro_ibp.plans.starts import search_slots
 from numpyro_ibp.tracing import sites
 from numpyro_ibp.tracing.program import Program, Site, Trace, Values
-from numpyro_ibp.tracing.slots import Slots
+from numpyro_ibp.tracing.structure import Structure
 from numpyro_ibp.tracing.terms import observed_cells, parents
 
 
@@ -76,10 +76,22 @@ def _best(
     return jax.tree.map(lambda each: each[scores.argmax()], (stacked, points))
 
 
+def describe(structure: Structure) -> str:
+    """Which search finds the start, in words."""
+    read = [x.matrix for x in structure.slots]
+    left = [x.name for x in structure.discrete if x.name not in read]
+    words = [f"the rows' scores propose {read}"] * bool(read)
+    words += [
+        f"the density alone guides the search of {left}, where the scores would need rows with "
+        "terms of their own, and a continuous site with values for each slot"
+    ] * bool(left)
+    return ", and then ".join(words)
+
+
 def warm_start(
     key: Array,
     program: Program,
-    slots: tuple[Slots, ...],
+    structure: Structure,
     given: Values | None = None,
     search: bool = True,
 ) -> Values:
@@ -107,10 +119,19 @@ def warm_start(
     continuous = [k for k in values if k not in given and not trace[k]["fn"].support.is_discrete]
     free = {name: sites.unconstrain(trace[name]) for name in continuous}
     readable = [
-        x for x in slots if search and not given.keys() & {x.matrix, *x.features, *x.weights}
+        x
+        for x in structure.slots
+        if search and x.matrix in matrices and not given.keys() & {*x.features, *x.weights}
     ]
+    unread = {x.name for x in structure.discrete} - {x.matrix for x in readable} - given.keys()
+    # Until its parameters are trained, the density of a model such as an autoencoder says nothing.
+    untrained = program.has_params() and not any(structure.slot_axes.values())
+    by_density = bool(search and flat and unread and not untrained)
     alone = len(readable) == len(matrices) == 1
-    chosen, fitted = (empty, free) if alone else _best(program, values, free, guesses, search)
+    if alone or (by_density and not readable):
+        chosen, fitted = empty, free
+    else:
+        chosen, fitted = _best(program, values, free, guesses, search)
     for each in readable:
         name = each.matrix
         # The slots' own sites start afresh for each proposal.
@@ -118,4 +139,8 @@ def warm_start(
         tried = jnp.stack([x[name] for x in guesses[0 if alone else -1 :]])
         Z, fitted = ModelSearch(program, each, values | chosen, start).run(key, tried)
         chosen = chosen | {name: Z}
+    if by_density:
+        others = {x.name: values[x.name] for x in structure.discrete if x.name not in given}
+        start = others | chosen, fitted
+        chosen, fitted = density_search.run(key, program, structure, values, start, guesses)
     return sites.latent_values(program.constrain(values | chosen, fitted)[0])

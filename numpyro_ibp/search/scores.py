@@ -6,6 +6,7 @@ of generalised linear models, on which the Gaussian searches can run.
 """
 
 from collections.abc import Iterator
+from itertools import combinations
 from typing import Generic, NamedTuple
 
 import numpy as np
@@ -16,9 +17,12 @@ from numpyro_ibp.search import candidates, dictionary, linear
 from numpyro_ibp.search.score import Matrix
 from numpyro_ibp.search.start import Outline, Start
 
-MOST = 9  # proposals in a round
+MOST = 10  # proposals in a round
 _WILD = 4.0  # deviations of a score, beyond which one cell would pass for a feature
 _ALIKE = 0.6  # the cosine of two slots' rows or values, from which a merge is tried
+_ANGLES = np.linspace(-np.pi / 4, np.pi / 4, 91)  # a degree apart; any other only swaps the two
+FLOOR = 0.2  # of a typical weight; about the error of one that a few dozen cells bear on
+_SWEEPS = 6  # over all pairs; Jacobi's method converges in about so many
 _WEAK = 3.0  # times its cost. A slot that gains less may be covered by the others once refitted
 
 
@@ -44,6 +48,24 @@ def _oriented(start: Start, sides: Matrix) -> Matrix:
         return np.where(lean < 0, ~start.Z, start.Z).astype(float)
     held = start.held * np.where((lean if sides.any() else start.held.sum(0)) < 0, -1, 1)
     return held / np.sqrt((held**2).sum(0) / start.Z.sum(0))
+
+
+def sparse_rotation(W: Matrix) -> Matrix:
+    """The rotation that brings most of W within noise of zero.
+
+    It turns one pair of columns at a time. Varimax would miss that where features overlap.
+    """
+    rotation = np.eye(W.shape[1])
+    turns = np.array([[np.cos(_ANGLES), np.sin(_ANGLES)], [-np.sin(_ANGLES), np.cos(_ANGLES)]]).T
+    least = FLOOR**2 * (W**2).mean() + 1e-30
+    for _ in range(_SWEEPS):
+        before = rotation.copy()
+        for pair in map(list, combinations(range(W.shape[1]), 2)):
+            costs = np.log((W @ rotation[:, pair] @ turns) ** 2 + least).sum((1, 2))
+            rotation[:, pair] = rotation[:, pair] @ turns[costs.argmin()]
+        if np.allclose(before, rotation):
+            break
+    return rotation
 
 
 def _edits(held: Matrix, B: Matrix, margins: Matrix) -> Iterator[Matrix]:
@@ -98,6 +120,11 @@ def _proposals(rng: np.random.Generator, now: Evidence[Matrix], weighted: bool) 
     for offset in (True, False):
         yield from searches(held @ B + calm, offset, slots)
     if used.any():
+        if weighted and not sides.any():
+            sizes = np.linalg.norm(B, axis=1)
+            turned = held * sizes @ sparse_rotation(held * sizes)
+            turned /= np.sqrt((turned**2).mean(0)) + 1e-30
+            yield turned * (abs(turned) > 2 * FLOOR)
         yield from _edits(held, B, now.gains[used] / now.costs[used])
         if not used.all():
             yield from _split(held, np.nan_to_num(calm))

@@ -11,12 +11,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.interpreters.partial_eval import dce_jaxpr
 from numpyro import handlers
 from numpyro.distributions import (
     biject_to,
 )
 from numpyro.infer.gibbs import GIBBS_SITES_KWARG
-from numpyro.ops.provenance import eval_provenance
 from numpyro.primitives import Messenger
 from scipy import sparse
 
@@ -122,6 +122,12 @@ class Program:
         shapes = jax.eval_shape(run, 0.0)
         return {name: shapes[name] for name in order}
 
+    def has_params(self) -> bool:
+        """Whether the model has a `numpyro.param`."""
+        with handlers.trace() as seen:
+            self.shapes()
+        return any(site["type"] == "param" for site in seen.values())
+
     @property
     def siblings(self) -> Values:
         """The sites of the other blocks, when the model runs as a block of NumPyro's `Gibbs`."""
@@ -133,17 +139,22 @@ class Program:
         Nothing is evaluated. In that trace, whatever depends on a sampled site is traced.
         """
 
-        def run(**tagged: Array) -> dict[str, list[Array]]:
-            values = {tag[1:]: value for tag, value in tagged.items()}
+        def run(values: Values) -> dict[str, list[Array]]:
             others = {name: values[name] for name in self.siblings}
             kwargs = {**self.kwargs, GIBBS_SITES_KWARG: others} if others else self.kwargs
             found = read(replace(self, kwargs=kwargs).trace(values))
             return {k: list(filter(is_traced, jax.tree.leaves(x))) for k, x in found.items()}
 
-        # The tag keeps a site's name apart from the name of `eval_provenance`'s own argument.
-        tagged = {f"_{name}": x for name, x in (self.shapes() | self.siblings).items()}
-        found = eval_provenance(run, **tagged)
-        return {k: frozenset(tag[1:] for tags in x for tag in tags) for k, x in found.items()}
+        shapes = self.shapes() | self.siblings
+        closed, results = jax.make_jaxpr(run, return_shape=True)(shapes)
+        keys = [key for key in sorted(results) for _ in results[key]]
+
+        def needed(key: str) -> frozenset[str]:
+            # NumPyro's `eval_provenance` would have each result of a scan depend on all its inputs.
+            used = dce_jaxpr(closed.jaxpr, [each == key for each in keys])[1]
+            return frozenset(itertools.compress(sorted(shapes), used))
+
+        return {key: needed(key) for key in results}
 
     def read(self, function: Callable[[Trace], T]) -> T:
         """What the function finds in that trace, of which only the concrete parts are of use."""

@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array
 
 from numpyro_ibp.tracing.sites import Values
+from numpyro_ibp.tracing.terms import RowAxes
 
 
 class Slots(NamedTuple):
@@ -15,7 +16,7 @@ class Slots(NamedTuple):
     matrix: str
     features: dict[str, int]  # the sites with values for each slot, and their slot axes
     weights: tuple[str, ...]  # those with a value for each entry of the matrix
-    row_axes: dict[str, int]  # of the sites whose densities a row of the matrix touches
+    row_axes: RowAxes  # of the sites whose densities a row of the matrix touches
 
     def table(self, values: Values) -> Array:
         rows = (jnp.moveaxis(values[name], axis, 0) for name, axis in self.features.items())

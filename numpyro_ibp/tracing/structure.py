@@ -2,21 +2,40 @@
 
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from numpyro.distributions import constraints
 
-from numpyro_ibp.tracing.program import Program, Site, Trace, counted_sites
-from numpyro_ibp.tracing.sites import entry_support, is_latent, matrix_sites
+from numpyro_ibp.tracing.program import Program, Site, Trace, Values, counted_sites
+from numpyro_ibp.tracing.sites import entry_support, free_shape, is_latent, matrix_sites
 from numpyro_ibp.tracing.slots import Slots
-from numpyro_ibp.tracing.terms import Probe
+from numpyro_ibp.tracing.terms import Probe, RowAxes, all_terms, row_terms
 
 
 class DiscreteSite(NamedTuple):
     name: str
     counted: bool  # whether its prior goes through `Counted`
     terms: tuple[str, ...]  # the sites whose densities a change of it must evaluate
-    row_axes: dict[str, int] | None  # None if it must be updated entry by entry
+    row_axes: RowAxes | None  # None if it must be updated entry by entry
     reason: str
+    along: int = 0  # the site's own axis for its rows
+
+    def matrix(self, value: Array) -> Array:
+        value = jnp.moveaxis(jnp.atleast_1d(value), self.along, 0)
+        return value.reshape(len(value), -1)
+
+    def value(self, Z: Array, like: Array) -> Array:
+        """The inverse of `matrix`."""
+        shape = jnp.moveaxis(jnp.atleast_1d(like), self.along, 0).shape
+        return jnp.moveaxis(Z.reshape(shape), 0, self.along).reshape(like.shape)
+
+    def terms_at(self, program: Program, values: Values, Z: Array) -> Array:
+        """At this `matrix` of the site: each row's terms, or else any partial sums."""
+        trace = program.trace(values | {self.name: self.value(Z, values[self.name])})
+        if self.row_axes is None:
+            return all_terms(trace, self.terms)
+        return jnp.zeros(len(Z)) + row_terms(trace, self.row_axes)
 
 
 class SlotAxis(NamedTuple):
@@ -45,15 +64,16 @@ def _check_integers(site: Site) -> None:
         )
 
 
-def _discrete_site(probe: Probe, name: str, counted: bool) -> DiscreteSite:
-    terms = (*probe.children(name), *([] if counted else [name]))
-    axes = probe.row_axes(name)
+def _discrete_site(probe: Probe, name: str, counted: bool, is_matrix: bool) -> DiscreteSite:
+    # In a scan, a site may be its own child.
+    terms = tuple(dict.fromkeys([*probe.children(name), *([] if counted else [name])]))
+    along, axes = probe.rows(name, is_matrix)
     if name in probe.counted and not counted:
         axes = "another block updates its α, so its sticks must be integrated out"
     if isinstance(axes, str):
         return DiscreteSite(name, counted, terms, None, f"{name!r} goes entry by entry: {axes}")
     reason = f"each row of {name!r} touches only its own terms"
-    return DiscreteSite(name, counted, terms, axes, reason)
+    return DiscreteSite(name, counted, terms, axes, reason, along)
 
 
 def slot_axes(probe: Probe, matrices: list[str], name: str) -> list[SlotAxis]:
@@ -89,7 +109,9 @@ def analyse(program: Program) -> Structure:
     matrices = program.read(read)
     probe = Probe(program)
     counted = counted_sites(program)
-    discrete = tuple(_discrete_site(probe, name, name in counted) for name in probe.discrete)
+    discrete = tuple(
+        _discrete_site(probe, name, name in counted, name in matrices) for name in probe.discrete
+    )
     continuous = tuple(name for name in probe.shapes if name not in probe.discrete)
     axes = {name: slot_axes(probe, matrices, name) for name in probe.shapes if name not in matrices}
     slots = []
@@ -98,6 +120,21 @@ def analyse(program: Program) -> Structure:
         own = {name: axes[name][0] for name in others if axes[name][0].matrix == site.name}
         features = {name: x.axis for name, x in own.items() if not x.by_entry}
         weights = tuple(name for name, x in own.items() if x.by_entry)
-        if features and site.row_axes:
+        if site.row_axes and any(features.keys() & probe.parents[k] for k in site.row_axes):
             slots.append(Slots(site.name, features, weights, site.row_axes))
     return Structure(tuple(matrices), discrete, continuous, axes, tuple(slots))
+
+
+def holders(structure: Structure, trace: Trace) -> Values:
+    """How many rows bear on each entry of each continuous site, as far as Z shows."""
+    found = {}
+    for name in structure.continuous:
+        ndim = len(free_shape(trace[name]))
+        axes = structure.slot_axes[name]
+        held = jnp.full((1,) * ndim, float(bool(axes)))
+        for matrix, axis, by_entry in axes:
+            Z = trace[matrix]["value"]
+            others = [a for a in range(ndim) if a != axis]
+            held *= Z if by_entry else jnp.expand_dims(Z.sum(0), others)
+        found[name] = held
+    return found

@@ -1,8 +1,9 @@
 """A model's log density term by term, and which rows of a discrete site touch which terms."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cache
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +12,28 @@ from jax import Array
 from numpyro.distributions import Independent, MaskedDistribution
 from scipy import sparse
 
+from numpyro_ibp.core.axes import AnyArray
 from numpyro_ibp.core.checks import is_traced
 from numpyro_ibp.distributions.factors import Factors
 from numpyro_ibp.tracing import sites
 from numpyro_ibp.tracing.program import Program, Site, Trace, Values
 
 _Point = dict[str, np.ndarray]
+_PASSES = 8  # of two probes each; a term that half of all probes change then escapes 1 time in 2¹⁶
+
+
+class Owners(NamedTuple):
+    """The row that each of a site's terms belongs to, where no axis says it, as in long data."""
+
+    row: AnyArray  # it has length 1 along any axis over which it does not vary
+    rows: int
+
+    def sum(self, terms: Array) -> Array:
+        alike = [axis for axis, size in enumerate(self.row.shape) if size == 1]
+        return jax.ops.segment_sum(terms.sum(alike).ravel(), self.row.ravel(), self.rows)
+
+
+RowAxes = dict[str, int | Owners]
 
 
 def site_terms(site: Site, axis: int = 0) -> Array:
@@ -38,12 +55,15 @@ def site_terms(site: Site, axis: int = 0) -> Array:
     return jnp.asarray(terms)
 
 
-def row_terms(trace: Trace, axes: Mapping[str, int]) -> Array:
-    """The named sites' terms, summed over all but the given axis of each."""
+def row_terms(trace: Trace, axes: RowAxes) -> Array:
+    """The named sites' terms, summed within each row."""
     total = jnp.zeros(())
     for name, axis in axes.items():
-        terms = site_terms(trace[name], axis)
-        total += terms.sum([other for other in range(terms.ndim) if other != axis])
+        if isinstance(axis, Owners):
+            total += axis.sum(site_terms(trace[name]))
+        else:
+            terms = site_terms(trace[name], axis)
+            total += terms.sum([other for other in range(terms.ndim) if other != axis])
     return total
 
 
@@ -85,6 +105,8 @@ class Probe:
             lambda x: np.ones(x.shape, x.dtype) if is_traced(x) else x,
             (program.args, program.kwargs),
         )
+        leaves = jax.tree.leaves((program.args, program.kwargs))
+        self._blind = any(is_traced(x) and jnp.issubdtype(x.dtype, jnp.integer) for x in leaves)
         self._program = replace(program, args=args, kwargs=kwargs)
         self.rng = np.random.default_rng(0)
         self._terms = cache(self._compile)
@@ -136,43 +158,68 @@ class Probe:
             old, new = jax.device_get([self._terms(axis)(x) for x in (before, after)])
         return {k: (old[k] != new[k]) & ~(np.isnan(old[k]) & np.isnan(new[k])) for k in old}
 
-    def row_axes(self, name: str) -> dict[str, int] | str:
-        """The axis of each site along which `name`'s rows have their own terms, or why not."""
-        found = self._row_axes(name, 0)
+    def row_axes(self, name: str, along: int = 0) -> RowAxes | str:
+        """For each site, how its terms divide among the rows of `name`, or why they do not."""
+        found = self._row_axes(name, along, 0)
         if isinstance(found, str) and self._sparse.intersection(self.children(name)):
-            return other if isinstance(other := self._row_axes(name, 1), dict) else found
+            return other if isinstance(other := self._row_axes(name, along, 1), dict) else found
         return found
 
-    def _row_axes(self, name: str, sparse_axis: int) -> dict[str, int] | str:
+    def rows(self, name: str, is_matrix: bool) -> tuple[int, RowAxes | str]:
+        """The first axis of a discrete site that serves as its rows, and their `row_axes`."""
+        first = self.row_axes(name)
+        if isinstance(first, str) and not is_matrix:
+            for along in range(1, len(self.shapes[name].shape)):
+                if isinstance(found := self.row_axes(name, along), dict):
+                    return along, found
+        return 0, first
+
+    def _row_axes(self, name: str, along: int, sparse_axis: int) -> RowAxes | str:
         shape = self.shapes[name].shape
         if not shape:
             return f"{name!r} is a single number"
-        rows = np.arange(shape[0])
         names = [k for k in (*self.children(name), name) if k != name or name not in self.counted]
         if matrices := [k for k in names if k in self.counted]:
             return f"the prior of {matrices[0]!r} depends on {name!r}"
-        axes: dict[str, set[int]] = {}
-        # Any two rows differ in some bit of their index, so these subsets part every pair.
-        for bit in range(max(len(rows) - 1, 1).bit_length()):
-            for side, share in ((0, 0.5), (1, 0.5), (0, 0.1), (1, 0.9)):
-                chosen = (rows >> bit) % 2 == side
-                where = (chosen * (self.rng.random(shape[::-1]) < 0.7)).T
-                point = self.point(share)
+        found: RowAxes = {}
+        for site, bits in self.touching(name, along, names, sparse_axis).items():
+            if bits.shape[1:] == ():
+                return f"the density of {site!r} is one sum over the rows (leave it unsummed)"
+            if (bits[0] & bits[1]).any():
+                return f"a term of {site!r} depends on several rows of {name!r}"
+            axes = [sparse_axis] if site in self._sparse else range(bits.ndim - 1)
+            if fits := [axis for axis in axes if _runs_along(bits, axis, shape[along])]:
+                found[site] = fits[0]
+            elif site in self._sparse or self._blind:
+                return f"no axis of {site!r} runs over them, and it is sparse or its indices traced"
+            else:
+                found[site] = owners(bits, shape[along])
+        return found
+
+    def touching(
+        self, name: str, axis: int, children: list[str], sparse_axis: int = 0
+    ) -> dict[str, np.ndarray]:
+        """Which places along an axis of `name` touch each term of its children, as (2, ...terms).
+
+        The two are the bits that are 0, and those that are 1, in the index of some such place.
+        Any two places differ in some bit, so a term of several has a bit in both.
+        """
+        shape = self.free_shapes[name]
+        places = np.expand_dims(np.arange(shape[axis]), [a for a in range(len(shape)) if a != axis])
+        length = max(shape[axis] - 1, 1).bit_length()
+        found: dict[str, np.ndarray] = {}
+        for _ in range(_PASSES):
+            for bit, side, usual in np.ndindex(length, 2, 2):
+                where = ((places >> bit) % 2 == side) & (self.rng.random(shape) < 0.7)
+                point = self.point(0.5 if usual else (0.1, 0.9)[side])
                 changed = self.changed(point, self.vary(point, name, where), sparse_axis)
-                for site in names:
-                    terms = changed[site]
-                    fits = {a for a, size in enumerate(terms.shape) if size == len(rows)}
-                    fits &= {sparse_axis} if site in self._sparse else fits
-                    if not fits:
-                        return (
-                            f"the density of {site!r} has shape {terms.shape}, with no axis for "
-                            f"the {len(rows)} rows of {name!r} (if it is a sum, leave it unsummed)"
-                        )
-                    apart = {a for a in fits if not terms.compress(~chosen, a).any()}
-                    axes[site] = axes.get(site, fits) & apart
-                    if not axes[site]:
-                        return f"a row of {name!r} changes other rows' terms in {site!r}"
-        return {site: min(found) for site, found in axes.items()}
+                for k in children:
+                    found.setdefault(k, np.zeros((2, *changed[k].shape), np.int32))
+                    found[k][side] |= changed[k] << bit
+            settled = (np.isin(x[0] | x[1], (0, 2**length - 1)).all() for x in found.values())
+            if all(settled) or any((x[0] & x[1]).any() for x in found.values()):
+                break
+        return found
 
     def idle(self, matrix: str, name: str, Z: np.ndarray, where: np.ndarray) -> bool:
         """Whether, at this Z, these entries of a site leave alone all that the matrices feed."""
@@ -180,3 +227,22 @@ class Probe:
         changed = self.changed(point, self.vary(point, name, where))
         fed = {child for site in self.discrete for child in self.children(site)}
         return not any(changed[k].any() for k in fed if k in changed and k != name)
+
+
+def _runs_along(bits: np.ndarray, axis: int, size: int) -> bool:
+    """Whether the terms at each place on this axis are touched by the row of that index alone."""
+    if bits.shape[1 + axis] != size:
+        return False
+    zeros, ones = np.moveaxis(bits, 1 + axis, -1)
+    return not ((zeros & np.arange(size)) | (ones & ~np.arange(size))).any()
+
+
+def owners(bits: np.ndarray, size: int) -> Owners:
+    """From `Probe.touching`. A term that nothing touched goes to the first row: none may be lost."""
+    row = np.minimum(bits[1], size - 1)
+    touched = bits.any(0)
+    for axis in range(row.ndim):
+        first = row.max(axis, keepdims=True)
+        if ((row == first) | ~touched).all():
+            row, touched = first, touched.any(axis, keepdims=True)
+    return Owners(row, size)

@@ -14,11 +14,11 @@ from tests import gallery
 QUICK = ("covariates", "sparse_loadings")
 
 
-def searched(name, read=True):
+def searched(name):
     case = gallery.planted(name, 0)
     program = Program(gallery.MODELS[name], case.args, {})
-    slots = analyse(program).slots if read else ()
-    found = jit_for((), lambda key: warm_start(key, program, slots))(jax.random.key(0))
+    structure = analyse(program)
+    found = jit_for((), lambda key: warm_start(key, program, structure))(jax.random.key(0))
     held = np.asarray(found["Z"] * found.get("V", 1))
     return case.found(held).all() and held.any(0).sum() == case.held.shape[1]
 
@@ -28,12 +28,6 @@ def searched(name, read=True):
 )
 def test_it_finds_just_the_planted_features(name):
     assert searched(name)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", QUICK)
-def test_the_raw_data_alone_would_not_do(name):
-    assert not searched(name, read=False)
 
 
 def evidence(held, features, lacking=0.0, sides=0.0):
