@@ -1,5 +1,7 @@
 """What the distributions over binary matrices share."""
 
+import inspect
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -69,6 +71,21 @@ class BinaryMatrix(Distribution):
     ) -> None:
         event_shape = check_count("num_rows", num_rows), check_count("truncation", truncation)
         super().__init__(batch_shape, event_shape, validate_args=validate_args)
+
+    @property
+    def has_enumerate_support(self) -> bool:  # type: ignore[override]
+        """False. To a stock algorithm, which would go on to fail obscurely, it names the fix."""
+        # `mask` and `expand` ask as well, and only the caller tells them apart.
+        here = inspect.currentframe()
+        caller = here.f_back.f_globals.get("__name__", "") if here and here.f_back else ""
+        if not caller.startswith("numpyro.infer."):
+            return False
+        raise RuntimeError(
+            f"A latent {type(self).__name__} site is a binary matrix, with too many values for "
+            "NUTS, DiscreteHMCGibbs or a stock autoguide to enumerate. Use MCMC(IBPGibbs(model), "
+            "...), or SVI(model, AutoIBP(model), optimizer, IBP_ELBO()). For NUTS on a relaxation "
+            "use IBPNUTS(model), and for DiscreteHMCGibbs pass it bitwise(model)."
+        )
 
     @property
     def num_rows(self) -> int:

@@ -96,7 +96,7 @@ class IBPGibbs(MCMCKernel):
 
     @property
     def plan(self) -> Plan | None:
-        """The plan of the last run: its `name`, the `reason` and the `search`. None before any run."""
+        """The plan of the last run: its `name`, `reason` and `search`. None before any run."""
         return self._summary
 
     def explain(self, *args: Any, **kwargs: Any) -> Plan:

@@ -21,7 +21,7 @@ from numpyro_ibp.tracing import sites
 from numpyro_ibp.tracing.program import Program, Site, Values
 from numpyro_ibp.tracing.structure import DiscreteSite, Structure, holders
 
-# In posterior deviations. Together a quarter period, after which a Gaussian has forgotten its start.
+# In posterior deviations. Together a quarter period, in which a Gaussian forgets its start.
 _LEAPFROGS, _STEP = 5, 0.3
 _AGE = 10  # as `metric.adapt` counts it, so that the metric remembers about four iterations
 

@@ -20,7 +20,7 @@ from numpyro_ibp.tracing.sites import is_latent, neutral_value
 
 @cache
 def can_call_back() -> bool:
-    """Whether compiled code can call Python. That needs a CPU, which `JAX_PLATFORMS` may leave out."""
+    """Whether compiled code can call Python. It needs a CPU, which `JAX_PLATFORMS` may omit."""
     try:
         return bool(jax.local_devices(backend="cpu"))
     except RuntimeError:

@@ -21,13 +21,13 @@ from numpyro_ibp.results.sites import Run
 from numpyro_ibp.search.linear import column_means
 from numpyro_ibp.tracing import sites
 from numpyro_ibp.tracing.program import Site, Values
-from numpyro_ibp.tracing.terms import observed_cells, parents
+from numpyro_ibp.tracing.terms import observed_values, parents
 
 
-def _cells(site: Site, axis: int) -> np.ndarray:
+def _cells(run: Run, site: Site) -> np.ndarray:
     if sparse.issparse(value := site["value"]):
-        return np.moveaxis(value.toarray().astype(float), axis, 0)  # type: ignore[attr-defined]
-    return np.asarray(observed_cells(site, axis), float)
+        return run.cells(site["name"], value.toarray().astype(float))  # type: ignore[attr-defined]
+    return run.cells(site["name"], np.asarray(observed_values(site), float))
 
 
 def reader(run: Run) -> tuple[Form, Observed, Callable[[Values, int], Draw]]:
@@ -36,7 +36,7 @@ def reader(run: Run) -> tuple[Form, Observed, Callable[[Values, int], Draw]]:
     trace = program.trace(last)
     sources = parents(program)
     rows, slots = last[run.matrix].shape
-    blocks = {name: _cells(trace[name], axis) for name, axis in run.outputs.items()}
+    blocks = {name: _cells(run, trace[name]) for name in run.outputs}
     own = [k for k, x in run.axes.items() if not x.by_entry and k not in sources[run.matrix]]
 
     def site_of(name: str) -> str | None:

@@ -27,7 +27,7 @@ from numpyro_ibp.infer.collapsed import with_features
 from numpyro_ibp.infer.reparam import hardened
 from numpyro_ibp.plans.tunable import tuned_plan
 from numpyro_ibp.plans.tuned import TunedPlan
-from numpyro_ibp.results import any_model
+from numpyro_ibp.results import any_model, records
 from numpyro_ibp.results import sites as named
 from numpyro_ibp.results.alignment import Form, align
 from numpyro_ibp.results.draws import MAX_DRAWS, Chain, Draw, describe, describe_prior, scalars
@@ -47,7 +47,7 @@ from numpyro_ibp.tracing.program import (
     with_params,
 )
 from numpyro_ibp.tracing.sites import unmask
-from numpyro_ibp.tracing.terms import Probe, observed_cells
+from numpyro_ibp.tracing.terms import Owners, Probe, observed_values
 
 _Found = dict[str, np.ndarray]
 
@@ -86,30 +86,54 @@ def _tuned_reader(program: Program, plan: TunedPlan, trace: Trace) -> _Reader:
     return _Reader(Form.of(plan), _kept(*plan.known(trace)), pack)
 
 
+def _solve(design: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Least squares for each column of the targets, on its cells that are not NaN."""
+    if (seen := ~np.isnan(targets)).all():
+        return np.linalg.lstsq(design, targets)[0]
+    columns = zip(targets.T, seen.T, strict=True)
+    return np.column_stack([np.linalg.lstsq(design[rows], x[rows])[0] for x, rows in columns])
+
+
 def _regress(held: np.ndarray, predictor: np.ndarray, transposed: bool) -> _Found | None:
     """A and an offset for each column of X, if they give the predictor."""
     found = {"offset": np.zeros(predictor.shape[1])}
-    size = 1e-4 * (predictor.std() + 1e-2 * abs(predictor).max()) + 1e-30
+    size = 1e-4 * (np.nanstd(predictor) + 1e-2 * np.nanmax(abs(predictor))) + 1e-30
     if transposed:
         found["row_offset"] = predictor.mean(1)
         predictor = predictor - found["row_offset"][:, None]
     # No offset comes first, since with one a feature's side has no meaning.
     for design in (held, np.column_stack([held, np.ones(len(held))]))[: 2 - transposed]:
-        solution = np.linalg.lstsq(design, predictor)[0]
-        if (design @ solution - predictor).std() < size:
+        solution = _solve(design, predictor)
+        # Features that leave the predictor alone act elsewhere, as on a covariance.
+        idle = held.std(0).any() and (held @ solution[: held.shape[1]]).std(0).max() < size
+        if np.nanstd(design @ solution - predictor) < size and not idle:
             offset = {"offset": solution[-1]} if design is not held else {}
             return found | {"A": solution[: held.shape[1]]} | offset
     return None
+
+
+def _spread(cells: np.ndarray) -> np.ndarray:
+    return np.fmax.reduce(cells) - np.fmin.reduce(cells)
 
 
 def _regression_reader(run: Run, trace: Trace) -> _Reader:
     program = run.program
     Z = run.matrix
     last = run.draws[-1]
-    matrices = [name for name in run.outputs if np.ndim(trace[name]["value"]) == 2]
+    matrices = [k for k in run.outputs if np.ndim(trace[k]["value"]) == 2 or k in run.records]
     if len(matrices) != 1:
         raise _NoProduct
     (X,) = matrices
+    long = run.records.get(X)
+    # A column with no more records than features would fit any predictor.
+    if long and (
+        long.coupled
+        or not (long.distinct and long.row.size > long.shape[1] * (last[Z].shape[1] + 1))
+    ):
+        raise _NoProduct
+
+    def as_matrix(values: np.ndarray) -> np.ndarray:
+        return long.matrix(values) if long else values
 
     def reader(V: str | None, transposed: bool) -> _Reader | None:
         @jax.jit
@@ -123,25 +147,28 @@ def _regression_reader(run: Run, trace: Trace) -> _Reader:
 
         def unpack(values: Values) -> _Found | None:
             found = {name: np.asarray(x, float) for name, x in read(values).items()}
-            predictor = found.pop("predictor")
+            predictor = as_matrix(found.pop("predictor"))
             held = np.asarray(values[Z]) * found.get("V", 1.0)
             factors = _regress(held, predictor.T if transposed else predictor, transposed)
             return factors and found | factors
 
         site = trace[X]
         fn = unmask(trace[X]["fn"])
-        if np.shape(site["value"])[transposed] != len(last[Z]) or not (first := unpack(last)):
+        shape = (long.shape[0], 0) if long else np.shape(site["value"])
+        if shape[transposed] != len(last[Z]) or not (first := unpack(last)):
             return None
         law = read_law(fn)[0]
         others = first.keys() & {"dispersion", "df"}
-        known = not any(np.ptp(first[name], axis=0).any() for name in others)  # alike in all rows
+        # They must be alike in all rows.
+        known = not any(np.nanmax(_spread(as_matrix(first[name]))) for name in others)
         complement = bool(first["offset"].any() and not V and not law.counts)
 
         def pack(values: Values, iteration: int) -> Draw:
             if not (found := unpack(values)):
                 raise _NoProduct
             for name in others:
-                line = found[name][0]
+                line = np.fmax.reduce(as_matrix(found[name]))
+                line = np.nan_to_num(line, nan=np.nanmax(line))
                 found[name] = (line[:, None] if transposed else line) if np.ptp(line) else line[0]
             weights = found.pop("V", None)
             on = np.asarray(values[Z]) > 0
@@ -151,7 +178,8 @@ def _regression_reader(run: Run, trace: Trace) -> _Reader:
                 found["V_prior"] = any_model.empirical_prior(weights[on], law.counts)
             return Draw.pack(on, weights, Description(**found), iteration)
 
-        cells = site["value"] if sparse.issparse(site["value"]) else observed_cells(site, 0)
+        cells = site["value"]
+        cells = cells if sparse.issparse(cells) else as_matrix(np.asarray(observed_values(site)))
         form = Form(law if known else UNKNOWN, complement, transposed)
         return _Reader(form, _kept(cells, getattr(fn, "exposure", None)), pack)
 
@@ -166,7 +194,8 @@ def _regression_reader(run: Run, trace: Trace) -> _Reader:
     raise _NoProduct
 
 
-def _run(program: Program, draws: list[Values]) -> Run:
+def read_run(program: Program, draws: list[Values], Z: str | None = None) -> Run:
+    """As seen from the matrix Z: by default, the first that feeds the data."""
     trace = program.trace(draws[-1])
     probe = Probe(program)
     matrices, data = sites.matrix_sites(trace), named.observed(trace)
@@ -176,36 +205,30 @@ def _run(program: Program, draws: list[Values]) -> Run:
             "Fit needs a model with a latent binary matrix, such as an IBP site that is not "
             "batched. This one has none, so use its draws as they are."
         )
-
-    def fed(Z: str) -> list[str]:
-        rows = len(draws[-1][Z])
-        return [k for k in data if Z in probe.parents[k] and rows in np.shape(trace[k]["value"])]
-
-    Z = next(filter(fed, flat), flat[0])
-    shapes = {k: np.shape(trace[k]["value"]) for k in fed(Z)}
+    Z = Z or next((x for x in flat if any(x in probe.parents[k] for k in data)), flat[0])
+    shapes = {k: np.shape(trace[k]["value"]) for k in data if Z in probe.parents[k]}
     rows = len(draws[-1][Z])
-    outputs = {name: shape.index(rows) for name, shape in shapes.items()}
-    if any(x.count(rows) > 1 for x in shapes.values()) and isinstance(
-        found := probe.row_axes(Z), dict
-    ):
-        outputs = {k: min(found[k], len(x) - 1) for k, x in shapes.items()}
+    axes, others = named.slot_sites(probe, matrices, Z)
+    outputs = {name: shape.index(rows) for name, shape in shapes.items() if rows in shape}
+    long = {}
+    plain = all(len(x) > 1 and x.count(rows) == 1 for x in shapes.values())
+    if not plain and isinstance(found := probe.row_axes(Z), dict):
+        for name, shape in shapes.items():
+            if isinstance(axis := found[name], Owners):
+                long[name] = records.read(probe, name, shape, axis, axes)
+            outputs[name] = 0 if isinstance(axis, Owners) else min(axis, len(shape) - 1)
+    elif not plain:
+        lists = (k for k, x in shapes.items() if len(x) == 1 and k not in outputs)
+        long = {k: x for k in lists if (x := records.pairs(probe, program, Z, k, shapes[k][0]))}
+        outputs |= dict.fromkeys(long, 0)
     # Beside a matrix, a label for each row is predicted but is no part of X.
-    outputs = {k: x for k, x in outputs.items() if len(shapes[k]) > 1} or outputs
-    axes, unaligned = named.slot_sites(probe, matrices, Z)
+    outputs = {k: x for k, x in outputs.items() if len(shapes[k]) > 1 or k in long} or outputs
     V = next((name for name, axis in axes.items() if axis.by_entry), None)
-    return Run(
-        program,
-        draws,
-        Z,
-        axes,
-        outputs,
-        V,
-        [np.count_nonzero(x[Z], axis=0) > 0 for x in draws],
-        unaligned,
-    )
+    used = [np.count_nonzero(x[Z], axis=0) > 0 for x in draws]
+    return Run(program, draws, Z, axes, outputs, V, used, others, long)
 
 
-def _packed(run: Run, iterations: list[int]) -> tuple[_Reader, list[Draw]]:
+def packed(run: Run, iterations: list[int]) -> tuple[_Reader, list[Draw]]:
     """By the first reader that suits every draw."""
 
     def read(reader: _Reader) -> tuple[_Reader, list[Draw]]:
@@ -244,22 +267,35 @@ def from_draws(
     num_chains, length = next(iter(draws.values())).shape[:2]
     kept = list(range(length - 1, -1, -math.ceil(length / MAX_DRAWS))[::-1])
     points = itertools.product(range(num_chains), kept)
-    run = _run(program, [{name: x[c, i].copy() for name, x in draws.items()} for c, i in points])
-    (form, observed, _), packed = _packed(run, kept * num_chains)
-
+    run = read_run(
+        program, [{name: x[c, i].copy() for name, x in draws.items()} for c, i in points]
+    )
     record = jax.jit(lambda x: jax.lax.map(lambda z: scalars(program.trace(z), run.matrix), x))
-    chains = []
-    for c in range(num_chains):
-        traces = jax.device_get(record({name: x[c] for name, x in draws.items()}))
-        chains.append(Chain(packed[c * len(kept) : (c + 1) * len(kept)], traces))
+    traces = [
+        jax.device_get(record({k: x[c] for k, x in draws.items()})) for c in range(num_chains)
+    ]
+
+    def chains_of(run: Run) -> tuple[_Reader, list[Chain]]:
+        reader, own = packed(run, kept * num_chains)
+        parts = (own[first : first + len(kept)] for first in range(0, len(own), len(kept)))
+        return reader, list(map(Chain, parts, traces))
+
+    (form, observed, _), chains = chains_of(run)
     rows, slots = shapes[run.matrix].shape
     alignment = align(chains, form)
     posterior = Posterior(
         form, observed, Units(), Labels(), chains, alignment, slots, rows, run=run
     )
 
-    values, axes = named.aligned(run, alignment.members, posterior.agreeing_draws, form.complement)
+    members = {run.matrix: alignment.members}
+    for name, axes in run.others.items():
+        if axes[0].matrix == name and shapes[name].ndim == 2:
+            reader, own = chains_of(read_run(program, run.draws, name))
+            members[name] = align(own, reader.form._replace(complement=False)).members
+    values, where = named.aligned(run, members, posterior.agreeing_draws, form.complement)
     # A known law predicts X from the draws, and never makes a sparse X dense.
-    names = [k for k in program.read(named.observed) if form.law is UNKNOWN or k not in run.outputs]
-    predictions = named.predictions(run, names)
-    return posterior._replace(sites=named.Sites(values, axes, predictions, list(run.outputs)))
+    lawful = set() if form.law is UNKNOWN else run.outputs.keys() - run.records
+    predictions = named.predictions(
+        run, [k for k in program.read(named.observed) if k not in lawful]
+    )
+    return posterior._replace(sites=named.Sites(values, where, predictions, list(run.outputs)))

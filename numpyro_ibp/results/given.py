@@ -19,6 +19,7 @@ from numpyro_ibp.plans.state import IBPGibbsState
 from numpyro_ibp.results import any_model
 from numpyro_ibp.results import sites as named
 from numpyro_ibp.results.draws import Chain, Draw, describe_prior, scalars
+from numpyro_ibp.results.external import read_run
 from numpyro_ibp.results.posterior import Posterior, held_draws
 from numpyro_ibp.results.sites import Run
 from numpyro_ibp.tracing import sites
@@ -51,6 +52,18 @@ class _NewRows(Messenger):
             msg["scale"] = self._power * (1 if msg["scale"] is None else msg["scale"])
 
 
+class _LeftOut(Messenger):
+    """These sites hold values that only stand in, and have no say in the density."""
+
+    def __init__(self, model: Model, values: Values) -> None:
+        super().__init__(handlers.condition(model, values))
+        self._names = set(values)
+
+    def process_message(self, msg: Site) -> None:
+        if msg["type"] == "sample" and msg["name"] in self._names:
+            msg["fn"] = msg["fn"].mask(False)
+
+
 def _held(model: Model, *args: Any, **kwargs: Any) -> None:
     values, probs, power = kwargs.pop(_HELD)
     with (
@@ -67,11 +80,13 @@ def _along_rows(run: Run, transposed: bool) -> list[str]:
     found: list[str] = []
     axes = dict.fromkeys(run.outputs, 0) if transposed else run.outputs
     X = run.program.read(lambda trace: [np.shape(trace[k]["value"])[x] for k, x in axes.items()])
-    rows = X[0] if X else len(run.draws[0][run.matrix])
+    rows = X[0] if X and not run.records else len(run.draws[0][run.matrix])
     first = np.arange(rows) % 2 == 0
     point = probe.point(0.7)
 
     def confined(name: str, terms: np.ndarray) -> bool:
+        if long := run.records.get(name):
+            return not terms[~first[long.row[(..., *[0] * (long.row.ndim - terms.ndim))]]].any()
         among = [axes[name]] if name in axes else range(terms.ndim)
         fits = (a for a in among if terms.shape[a : a + 1] == (rows,))
         return any(not terms.compress(~first, a).any() for a in fits)
@@ -88,19 +103,35 @@ def _along_rows(run: Run, transposed: bool) -> list[str]:
     return found
 
 
-def _local_sites(run: Run, new: Program, transposed: bool) -> list[str]:
+def _program(run: Run, args: Args, kwargs: Kwargs) -> Program:
+    """The model on new rows, where data that is left out is only to be predicted."""
+    new = replace(run.program, args=args, kwargs=kwargs)
     try:
         shapes = new.shapes()
-    except (TypeError, ValueError) as cause:
+    except (AttributeError, TypeError, ValueError) as cause:
         raise ValueError(
             f"The model did not run on these arguments ({cause}). Pass all that it takes, for the "
             "new rows, and have it read its number of rows from them."
         ) from cause
-    if shapes.keys() != run.draws[0].keys():
+    absent = shapes.keys() & run.program.read(named.observed)
+    if shapes.keys() - absent != run.draws[0].keys():
         raise ValueError(
             f"With these arguments the model's latent sites are {list(shapes)}, but the fit's are "
-            f"{list(run.draws[0])}. Pass the data too, with NaN or a mask for what is missing."
+            f"{list(run.draws[0])}. Pass the arguments of the run, but for the new rows."
         )
+    if not absent:
+        return new
+    if needed := absent & set().union(*Probe(new).parents.values()):
+        raise ValueError(
+            f"Other sites depend on {sorted(needed)}, which therefore cannot be left out. Pass the "
+            "data too, with NaN or a mask for what is missing."
+        )
+    trace = new.trace({}, lambda site: sites.neutral_value(site, jnp.zeros(())))
+    return replace(new, model=_LeftOut(new.model, {k: trace[k]["value"] for k in absent}))
+
+
+def _local_sites(run: Run, new: Program, transposed: bool) -> list[str]:
+    shapes = new.shapes()
     changed = [k for k, x in shapes.items() if x.shape != run.draws[0][k].shape]
     features = [k for k in changed if k in run.axes and not run.axes[k].by_entry]
     slots = shapes[run.matrix].shape[1] != run.draws[0][run.matrix].shape[1]
@@ -164,7 +195,7 @@ def _sample(run: Run, new: Program, local: list[str], parents: np.ndarray) -> li
 
 @full_precision()
 def given(posterior: Posterior, old: Run, args: Args, kwargs: Kwargs) -> Posterior:
-    program = replace(old.program, args=args, kwargs=kwargs)
+    program = _program(old, args, kwargs)
     parents = held_draws(posterior, _HELD_DRAWS)
     local = _local_sites(old, program, posterior.form.transposed)
     draws = _sample(old, program, local, parents)
@@ -172,7 +203,8 @@ def given(posterior: Posterior, old: Run, args: Args, kwargs: Kwargs) -> Posteri
     Z = old.matrix
     before = posterior.draws
     used = [old.used[i] for i in parents]
-    run = old._replace(program=program, draws=draws, used=used)
+    long = read_run(program, draws, Z).records if old.records else {}
+    run = old._replace(program=program, draws=draws, used=used, records=long)
     form, observed, pack = any_model.reader(run)
 
     def packed(i: int) -> Draw:
@@ -196,7 +228,9 @@ def given(posterior: Posterior, old: Run, args: Args, kwargs: Kwargs) -> Posteri
     known = posterior.sites
     form = form._replace(complement=posterior.form.complement)
     assert known is not None
-    values, axes = named.aligned(run, alignment.members, np.arange(len(draws)), form.complement)
+    values, axes = named.aligned(
+        run, {Z: alignment.members}, np.arange(len(draws)), form.complement
+    )
     own = {k: x for k, x in values.items() if k in local or k not in draws[0]}
     predictions = named.predictions(run, named.observed(program.trace(draws[0])))
     return posterior._replace(
@@ -205,6 +239,6 @@ def given(posterior: Posterior, old: Run, args: Args, kwargs: Kwargs) -> Posteri
         chains=[chain],
         alignment=alignment,
         num_rows=len(draws[0][Z]),
-        sites=named.Sites(known.values | own, axes, predictions, known.outputs),
+        sites=named.Sites(known.values | own, known.axes | axes, predictions, known.outputs),
         run=run,
     )

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import constraints
 
+from numpyro_ibp.results.records import Records
 from numpyro_ibp.tracing import sites
 from numpyro_ibp.tracing.program import Program, Trace, Values
 from numpyro_ibp.tracing.structure import SlotAxis, slot_axes
@@ -26,20 +27,31 @@ class Run(NamedTuple):
     outputs: dict[str, int]  # the observed sites that make up X, and their axes for Z's rows
     weights: str | None  # the site V
     used: list[np.ndarray]  # for each draw, the slots that its `Draw` has
-    unaligned: set[str]  # other matrices, and the sites that follow their slots
+    others: dict[str, list[SlotAxis]]  # other matrices, their slots' sites, and sites of two axes
+    records: dict[str, Records]  # the outputs that are long data
+
+    def cells(self, name: str, values: np.ndarray) -> np.ndarray:
+        """Values like an output's, as a matrix with the rows of Z."""
+        if name in self.records:
+            return self.records[name].matrix(values)
+        values = np.moveaxis(values, self.outputs[name], 0)
+        return values.reshape(len(values), -1)
 
 
 class Sites(NamedTuple):
     """Posterior means."""
 
     values: dict[str, np.ndarray]  # with a slot axis turned into one of aligned features
-    axes: dict[str, int]
+    axes: dict[str, int | list[int]]
     predictions: dict[str, np.ndarray | None]  # of the observed sites; None for a law with no mean
     outputs: list[str]  # the observed sites that make up X
 
     def take(self, features: np.ndarray) -> "Sites":
-        own = {name: self.values[name].take(features, axis) for name, axis in self.axes.items()}
-        return self._replace(values=self.values | own)
+        values = dict(self.values)
+        for name, axes in self.axes.items():
+            for axis in np.atleast_1d(axes):
+                values[name] = values[name].take(features, axis)
+        return self._replace(values=values)
 
 
 def observed(trace: Trace) -> list[str]:
@@ -47,11 +59,14 @@ def observed(trace: Trace) -> list[str]:
     return [k for k, site in sites.observed_sites(trace).items() if all(np.shape(site["value"]))]
 
 
-def slot_sites(probe: Probe, matrices: list[str], Z: str) -> tuple[dict[str, SlotAxis], set[str]]:
-    """The sites that follow Z's slots, and those that cannot be aligned with them."""
+def slot_sites(
+    probe: Probe, matrices: list[str], Z: str
+) -> tuple[dict[str, SlotAxis], dict[str, list[SlotAxis]]]:
+    """The sites that follow Z's slots along one axis, and all others that follow any slots."""
     found = {k: slot_axes(probe, matrices, k) for k in probe.shapes if k not in matrices}
     own = {k: x[0] for k, x in found.items() if len(x) == 1 and x[0].matrix == Z}
-    return own, {k for k, x in found.items() if x and k not in own} | set(matrices) - {Z}
+    found |= {k: [SlotAxis(k, 1, True)] for k in matrices if k != Z}
+    return own, {k: x for k, x in found.items() if x and k not in own}
 
 
 def _derived_axes(run: Run, read: Callable[[Values], Values]) -> dict[str, int | None]:
@@ -64,7 +79,7 @@ def _derived_axes(run: Run, read: Callable[[Values], Values]) -> dict[str, int |
     found = {}
     sources = run.program.sources(lambda trace: {k: trace[k]["value"] for k in before})
     for name, x in before.items():
-        if sources[name] & run.unaligned or not isinstance(x, np.ndarray):
+        if sources[name] & run.others.keys() or not isinstance(x, np.ndarray):
             continue
         slots = (a for a, size in enumerate(x.shape) if size == values[run.matrix].shape[1])
         for axis in (None, *slots):
@@ -95,38 +110,44 @@ def predictions(run: Run, names: list[str]) -> dict[str, np.ndarray | None]:
 
 
 def aligned(
-    run: Run, members: np.ndarray, kept: np.ndarray, complement: bool
-) -> tuple[dict[str, np.ndarray], dict[str, int]]:
-    """Each site's mean over the `kept` draws, and its axis of features if it has one."""
+    run: Run, members: dict[str, np.ndarray], kept: np.ndarray, complement: bool
+) -> tuple[dict[str, np.ndarray], dict[str, int | list[int]]]:
+    """Each site's mean over the `kept` draws, and its axes of the fit's features if it has any.
+
+    :param members: the alignment of each matrix. The sites of any other are left out.
+    """
 
     def derived(values: Values) -> Values:
         trace = run.program.trace(values)
         return {k: site["value"] for k, site in trace.items() if site["type"] == "deterministic"}
 
     read = jax.jit(derived) if jax.eval_shape(derived, run.draws[0]) else None
-    axes: dict[str, int | None] = {k: None for k in run.draws[0] if k not in run.unaligned}
-    axes |= {k: x.axis for k, x in run.axes.items()} | {run.matrix: 1}
-    axes |= _derived_axes(run, read) if read else {}
+    own = {k: x.axis for k, x in run.axes.items()} | {run.matrix: 1}
+    found = (dict.fromkeys(run.draws[0]) | own) | (_derived_axes(run, read) if read else {})
+    axes = {k: [] if x is None else [SlotAxis(run.matrix, x, False)] for k, x in found.items()}
+    axes = {k: x for k, x in (axes | run.others).items() if all(a.matrix in members for a in x)}
     # A feature that lies on its other side in a draw changes the sign of its signed sites.
     signed = run.program.read(
         lambda trace: {k: sites.entry_support(trace[k]) is constraints.real for k in run.draws[0]}
     )
     signed |= {k: bool((x < 0).any()) for k, x in read(run.draws[0]).items()} if read else {}
-    totals = dict.fromkeys(axes, np.zeros(()))
+    totals, counts = (dict.fromkeys(axes, np.zeros(())) for _ in range(2))
     for i in kept:
-        used = np.flatnonzero(run.used[i])
-        member = members[:, i]
         values = jax.device_get(run.draws[i] | (read(run.draws[i]) if read else {}))
-        for name, axis in axes.items():
-            x = values[name]
-            if axis is not None:
-                x = np.moveaxis(x, axis, -1)[..., used[abs(member) - 1] if len(used) else member]
-                x = np.where(complement & (member < 0), 1 - x, x) if name == run.matrix else x
-                x = x * (np.sign(member) if signed[name] else member != 0)
+        for name, each in axes.items():
+            x, seen = values[name], np.ones(())
+            for matrix, axis, _ in each:
+                used = np.flatnonzero(
+                    run.used[i] if matrix == run.matrix else values[matrix].any(0)
+                )
+                member = members[matrix][:, i]
+                x = x.take(used[abs(member) - 1] if len(used) else member, axis)
+                side = np.expand_dims(np.sign(member), [a for a in range(x.ndim) if a != axis])
+                x = np.where(complement & (side < 0), 1 - x, x) if name == run.matrix else x
+                x = x * (side if signed[name] else abs(side))
+                seen = seen * abs(side)
             totals[name] = totals[name] + x
-    seen = np.count_nonzero(members[:, kept], axis=1)
-    means = {
-        name: totals[name] / len(kept) if x is None else np.moveaxis(totals[name] / seen, -1, x)
-        for name, x in axes.items()
-    }
-    return means, {name: axis for name, axis in axes.items() if axis is not None}
+            counts[name] = counts[name] + seen
+    means = {name: totals[name] / np.maximum(counts[name], 1) for name in axes}
+    ours = {k: [a.axis for a in x if a.matrix == run.matrix] for k, x in axes.items()}
+    return means, {name: x[0] if len(x) == 1 else x for name, x in ours.items() if x}

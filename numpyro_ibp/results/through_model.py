@@ -4,17 +4,24 @@ Each function takes the sites' names, and returns an array for one or a dict for
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
+from numpyro.distributions import Distribution
 
-from numpyro_ibp.data.tables import Labelled
+from numpyro_ibp.data.joining import cells_at
+from numpyro_ibp.data.tables import Labelled, Labels
+from numpyro_ibp.families.stock import UNKNOWN
+from numpyro_ibp.results import records
 from numpyro_ibp.results.posterior import Posterior
-from numpyro_ibp.results.sites import Run
+from numpyro_ibp.results.sites import Run, observed, predictions
 from numpyro_ibp.tracing import sites
-from numpyro_ibp.tracing.program import Values, full_precision, in_turn
+from numpyro_ibp.tracing.program import Site, Values, full_precision, in_turn
+from numpyro_ibp.tracing.terms import site_terms
 
 _REPLICATES = 1000  # of each cell, for its interval
 
@@ -28,6 +35,8 @@ def meant(posterior: Posterior, site: str | None) -> list[str]:
             "site must be one of the observed sites of your own model, "
             f"{sorted({*outputs, *predicted})}, but got {site!r}."
         )
+    if site is None and posterior.form.law is not UNKNOWN:
+        return []
     return [name for name in ([site] if site else outputs or predicted) if name in predicted]
 
 
@@ -44,15 +53,104 @@ def _one_or_all(by_site: dict[str, np.ndarray]) -> Labelled:
     return by_site if len(by_site) > 1 else next(iter(by_site.values()))
 
 
+def _checked(name: str, mean: np.ndarray | None) -> np.ndarray:
+    if mean is None:
+        raise ValueError(f"The law of {name!r} has no mean. Use NumPyro's Predictive.")
+    return mean
+
+
 def means(
     posterior: Posterior, names: list[str], part: Callable[[np.ndarray], np.ndarray]
 ) -> Labelled:
-    found = {}
-    for name in names:
-        if posterior.sites is None or (mean := posterior.sites.predictions[name]) is None:
-            raise ValueError(f"The law of {name!r} has no mean. Use NumPyro's Predictive.")
-        found[name] = part(mean)
-    return _one_or_all(found)
+    known = posterior.sites.predictions if posterior.sites else {}
+    return _one_or_all({name: part(_checked(name, known.get(name))) for name in names})
+
+
+@in_turn()
+@full_precision()
+def at_cells(
+    posterior: Posterior, names: list[str], rows: ArrayLike, columns: ArrayLike, by: str | None
+) -> Labelled:
+    """Some of the `means`. Long data may lack those cells, so there the model is run on them."""
+
+    def part(mean: np.ndarray) -> np.ndarray:
+        matrix = np.atleast_2d(mean.T).T
+        return matrix[cells_at(rows, columns, Labels(), matrix.shape, by)]
+
+    def one(name: str) -> np.ndarray:
+        run = posterior.run
+        if run is None or name not in run.records or run.records[name].row.ndim > 1:
+            return np.asarray(means(posterior, [name], part))
+        i, j = cells_at(rows, columns, Labels(), run.records[name].shape, by)
+        program = records.at_cells(run.program, name, run.records[name], i.ravel(), j.ravel())
+        return _checked(name, predictions(run._replace(program=program), [name])[name]).reshape(
+            i.shape
+        )
+
+    return _one_or_all({name: one(name) for name in names})
+
+
+def _law(site: Site) -> Distribution:
+    """With a batch that covers the site's value."""
+    fn = sites.unmask(site["fn"])
+    shape = np.shape(site["value"])
+    return fn.expand(np.broadcast_shapes(shape[: len(shape) - fn.event_dim], fn.batch_shape))
+
+
+def like_the_data(posterior: Posterior, rows: np.ndarray, count: int) -> Iterator[list[np.ndarray]]:
+    """At each of so many draws: the means, the deviations and a replicate of some rows of X."""
+    run = run_of(posterior)
+    if not run.outputs or not all(x.distinct for x in run.records.values()):
+        raise ValueError(
+            "check needs data with one value for each row of Z and column. Compare your data with "
+            "sample_predictive() instead."
+        )
+
+    @jax.jit
+    def read(number: int, values: Values) -> dict[str, tuple[Array, Array, Array]]:
+        trace = run.program.trace(values)
+        laws = {name: _law(trace[name]) for name in run.outputs}
+        keys = jax.random.split(jax.random.key(number), len(laws))
+        pairs = zip(laws.items(), keys, strict=True)
+        return {k: (fn.mean, jnp.sqrt(fn.variance), fn.sample(key)) for (k, fn), key in pairs}
+
+    for number, i in enumerate(np.linspace(0, len(run.draws) - 1, count).astype(int)):
+        try:
+            with in_turn(), full_precision():
+                found = jax.device_get(read(number, run.draws[i]))
+        except NotImplementedError:
+            found = {}
+        if not found or not all(np.isfinite(x).all() for x in jax.tree.leaves(found)):
+            raise ValueError("check needs a law with a variance. Use sample_predictive() instead.")
+        parts = ([run.cells(k, 1.0 * found[k][part]) for k in run.outputs] for part in range(3))
+        yield [np.nan_to_num(posterior.like_X(np.hstack(x))[rows]) for x in parts]
+
+
+@in_turn()
+@full_precision()
+def pointwise(posterior: Posterior, unit: str) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """For each observed site: its terms at each draw, by "cell" or by "row" of X, and its data."""
+    run = run_of(posterior)
+    data = run.program.read(lambda trace: {k: trace[k]["value"] for k in observed(trace)})
+    needed = 8 * len(run.draws) * sum(math.prod(np.shape(x)) for x in data.values())
+    posterior.check_memory("The pointwise log likelihood", needed, "Pass pointwise=None.")
+
+    @jax.jit
+    def read(values: Values) -> Values:
+        trace = run.program.trace(values)
+        found = {name: site_terms(trace[name]) for name in data}
+        for name in run.outputs if unit == "row" else ():
+            terms = jnp.atleast_1d(found[name])
+            if long := run.records.get(name):
+                row = long.row[(..., *[0] * (long.row.ndim - terms.ndim))]
+                found[name] = jax.ops.segment_sum(terms.ravel(), row.ravel(), long.shape[0])
+            else:
+                axis = 0 if posterior.form.transposed else min(run.outputs[name], terms.ndim - 1)
+                found[name] = terms.sum([a for a in range(terms.ndim) if a != axis])
+        return found
+
+    each = jax.device_get(list(map(read, run.draws)))
+    return {k: (np.stack([x[k] for x in each]), np.asarray(value)) for k, value in data.items()}
 
 
 @in_turn()
@@ -67,9 +165,9 @@ def _replicates(posterior: Posterior, name: str, count: int, seed: int) -> np.nd
 
     @jax.jit
     def draw(number: int, values: Values) -> Array:
-        fn = sites.unmask(run.program.trace(values)[name]["fn"])
-        batch = np.broadcast_shapes(shape[: len(shape) - fn.event_dim], fn.batch_shape)
-        return fn.expand(batch).sample(jax.random.fold_in(jax.random.key(seed), number))
+        return _law(run.program.trace(values)[name]).sample(
+            jax.random.fold_in(jax.random.key(seed), number)
+        )
 
     order = np.resize(np.random.default_rng(seed).permutation(len(run.draws)), count)
     return np.stack([np.asarray(draw(n, run.draws[i])) for n, i in enumerate(order)])

@@ -20,8 +20,8 @@ from numpyro_ibp.search.start import Outline, Start
 MOST = 10  # proposals in a round
 _WILD = 4.0  # deviations of a score, beyond which one cell would pass for a feature
 _ALIKE = 0.6  # the cosine of two slots' rows or values, from which a merge is tried
-_ANGLES = np.linspace(-np.pi / 4, np.pi / 4, 91)  # a degree apart; any other only swaps the two
-FLOOR = 0.2  # of a typical weight; about the error of one that a few dozen cells bear on
+_ANGLES = np.arange(0, np.pi, np.pi / 90)  # the refit mends an error of a degree
+_FLOOR = 0.2  # of a typical weight; about the error of one that a few dozen cells bear on
 _SWEEPS = 6  # over all pairs; Jacobi's method converges in about so many
 _WEAK = 3.0  # times its cost. A slot that gains less may be covered by the others once refitted
 
@@ -50,22 +50,38 @@ def _oriented(start: Start, sides: Matrix) -> Matrix:
     return held / np.sqrt((held**2).sum(0) / start.Z.sum(0))
 
 
-def sparse_rotation(W: Matrix) -> Matrix:
-    """The rotation that brings most of W within noise of zero.
+def sparse_rotation(W: Matrix, oblique: bool = False) -> Matrix:
+    """The rotation under which W's entries are likeliest as Cauchy draws of the noise's scale.
 
     It turns one pair of columns at a time. Varimax would miss that where features overlap.
     """
     rotation = np.eye(W.shape[1])
-    turns = np.array([[np.cos(_ANGLES), np.sin(_ANGLES)], [-np.sin(_ANGLES), np.cos(_ANGLES)]]).T
-    least = FLOOR**2 * (W**2).mean() + 1e-30
+    directions = np.array([np.cos(_ANGLES), np.sin(_ANGLES)])
+    areas = abs(np.sin(_ANGLES[:, None] - _ANGLES))
+    allowed = (areas > 0) if oblique else np.isclose(areas, 1)
+    jacobians = np.where(allowed, len(W) * np.log(areas + 1e-30), -np.inf)
+    least = _FLOOR**2 * (W**2).mean() + 1e-30
     for _ in range(_SWEEPS):
-        before = rotation.copy()
+        before = abs(rotation)
         for pair in map(list, combinations(range(W.shape[1]), 2)):
-            costs = np.log((W @ rotation[:, pair] @ turns) ** 2 + least).sum((1, 2))
-            rotation[:, pair] = rotation[:, pair] @ turns[costs.argmin()]
-        if np.allclose(before, rotation):
+            # Directions are measured in an orthonormal basis of the pair's plane.
+            turned = np.linalg.qr(rotation[:, pair])[0] @ directions
+            costs = np.log((W @ turned) ** 2 + least).sum(0)
+            best = np.unravel_index((costs[:, None] + costs - jacobians).argmin(), areas.shape)
+            rotation[:, pair] = turned[:, list(best)]
+        if np.allclose(before, abs(rotation)):
             break
     return rotation
+
+
+def _rotated(held: Matrix, B: Matrix) -> Matrix:
+    """The same span, with sparser weights. Features are first taken to be uncorrelated."""
+    left, sizes, _ = np.linalg.svd(B, full_matrices=False)
+    W = held @ left * sizes
+    for oblique in (False, True):
+        W = W @ sparse_rotation(W, oblique)
+        W /= np.sqrt((W**2).mean(0)) + 1e-30
+    return W * (abs(W) > 2 * _FLOOR)
 
 
 def _edits(held: Matrix, B: Matrix, margins: Matrix) -> Iterator[Matrix]:
@@ -121,10 +137,7 @@ def _proposals(rng: np.random.Generator, now: Evidence[Matrix], weighted: bool) 
         yield from searches(held @ B + calm, offset, slots)
     if used.any():
         if weighted and not sides.any():
-            sizes = np.linalg.norm(B, axis=1)
-            turned = held * sizes @ sparse_rotation(held * sizes)
-            turned /= np.sqrt((turned**2).mean(0)) + 1e-30
-            yield turned * (abs(turned) > 2 * FLOOR)
+            yield _rotated(held, B)
         yield from _edits(held, B, now.gains[used] / now.costs[used])
         if not used.all():
             yield from _split(held, np.nan_to_num(calm))

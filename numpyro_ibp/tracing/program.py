@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.interpreters.partial_eval import dce_jaxpr
 from numpyro import handlers
@@ -87,7 +88,9 @@ class Program:
                 return None
             _check_not_in_row_plate(site)
             if site["name"] in values or rest is None:
-                return values[site["name"]]
+                value = values[site["name"]]
+                # A scan indexes it by a traced step.
+                return jnp.asarray(value) if isinstance(value, np.ndarray) else value
             return rest(site)
 
         # What follows from the arguments alone stays concrete, and so is computed only once.

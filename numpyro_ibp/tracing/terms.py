@@ -80,8 +80,8 @@ def parents(program: Program) -> dict[str, frozenset[str]]:
     )
 
 
-def observed_cells(site: Site, axis: int) -> Array:
-    """An observed site as a matrix with this axis for its rows, and NaN where it is masked."""
+def observed_values(site: Site) -> Array:
+    """An observed site's values, with NaN where it is masked."""
     X = jnp.asarray(site["value"], float)
     terms = site_terms(site)
     if (
@@ -89,8 +89,13 @@ def observed_cells(site: Site, axis: int) -> Array:
         and terms.shape == X.shape[: terms.ndim]
     ):
         X = jnp.where(terms.reshape(terms.shape + (1,) * (X.ndim - terms.ndim)) == 0, jnp.nan, X)
-    X = jnp.where(jnp.isinf(X), jnp.nan, X)
-    return jnp.moveaxis(X, axis, 0).reshape(X.shape[axis], -1)
+    return jnp.where(jnp.isinf(X), jnp.nan, X)
+
+
+def observed_cells(site: Site, axis: int) -> Array:
+    """Those as a matrix, with this axis for its rows."""
+    X = jnp.moveaxis(observed_values(site), axis, 0)
+    return X.reshape(len(X), -1)
 
 
 class Probe:
@@ -238,7 +243,7 @@ def _runs_along(bits: np.ndarray, axis: int, size: int) -> bool:
 
 
 def owners(bits: np.ndarray, size: int) -> Owners:
-    """From `Probe.touching`. A term that nothing touched goes to the first row: none may be lost."""
+    """From `Probe.touching`. A term that nothing touched goes to row 0, as none may be lost."""
     row = np.minimum(bits[1], size - 1)
     touched = bits.any(0)
     for axis in range(row.ndim):
