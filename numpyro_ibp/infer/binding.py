@@ -1,11 +1,15 @@
 """A warning from inside a compiled run, since `MCMC` calls nothing of a kernel's when it ends."""
 
 import warnings
+from collections.abc import Collection
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
+from numpyro_ibp.core.checks import is_traced
 from numpyro_ibp.distributions import BinaryMatrix
 from numpyro_ibp.plans.state import IBPGibbsState
 from numpyro_ibp.tracing import sites
@@ -30,13 +34,21 @@ def start(num_warmup: int) -> Array:
     return jnp.array([0.0, num_warmup])
 
 
-def _warn(now: Array, slots: Array) -> None:
+def _warn(now: ArrayLike, slots: ArrayLike) -> None:
     if now:  # under vmap, both branches run
         warnings.warn(
             f"The truncation binds: the {slots} slots are mostly full, or the prior wants more, so "
             "features may be missing or merged, and alpha is biased upward. Raise truncation.",
             stacklevel=2,
         )
+
+
+def warn_if_full(trace: Trace, chosen: Collection[str] = ()) -> None:
+    """Of each matrix that stands for a process with more slots, but for those that a user chose."""
+    for name in sites.matrix_sites(trace):
+        fn, Z = sites.unmask(trace[name]["fn"]), trace[name]["value"]
+        if isinstance(fn, BinaryMatrix) and fn.buffet() and name not in chosen and not is_traced(Z):
+            _warn(np.asarray(Z).any(-2).all(), fn.truncation)
 
 
 def watched(old: Array, new: IBPGibbsState, slots: int) -> Array:

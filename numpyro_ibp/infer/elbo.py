@@ -32,6 +32,23 @@ from numpyro_ibp.tracing.terms import Owners, all_terms, site_terms
 _LARGEST_CHANGE = 1e12
 
 
+@jax.custom_vjp
+def _guarded(params: Values) -> Values:
+    """The same, but a derivative that is not finite counts as zero.
+
+    A rare draw of Z may put a rate at 0 or a probability at 1. That step's NaN would last for ever.
+    """
+    return params
+
+
+def _finite(slope: Array) -> Array:
+    inexact = jnp.issubdtype(slope.dtype, jnp.inexact)
+    return jnp.where(jnp.isfinite(slope), slope, 0) if inexact else slope
+
+
+_guarded.defvjp(lambda params: (params, None), lambda _, slopes: (jax.tree.map(_finite, slopes),))
+
+
 class IBP_ELBO(ELBO):
     """The loss that trains `AutoIBP`. Its value is unbiased.
 
@@ -79,6 +96,7 @@ class IBP_ELBO(ELBO):
         **kwargs: Any,
     ) -> dict:
         """Of several particles, the first one's state is kept."""
+        param_map = _guarded(param_map)
 
         def traced(program: Model, values: Values, key: Array) -> Trace:
             # Each run gets its own containers, since it changes mutable state in place.

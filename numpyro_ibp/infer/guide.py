@@ -17,7 +17,8 @@ from numpyro.distributions import Distribution, biject_to, constraints
 from numpyro.infer.autoguide import AutoGuide
 from numpyro.primitives import Messenger
 
-from numpyro_ibp.core.checks import check_between, check_positive
+from numpyro_ibp.core.checks import check_between, check_positive, is_traced
+from numpyro_ibp.infer import binding
 from numpyro_ibp.infer import encoder as encoding
 from numpyro_ibp.infer.guide_families import Bits, Entries, Levels
 from numpyro_ibp.infer.guide_layout import (
@@ -255,6 +256,12 @@ class AutoIBP(AutoGuide):
             args, kwargs = self._arguments
         layout = self._layout or self._read(args, kwargs)
         parameters = self._parameters(layout, lambda param, *_: params[param])
+        for name, own in parameters.items():
+            if not is_traced(own) and not all(np.isfinite(x).all() for x in jax.tree.leaves(own)):
+                raise ValueError(
+                    f"AutoIBP's parameters for {name!r} are not finite, so training diverged. "
+                    "Lower the optimiser's step size, and train again."
+                )
         encode = self._encode(layout, parameters, args, kwargs)
         mean_field = _MeanField(layout, parameters, encode, hide=False, level=level)
         with handlers.block(), handlers.seed(rng_seed=key):
@@ -280,7 +287,12 @@ class AutoIBP(AutoGuide):
 
     def median(self, params: Values) -> Values:
         """Each latent site's median, and the deterministic sites there. Z is int32."""
-        return self._run(jax.random.key(0), params, (), {}, 0.5)
+        values = self._run(jax.random.key(0), params, (), {}, 0.5)
+        with handlers.block():
+            binding.warn_if_full(
+                whole(with_params(self.model, params), *self._arguments).trace(values)
+            )
+        return values
 
     def quantiles(self, params: Values, quantiles: ArrayLike) -> Values:
         """Each latent site's quantiles, entry by entry, along a new first axis."""

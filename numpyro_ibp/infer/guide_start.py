@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from numpyro_ibp.core.checks import is_traced
 from numpyro_ibp.distributions.supports import StickLogitsTransform
 from numpyro_ibp.families.base import NotTunable
+from numpyro_ibp.infer import binding
 from numpyro_ibp.infer.reparam_sites import weights_near
 from numpyro_ibp.plans.starts import checked_values, compiled
 from numpyro_ibp.plans.tunable import tuned_plan
@@ -105,17 +106,25 @@ def initial_parameters(
     @partial(compiled, program)
     def search(key: Array, given: Values) -> tuple[Values, Array]:
         values = start(key, given)
-        observed = sites.observed_sites(program.trace(values)).values()
-        return values, sum(map(sites.log_prob, observed), jnp.zeros(()))
+
+        def likelihood(continuous: Values) -> Array:
+            observed = sites.observed_sites(program.trace(values | continuous)).values()
+            return sum(map(sites.log_prob, observed), jnp.zeros(()))
+
+        continuous = {k: x for k, x in values.items() if kinds[k] == "continuous"}
+        level, slopes = jax.value_and_grad(likelihood)(continuous)
+        return values, level + sum(0 * x.sum() for x in slopes.values())
 
     values, likelihood = search(key, checked_values(program, given))
     if not is_traced(likelihood) and not np.isfinite(likelihood):
         raise ValueError(
-            f"AutoIBP found no start: the log likelihood is {likelihood} at the best one. "
-            "Check the data for NaN (use GaussianFactors, or replace and mask them) and for "
-            "values outside the likelihood's support, or pass init_values."
+            f"AutoIBP found no start: at the best one, the log likelihood or its gradient is "
+            f"{likelihood}. Check the data for NaN (use GaussianFactors, or replace and mask them) "
+            "and for values outside the likelihood's support, keep rates above 0, or pass "
+            "init_values."
         )
     trace = program.trace(values)
+    binding.warn_if_full(trace, given)
     # An empty matrix is a trap: no feature is learned until some row holds it.
     found = [k for k in sites.matrix_sites(trace) if is_traced(values[k]) or values[k].any()]
     parameters = parameters_at(trace, kinds, [*given, *found], scale)

@@ -18,11 +18,12 @@ from numpyro_ibp.infer.reparam_sites import TREE_DEPTH, is_relaxable, values_for
 from numpyro_ibp.plans import general
 from numpyro_ibp.plans.continuous import Continuous, ContinuousState
 from numpyro_ibp.plans.state import IBPGibbsState
-from numpyro_ibp.plans.warm_start import warm_start
+from numpyro_ibp.plans.warm_start import describe, warm_start
 from numpyro_ibp.samplers import metric
 from numpyro_ibp.tracing import sites
 from numpyro_ibp.tracing.program import Model, Program, Trace, Values
 from numpyro_ibp.tracing.structure import analyse, holders
+from numpyro_ibp.tracing.terms import all_terms
 
 _SETTINGS = "_ibp_relaxed"  # the model keyword through which the temperatures travel
 _WARMEST, _COOLING = 2.0, 0.5  # times the final temperature; and the share of warm-up to reach that
@@ -31,6 +32,33 @@ _WARMEST, _COOLING = 2.0, 0.5  # times the final temperature; and the share of w
 def _relaxed(model: Model, *args: Any, **kwargs: Any) -> None:
     config = {name: SharpGates(x) for name, x in kwargs.pop(_SETTINGS).items()}
     handlers.reparam(model, config=config)(*args, **kwargs)
+
+
+def _redraw_slots(key: Array, relaxed: Program, values: Values, name: str, weights: bool) -> Values:
+    """Propose each slot afresh from its prior, and accept by the likelihood's ratio.
+
+    NUTS seldom opens or shuts a gate, so these are the births and deaths. The slots' `weights` are
+    among what is redrawn only if they are independent.
+    """
+    roles = ("gates", *["weights"] * weights, "entries")
+    own = [f"{name}_{role}" for role in roles if f"{name}_{role}" in values]
+    key, *keys = jax.random.split(key, 1 + len(own))
+    fresh: Values = {}
+    for site, each in zip(own, keys, strict=True):
+        fresh[site] = relaxed.trace(values | fresh)[site]["fn"].sample(each)
+    bars = jnp.log(jax.random.uniform(key, fresh[own[-1]].shape[-1:]))
+
+    def terms(values: Values) -> Array:
+        trace = relaxed.trace(values)
+        return all_terms(trace, [k for k in sites.sample_sites(trace) if k not in own])
+
+    def visit(k: Array, old: tuple[Values, Array]) -> tuple[Values, Array]:
+        new = old[0] | {site: old[0][site].at[..., k].set(x[..., k]) for site, x in fresh.items()}
+        proposed = terms(new)
+        accept = bars[k] < (proposed - old[1]).sum()
+        return jax.tree.map(partial(jnp.where, accept), (new, proposed), old)
+
+    return jax.lax.fori_loop(0, len(bars), visit, (values, terms(values)))[0]
 
 
 class _Auxiliary(NamedTuple):
@@ -61,6 +89,12 @@ class _Plan:
                 f"not batched or masked, but {others or 'the model has none, so they'} are not. "
                 "Use IBPGibbs, or plain NUTS if every site is continuous."
             )
+        laws = program.read(lambda trace: {k: trace[k]["fn"] for k in self._structure.matrices})
+        self._independent = {
+            name: any(getattr(fn, x, False) for x in ("is_infinite", "has_beta_weights"))
+            for name, fn in laws.items()
+        }
+        self.search = f"the tuned plan's if that applies, or else {describe(self._structure)}"
         kernel = kernel.wrap_model(lambda model: partial(_relaxed, model))
         self._continuous = Continuous(kernel, tuple(self._at(program, temperature).shapes()))
         self._search = starter(program, (), self._structure)
@@ -106,6 +140,9 @@ class _Plan:
         }
         inner = inner._replace(precisions=inner.precisions | walled)
         relaxed = self._at(program, temperature)
+        for name, weights in self._independent.items():
+            key, own = jax.random.split(key)
+            values = _redraw_slots(own, relaxed, values, name, weights)
         inner, trace = self._continuous.step(
             hmc_key, inner, relaxed, relaxed.trace(values), {}, holders
         )

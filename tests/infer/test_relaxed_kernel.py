@@ -1,14 +1,16 @@
 """`IBPNUTS`."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from numpyro.infer import MCMC
+from numpyro.infer import MCMC, Predictive
 from numpyro.infer.util import log_density
 
 from numpyro_ibp import IBP, IBPNUTS, Fit
+from numpyro_ibp.infer.reparam import SharpGates
 from tests import gallery
 from tests.monte_carlo import MAX_Z, run_chains, z_scores
 
@@ -32,6 +34,27 @@ def test_it_samples_the_relaxed_posterior_at_the_final_temperature():
     assert abs(z_scores(draws.mean(1), expected)).max() < MAX_Z
     warmer = np.exp(-((1 / (1 + np.exp(-margins)) @ A - X) ** 2).sum((1, 2)) / 0.5)
     assert abs(z_scores(draws.mean(1), np.average(margins > 0, 0, warmer))).max() > MAX_Z
+
+
+@pytest.mark.exact
+def test_births_and_deaths_give_the_relaxed_posterior_of_the_count():
+    """Against importance sampling. NUTS alone would seldom open a gate at this temperature."""
+
+    def model():
+        Z = numpyro.sample("Z", IBP(0.5, num_rows=2, truncation=2))
+        numpyro.sample("X", dist.Normal(Z @ A, 0.5), obs=X)
+
+    def events(Z):
+        return jnp.append((Z > 0.5).ravel(), (Z > 0.5).any(0).sum() == jnp.arange(3))
+
+    relaxed = numpyro.handlers.reparam(model, {"Z": SharpGates(0.1)})
+    soft = Predictive(relaxed, num_samples=3 * 10**5, parallel=True)(jax.random.key(0))["Z"]
+    weights = np.exp(-((np.asarray(soft, float) @ A - X) ** 2).sum((1, 2)) / 0.5)
+    expected = np.average(jax.vmap(events)(soft), 0, weights)
+    kernel = IBPNUTS(model, search=False)
+    draws = run_chains(kernel, (), lambda z: events(z["Z"]), chains=16, burn=100, steps=1000)
+    assert z_scores(draws.mean(1), expected).max() < MAX_Z
+    assert (np.diff(draws[..., -1]) != 0).mean() > 0.05
 
 
 @pytest.mark.slow

@@ -90,8 +90,11 @@ def test_as_many_new_rows_as_old_ones_get_their_own_features(result):
 def test_given_names_what_is_wrong(result):
     with pytest.raises(ValueError, match="Pass all that it takes"):
         result.given(X[:9])
-    with pytest.raises(ValueError, match="Pass the data too"):
-        result.given(X[:9], None, C[:9])
+
+
+def test_a_matrix_that_is_left_out_is_predicted(result):
+    new = result.given(X[N:], None, C[N:])
+    np.testing.assert_allclose(new.impute("Y"), MEANS["Y"][N:], rtol=0.05)
 
 
 def test_the_truncation_binds_when_lasting_features_fill_it_or_it_is_mostly_full(result):
@@ -108,6 +111,7 @@ def test_the_truncation_binds_when_lasting_features_fill_it_or_it_is_mostly_full
 
 
 def test_nothing_is_called_stable_that_was_not_tested(result):
+    result = Fit(result._posterior._replace(run=None))  # as a file holds it
     assert np.isnan(result.support).all() and "no problem" not in repr(result)
     assert repr(result).startswith("Fit(support not tested")
     with pytest.warns(UserWarning, match="Support was not tested"):
