@@ -1,22 +1,25 @@
 """`IBPGibbs` on hand-written models: the sweep's speed, and finding features from a cold start.
 
-Run `python -m benchmarks.any_model speed` on an idle machine, or `... recovery`.
+Run `python -m benchmarks.any_model speed` on an idle machine, `... spellings` or `... recovery`.
 """
 
 import argparse
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
+import numpyro
 import numpyro.distributions as dist
 from numpyro import handlers
 from numpyro.infer import MCMC, NUTS, DiscreteHMCGibbs
 
 from benchmarks.timing import describe_machine, iterations, side_by_side
 from numpyro_ibp import IBPGibbs, bitwise
-from tests import cases
+from numpyro_ibp.plans.state import IBPGibbsState
+from tests import cases, literature
 
 STEPS = 5
 
@@ -45,8 +48,45 @@ def speed() -> None:
     sizes = (1000, 3000, 10_000)
     data = [cases.flat(0, rows=rows).X for rows in sizes]
     runs = (iterations(IBPGibbs(sweep_alone(X), search=False), X, STEPS) for X in data)
-    for rows, time in zip(sizes, side_by_side(*runs, repeats=7) / STEPS, strict=True):
-        print(f"N={rows}: sweep {time * 1e3:.1f} ms, {time / rows * 1e6:.1f} µs a row")
+    for rows, seconds in zip(sizes, side_by_side(*runs, repeats=7) / STEPS, strict=True):
+        print(f"N={rows}: sweep {seconds * 1e3:.1f} ms, {seconds / rows * 1e6:.1f} µs a row")
+
+
+def spellings() -> None:
+    """One model as a masked matrix, in plates and as long data: its posterior, and its cost."""
+    rows, columns, y, N, D = literature.planted("records", 0).args
+    X, seen = np.zeros((N, D), np.float32), np.zeros((N, D), bool)
+    X[rows, columns], seen[rows, columns] = y, True
+
+    def law() -> dist.Distribution:
+        mean = literature.buffet(N) @ literature.table("A", dist.Normal(), literature.K, D)
+        return dist.Normal(mean, numpyro.sample("noise", dist.HalfNormal()))
+
+    def matrix() -> None:
+        numpyro.sample("X", law().mask(seen).to_event(2), obs=X)
+
+    def plates() -> None:
+        cells = law()
+        with numpyro.plate("columns", D), numpyro.plate("rows", N), handlers.mask(mask=seen):
+            numpyro.sample("X", cells, obs=X)
+
+    def long() -> None:
+        literature.records(rows, columns, y, N, D)
+
+    for model in (matrix, plates, long):
+        kernel = IBPGibbs(model)
+
+        def step(state: IBPGibbsState, _: None, kernel: IBPGibbs = kernel) -> tuple:
+            return kernel.sample(state, (), {}), (state.z["noise"], state.z["alpha_Z"])
+
+        run = jax.jit(partial(jax.lax.scan, step, length=2000))
+        state = jax.block_until_ready(run(kernel.init(jax.random.key(0), 500, None, (), {}))[0])
+        start = time.process_time()
+        noise, alpha = jax.device_get(run(state)[1])
+        print(
+            f"{model.__name__}: {(time.process_time() - start) / 2:.2f} ms an iteration; noise "
+            f"{noise.mean():.4f} ± {noise.std():.4f}, alpha {alpha.mean():.2f} ± {alpha.std():.2f}"
+        )
 
 
 def recovery(seeds: range) -> None:
@@ -71,12 +111,14 @@ def recovery(seeds: range) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["speed", "recovery"])
+    parser.add_argument("part", choices=["speed", "spellings", "recovery"])
     parser.add_argument("--seeds", type=int, default=10)
     arguments = parser.parse_args()
     print(describe_machine())
     if arguments.part == "speed":
         speed()
+    elif arguments.part == "spellings":
+        spellings()
     else:
         recovery(range(arguments.seeds))
 

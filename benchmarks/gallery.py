@@ -1,4 +1,4 @@
-"""The gallery's models on planted data, from a cold start. Run `python -m benchmarks.gallery PART`.
+"""The gallery's and the literature's models from cold. Run `python -m benchmarks.gallery PART`.
 
 recovery  on how many seeds `Fit` has every planted feature, and at most one more
 seconds   the processor time of a first run, with its search and compilation
@@ -9,24 +9,40 @@ import time
 from collections.abc import Callable
 
 import jax
+import numpy as np
 import numpyro
 from numpyro.infer import MCMC, SVI
 
 from benchmarks.timing import describe_machine
 from numpyro_ibp import IBP_ELBO, IBPNUTS, AutoIBP, Fit, IBPGibbs
 from numpyro_ibp.results.external import from_draws
-from tests.gallery import MODELS, NAMES, planted
+from tests import gallery, literature
 
 WARMUP = SAMPLES = 300
 STEPS, RATE = 1000, 0.01
 KERNELS = {"gibbs": IBPGibbs, "nuts": IBPNUTS}
+MODELS = {name: gallery.MODELS[name] for name in gallery.NAMES} | literature.MODELS
+NAMES = list(MODELS)
 
 
-def fitter(model: Callable, method: str) -> Callable[[jax.Array, tuple], Fit]:
-    """What `MCMC.run` or `SVI.run` does, compiled once for all the data sets."""
+def planted(name: str, seed: int) -> gallery.Planted:
+    return (literature if name in literature.MODELS else gallery).planted(name, seed)
+
+
+def fitter(
+    model: Callable, method: str, fixed: dict[int, object]
+) -> Callable[[jax.Array, tuple], Fit]:
+    """What `MCMC.run` or `SVI.run` does, compiled once for all the data sets.
+
+    :param fixed: the arguments that they share, such as sizes and indices, by position.
+    """
+
+    def whole(args: tuple) -> tuple:
+        return tuple(fixed.get(i, x) for i, x in enumerate(args))
 
     @jax.jit
     def sample(key: jax.Array, args: tuple) -> dict:
+        args = whole(args)
         kernel = KERNELS[method](model)
         state = kernel.init(key, WARMUP, None, args, {})
         draws = jax.lax.scan(
@@ -36,6 +52,7 @@ def fitter(model: Callable, method: str) -> Callable[[jax.Array, tuple], Fit]:
 
     @jax.jit
     def train(key: jax.Array, args: tuple) -> dict:
+        args = whole(args)
         svi = SVI(model, guide := AutoIBP(model), numpyro.optim.Adam(RATE), IBP_ELBO())
         end = jax.lax.scan(lambda x, _: svi.update(x, *args), svi.init(key, *args), length=STEPS)[0]
         return guide.sample_posterior(key, svi.get_params(end), *args, sample_shape=(1, 100))
@@ -45,7 +62,9 @@ def fitter(model: Callable, method: str) -> Callable[[jax.Array, tuple], Fit]:
 
 
 def recovery(name: str, method: str, seeds: range) -> str:
-    run, found = fitter(MODELS[name], method), []
+    both = enumerate(zip(planted(name, 0).args, planted(name, 1).args, strict=True))
+    fixed = {i: x for i, (x, other) in both if np.array_equal(x, other)}
+    run, found = fitter(MODELS[name], method, fixed), []
     for seed in seeds:
         case = planted(name, seed)
         result = run(jax.random.key(seed), case.args)

@@ -73,7 +73,7 @@ class BinaryMatrix(Distribution):
         super().__init__(batch_shape, event_shape, validate_args=validate_args)
 
     @property
-    def has_enumerate_support(self) -> bool:  # type: ignore[override]
+    def has_enumerate_support(self) -> bool:
         """False. To a stock algorithm, which would go on to fail obscurely, it names the fix."""
         # `mask` and `expand` ask as well, and only the caller tells them apart.
         here = inspect.currentframe()

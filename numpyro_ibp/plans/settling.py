@@ -4,12 +4,14 @@ The estimate is the mean-field bound: the mean log density, plus the entropy of 
 conditional laws, plus that of a diagonal Gaussian for the slots' continuous values.
 """
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 from numpyro.distributions import constraints
@@ -23,6 +25,9 @@ from numpyro_ibp.tracing.structure import DiscreteSite, Structure, holders
 
 # In posterior deviations. Together a quarter period, in which a Gaussian forgets its start.
 _LEAPFROGS, _STEP = 5, 0.3
+# Entry by entry, a scan ends once it has evaluated so many cells of data: about 10 ms of work. On
+# large data the relaxed fits then do most of the search, since they move all entries at once.
+_CELLS = 2**20
 _AGE = 10  # as `metric.adapt` counts it, so that the metric remembers about four iterations
 
 
@@ -46,16 +51,24 @@ class Settler:
     """:param values: of every latent site. Those that a `Point` lacks stay as they are.
 
     :param matrices: the sites that are proposed, and held while the others are fitted to them.
+    :param relaxed: those whose loose slots are fitted too, as fractions.
     """
 
     def __init__(
-        self, program: Program, structure: Structure, values: Values, matrices: list[str]
+        self,
+        program: Program,
+        structure: Structure,
+        values: Values,
+        matrices: list[str],
+        relaxed: list[str],
     ) -> None:
         self.program = program
         self.structure = structure
         self.values = values
         self.matrices = matrices
-        self.relaxable = [name for name in matrices if self._takes_fractions(name)]
+        data = sites.observed_sites(program.trace(values)).values()
+        self.cells = 1 + sum(max(np.size(x["value"]), math.prod(x["fn"].batch_shape)) for x in data)
+        self.relaxable = [name for name in relaxed if self._takes_fractions(name)]
 
     def _takes_fractions(self, name: str) -> bool:
         """Not if the model uses it as an index, say."""
@@ -126,11 +139,18 @@ class Settler:
         # Entry by entry an empty slot costs too much to visit, and births are proposed anyway.
         visited = old.any(0) if site.counted and turns > 1 else jnp.ones(slots, bool)
         order = jnp.argsort(~visited)
+        count = jnp.maximum(visited.sum(), 1)
+        length = turns * visited.sum()
+        first = jnp.zeros((), int)
+        if turns > 1:
+            first = (rng.uniform(next(seeds)) * length).astype(int)
+            length = jnp.minimum(length, max(_CELLS // self.cells, slots))
 
         def visit(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             Z, current, log_q = carry
-            k = order[i // turns]
-            active = jnp.arange(rows) % turns == i % turns
+            turn, place = jnp.divmod(first + i, count)
+            k = order[place]
+            active = jnp.arange(rows) % turns == turn % turns
             proposed = terms(Z.at[:, k].set(jnp.where(active, other[:, k], Z[:, k])))
             gain = (proposed - current).sum() if site.row_axes is None else proposed - current
             if site.counted:
@@ -142,9 +162,7 @@ class Settler:
             current = jnp.where(moved.any() if site.row_axes is None else moved, proposed, current)
             return Z.at[:, k].set(jnp.where(moved, other[:, k], Z[:, k])), current, log_q
 
-        new, _, log_q = lax.fori_loop(
-            0, turns * visited.sum(), visit, (old, terms(old), jnp.zeros(()))
-        )
+        new, _, log_q = lax.fori_loop(0, length, visit, (old, terms(old), jnp.zeros(())))
         return site.value(new, values[site.name]), log_q
 
     def _move(self, seed: Array, point: Point) -> Point:

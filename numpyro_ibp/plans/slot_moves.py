@@ -39,7 +39,8 @@ def _renewed(values: Arrays, layout: Layout, slots: np.ndarray, fresh: Arrays) -
 
 
 def _pick(rng: np.random.Generator, odds: np.ndarray) -> tuple[int, ...]:
-    return np.unravel_index(rng.choice(odds.size, p=odds.ravel() / odds.sum()), odds.shape)
+    place = rng.choice(odds.size, p=odds.ravel() / odds.sum())
+    return tuple(map(int, np.unravel_index(place, odds.shape)))
 
 
 def _pair(rng: np.random.Generator, Z: np.ndarray) -> tuple[int, ...]:
@@ -68,7 +69,7 @@ def move(
     Z = values[layout.matrix] > 0
     slots = np.arange(Z.shape[1])
     used = Z.any(0)
-    spare = used.argmin()
+    spare = int(used.argmin())
     possible = {
         "birth": not used.all(),
         "split": used.any() and not used.all(),
@@ -142,7 +143,9 @@ def rounded(
         for name, axis in layout.axes:
             if name in layout.signed:
                 new[name] = np.moveaxis(np.moveaxis(new[name], axis, -1) @ rotation, -1, axis)
-    Z[:, loose] = abs(W) > rng.uniform(0.1, 0.4) * abs(W).max(0)
+    # Beside the largest weight of all, a slot that has fitted only noise is emptied.
+    largest = abs(W).max(0 if rng.random() < 0.5 else None)
+    Z[:, loose] = abs(W) > rng.uniform(0.1, 0.4) * largest
     return new
 
 

@@ -141,6 +141,6 @@ def warm_start(
         chosen = chosen | {name: Z}
     if by_density:
         others = {x.name: values[x.name] for x in structure.discrete if x.name not in given}
-        start = others | chosen, fitted
-        chosen, fitted = density_search.run(key, program, structure, values, start, guesses)
+        first = others | chosen, fitted
+        chosen, fitted = density_search.run(key, program, structure, values, first, guesses)
     return sites.latent_values(program.constrain(values | chosen, fitted)[0])

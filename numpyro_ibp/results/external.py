@@ -178,8 +178,8 @@ def _regression_reader(run: Run, trace: Trace) -> _Reader:
                 found["V_prior"] = any_model.empirical_prior(weights[on], law.counts)
             return Draw.pack(on, weights, Description(**found), iteration)
 
-        cells = site["value"]
-        cells = cells if sparse.issparse(cells) else as_matrix(np.asarray(observed_values(site)))
+        stored = sparse.issparse(site["value"])
+        cells = site["value"] if stored else as_matrix(np.asarray(observed_values(site)))
         form = Form(law if known else UNKNOWN, complement, transposed)
         return _Reader(form, _kept(cells, getattr(fn, "exposure", None)), pack)
 

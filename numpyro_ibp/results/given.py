@@ -86,7 +86,7 @@ def _along_rows(run: Run, transposed: bool) -> list[str]:
 
     def confined(name: str, terms: np.ndarray) -> bool:
         if long := run.records.get(name):
-            return not terms[~first[long.row[(..., *[0] * (long.row.ndim - terms.ndim))]]].any()
+            return not terms[~first[long.owners(terms.ndim)]].any()
         among = [axes[name]] if name in axes else range(terms.ndim)
         fits = (a for a in among if terms.shape[a : a + 1] == (rows,))
         return any(not terms.compress(~first, a).any() for a in fits)

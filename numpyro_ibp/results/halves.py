@@ -7,6 +7,7 @@ from functools import partial
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from numpyro_ibp.data import groups
 from numpyro_ibp.infer.guide_start import starter
@@ -21,13 +22,16 @@ from numpyro_ibp.tracing.program import Program, Values, full_precision
 _SPLITS = 4  # as in `fit`
 
 
-def _cut(run: Run, size: int, rows: np.ndarray) -> Program:
-    """Each argument that runs along the `size` rows of X, or their records, keeps just these."""
-    long = [x.row.reshape(len(x.row), -1)[:, 0] for x in run.records.values()]
+def _cut(run: Run, size: int, rows: np.ndarray, counts: bool) -> Program:
+    """Each argument that runs along the `size` rows of X, or their records, keeps just these.
 
-    def change(x: object) -> object:
+    :param counts: whether an integer that equals `size` is taken to count the rows.
+    """
+    long = [x.owners(1) for x in run.records.values()]
+
+    def change(x: ArrayLike) -> ArrayLike:
         if isinstance(x, int):
-            return len(rows) if x == size else x
+            return len(rows) if counts and x == size else x
         for row in long:
             if np.shape(x)[:1] == row.shape:
                 kept = np.asarray(x)[np.isin(row, rows)]
@@ -37,10 +41,10 @@ def _cut(run: Run, size: int, rows: np.ndarray) -> Program:
     return records.with_arguments(run.program, change)
 
 
-def _is_cut(posterior: Posterior, run: Run, rows: np.ndarray) -> bool:
+def _is_cut(posterior: Posterior, run: Run, rows: np.ndarray, counts: bool) -> bool:
     """Whether the model then has just those rows, and the same columns and slots."""
     size, columns = posterior.observed.X.shape
-    half = _cut(run, size, rows)
+    half = _cut(run, size, rows, counts)
     try:
         shapes = half.read(lambda trace: {k: np.shape(x["value"]) for k, x in trace.items()})
         jax.eval_shape(lambda x: scalars(half.trace(x), run.matrix), half.shapes())
@@ -61,7 +65,7 @@ def _searched(run: Run, halves: list[Program]) -> Iterator[Values]:
 
     @partial(compiled, first)
     def shared(key: jax.Array, data: dict[int, jax.Array]) -> Values:
-        args, kwargs = tree.unflatten([data.get(i, x) for i, x in enumerate(leaves)])
+        args, kwargs = jax.tree.unflatten(tree, [data.get(i, x) for i, x in enumerate(leaves)])
         return starter(replace(first, args=args, kwargs=kwargs), ())(key, {})
 
     for seed, half in enumerate(halves):
@@ -91,13 +95,14 @@ def scores(
     if units.max() < 3:
         return None
     parts = groups.halves(np.random.default_rng(0), units, _SPLITS)
-    if not _is_cut(posterior, run, parts[0]):
+    counts = next((x for x in (False, True) if _is_cut(posterior, run, parts[0], x)), None)
+    if counts is None:
         return None
     whole = Found.of(posterior.form, summary.parameters.A, summary.held)
-    halves = [_cut(run, X.shape[0], rows) for rows in parts]
+    halves = [_cut(run, X.shape[0], rows, counts) for rows in parts]
     matches = []
     for rows, half, values in zip(parts, halves, _searched(run, halves), strict=True):
-        used = [values[run.matrix].any(0)]
+        used = [np.count_nonzero(values[run.matrix], axis=0) > 0]
         cells = {k: x.on(rows) for k, x in run.records.items()}
         own = run._replace(program=half, draws=[values], used=used, records=cells)
         reader, (draw,) = external.packed(own, [0])

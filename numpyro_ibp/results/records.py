@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from numpyro_ibp.core.memory import check_memory
 from numpyro_ibp.tracing.program import Program
@@ -29,9 +30,13 @@ class Records(NamedTuple):
     def distinct(self) -> bool:
         return len(np.unique(self._places())) == self.row.size
 
+    def owners(self, ndim: int) -> np.ndarray:
+        """The row of each place along the first `ndim` axes."""
+        return self.row.reshape(*self.row.shape[:ndim], -1)[..., 0]
+
     def on(self, rows: np.ndarray) -> "Records":
         """Those of some rows, which are in order and are numbered afresh."""
-        kept = np.isin(self.row.reshape(len(self.row), -1)[:, 0], rows)
+        kept = np.isin(self.owners(1), rows)
         row = np.searchsorted(rows, self.row[kept])
         return Records(row, self.column[kept], (len(rows), self.shape[1]))
 
@@ -83,7 +88,7 @@ def pairs(probe: Probe, program: Program, Z: str, name: str, size: int) -> Recor
     return None
 
 
-def with_arguments(program: Program, change: Callable[[object], object]) -> Program:
+def with_arguments(program: Program, change: Callable[[ArrayLike], ArrayLike]) -> Program:
     args, kwargs = jax.tree.map(change, (program.args, program.kwargs))
     return replace(program, args=args, kwargs=kwargs)
 
@@ -92,7 +97,7 @@ def at_cells(program: Program, name: str, old: Records, i: np.ndarray, j: np.nda
     """The model with a record for each of these cells, whose value only stands in."""
     data = program.read(lambda trace: trace[name]["value"])
 
-    def change(x: object) -> object:
+    def change(x: ArrayLike) -> ArrayLike:
         if np.shape(x)[:1] != old.row.shape[:1]:
             return x
         for before, after in ((old.row, i), (old.column, j), (data, np.resize(data, i.shape))):

@@ -3,6 +3,7 @@
 Each function takes the sites' names, and returns an array for one or a dict for several.
 """
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator
 
@@ -24,6 +25,7 @@ from numpyro_ibp.tracing.program import Site, Values, full_precision, in_turn
 from numpyro_ibp.tracing.terms import site_terms
 
 _REPLICATES = 1000  # of each cell, for its interval
+_FOR_MOMENTS = 16  # draws, whose mean is within a quarter of a deviation
 
 
 def meant(posterior: Posterior, site: str | None) -> list[str]:
@@ -97,12 +99,22 @@ def _law(site: Site) -> Distribution:
     return fn.expand(np.broadcast_shapes(shape[: len(shape) - fn.event_dim], fn.batch_shape))
 
 
+def _moments_and_draw(key: Array, fn: Distribution) -> tuple[Array, Array, Array]:
+    """Where the law has no moments, those of a few more draws will do: they only set a unit."""
+    draws = 1.0 * fn.sample(key, (1 + _FOR_MOMENTS,))
+    moments = draws[1:].mean(0), draws[1:].std(0)
+    with contextlib.suppress(NotImplementedError):
+        own = fn.mean, jnp.sqrt(fn.variance)
+        moments = jax.tree.map(lambda x, y: jnp.where(jnp.isfinite(x), x, y), own, moments)
+    return *moments, draws[0]
+
+
 def like_the_data(posterior: Posterior, rows: np.ndarray, count: int) -> Iterator[list[np.ndarray]]:
     """At each of so many draws: the means, the deviations and a replicate of some rows of X."""
     run = run_of(posterior)
-    if not run.outputs or not all(x.distinct for x in run.records.values()):
+    if not run.outputs:
         raise ValueError(
-            "check needs data with one value for each row of Z and column. Compare your data with "
+            "check needs data that runs along the rows of Z. Compare your data with "
             "sample_predictive() instead."
         )
 
@@ -112,16 +124,11 @@ def like_the_data(posterior: Posterior, rows: np.ndarray, count: int) -> Iterato
         laws = {name: _law(trace[name]) for name in run.outputs}
         keys = jax.random.split(jax.random.key(number), len(laws))
         pairs = zip(laws.items(), keys, strict=True)
-        return {k: (fn.mean, jnp.sqrt(fn.variance), fn.sample(key)) for (k, fn), key in pairs}
+        return {name: _moments_and_draw(key, fn) for (name, fn), key in pairs}
 
     for number, i in enumerate(np.linspace(0, len(run.draws) - 1, count).astype(int)):
-        try:
-            with in_turn(), full_precision():
-                found = jax.device_get(read(number, run.draws[i]))
-        except NotImplementedError:
-            found = {}
-        if not found or not all(np.isfinite(x).all() for x in jax.tree.leaves(found)):
-            raise ValueError("check needs a law with a variance. Use sample_predictive() instead.")
+        with in_turn(), full_precision():
+            found = jax.device_get(read(number, run.draws[i]))
         parts = ([run.cells(k, 1.0 * found[k][part]) for k in run.outputs] for part in range(3))
         yield [np.nan_to_num(posterior.like_X(np.hstack(x))[rows]) for x in parts]
 
@@ -142,7 +149,7 @@ def pointwise(posterior: Posterior, unit: str) -> dict[str, tuple[np.ndarray, np
         for name in run.outputs if unit == "row" else ():
             terms = jnp.atleast_1d(found[name])
             if long := run.records.get(name):
-                row = long.row[(..., *[0] * (long.row.ndim - terms.ndim))]
+                row = long.owners(terms.ndim)
                 found[name] = jax.ops.segment_sum(terms.ravel(), row.ravel(), long.shape[0])
             else:
                 axis = 0 if posterior.form.transposed else min(run.outputs[name], terms.ndim - 1)

@@ -245,7 +245,7 @@ def _runs_along(bits: np.ndarray, axis: int, size: int) -> bool:
 def owners(bits: np.ndarray, size: int) -> Owners:
     """From `Probe.touching`. A term that nothing touched goes to row 0, as none may be lost."""
     row = np.minimum(bits[1], size - 1)
-    touched = bits.any(0)
+    touched = (bits[0] | bits[1]) > 0
     for axis in range(row.ndim):
         first = row.max(axis, keepdims=True)
         if ((row == first) | ~touched).all():
