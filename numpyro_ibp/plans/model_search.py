@@ -75,6 +75,16 @@ class ModelSearch:
 
         return Z.any(0) * occam(self.width) + occam(Z.sum(0) * len(self.slots.weights))
 
+    def _overlap(self, held: Array, gains: Array) -> Array:
+        """What `_costs` overcharges slots with correlated weights, which pin their values less.
+
+        Without it, mixing two features into correlated ones would cost nothing.
+        """
+        ratios = 2 * jnp.maximum(gains, 0) / self.width
+        scaled = held / (jnp.linalg.norm(held, axis=0) + 1e-20) * jnp.sqrt(ratios)
+        precision = jnp.eye(len(gains)) + scaled.T @ scaled
+        return self.width / 2 * (jnp.log1p(ratios).sum() - jnp.linalg.slogdet(precision)[1])
+
     def _revise(self, Z: Array, free: Values) -> tuple[Array, Array]:
         """Give each row its better side of each slot, and empty the slots that do not pay."""
 
@@ -110,6 +120,8 @@ class ModelSearch:
         trace = self._trace(found.Z, found.free)
         judged = {k: trace[k] for k in (*self.slots.row_axes, self.slots.matrix)}
         merit = ascent.log_joint(judged) - self._costs(found.Z, found.gains).sum()
+        for name in self.slots.weights[:1]:
+            merit += self._overlap(found.Z * trace[name]["value"], found.gains)
         return found._replace(merit=jnp.where(jnp.isfinite(merit + found.merit), merit, -jnp.inf))
 
     def _start(self, held: Array, best: _Fit) -> tuple[Array, Values]:

@@ -17,7 +17,7 @@ from numpyro_ibp.search import candidates, dictionary, linear
 from numpyro_ibp.search.score import Matrix
 from numpyro_ibp.search.start import Outline, Start
 
-MOST = 10  # proposals in a round
+MOST = 11  # proposals in a round
 _WILD = 4.0  # deviations of a score, beyond which one cell would pass for a feature
 _ALIKE = 0.6  # the cosine of two slots' rows or values, from which a merge is tried
 _ANGLES = np.arange(0, np.pi, np.pi / 90)  # the refit mends an error of a degree
@@ -74,14 +74,14 @@ def sparse_rotation(W: Matrix, oblique: bool = False) -> Matrix:
     return rotation
 
 
-def _rotated(held: Matrix, B: Matrix) -> Matrix:
-    """The same span, with sparser weights. Features are first taken to be uncorrelated."""
+def _rotated(held: Matrix, B: Matrix) -> Iterator[Matrix]:
+    """The same span with sparser weights: for features that are uncorrelated, and then for any."""
     left, sizes, _ = np.linalg.svd(B, full_matrices=False)
     W = held @ left * sizes
     for oblique in (False, True):
         W = W @ sparse_rotation(W, oblique)
         W /= np.sqrt((W**2).mean(0)) + 1e-30
-    return W * (abs(W) > 2 * _FLOOR)
+        yield W * (abs(W) > 2 * _FLOOR)
 
 
 def _edits(held: Matrix, B: Matrix, margins: Matrix) -> Iterator[Matrix]:
@@ -137,7 +137,7 @@ def _proposals(rng: np.random.Generator, now: Evidence[Matrix], weighted: bool) 
         yield from searches(held @ B + calm, offset, slots)
     if used.any():
         if weighted and not sides.any():
-            yield _rotated(held, B)
+            yield from _rotated(held, B)
         yield from _edits(held, B, now.gains[used] / now.costs[used])
         if not used.all():
             yield from _split(held, np.nan_to_num(calm))
