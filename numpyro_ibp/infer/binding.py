@@ -13,7 +13,7 @@ from numpyro_ibp.core.checks import is_traced
 from numpyro_ibp.distributions import BinaryMatrix
 from numpyro_ibp.plans.state import IBPGibbsState
 from numpyro_ibp.tracing import sites
-from numpyro_ibp.tracing.program import Trace
+from numpyro_ibp.tracing.program import Trace, Values
 
 _MEMORY = 20  # iterations, over which one passing feature does not keep the slots full
 MOSTLY = 0.5  # the share of the time in which full slots, or a prior that wants more, is a fault
@@ -49,6 +49,16 @@ def warn_if_full(trace: Trace, chosen: Collection[str] = ()) -> None:
         fn, Z = sites.unmask(trace[name]["fn"]), trace[name]["value"]
         if isinstance(fn, BinaryMatrix) and fn.buffet() and name not in chosen and not is_traced(Z):
             _warn(np.asarray(Z).any(-2).all(), fn.truncation)
+
+
+def warn_if_empty(values: Values, matrices: Collection[str]) -> None:
+    """Of the matrices that a search has left without a feature."""
+    if empty := [k for k in matrices if not is_traced(values[k]) and not values[k].any()]:
+        warnings.warn(
+            f"The search found no feature for {empty}, so the run starts from none. If the data "
+            "has some, check that the priors suit its scale, or pass a start.",
+            stacklevel=2,
+        )
 
 
 def watched(old: Array, new: IBPGibbsState, slots: int) -> Array:

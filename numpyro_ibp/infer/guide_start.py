@@ -125,6 +125,7 @@ def initial_parameters(
         )
     trace = program.trace(values)
     binding.warn_if_full(trace, given)
+    binding.warn_if_empty(values, [k for k in sites.matrix_sites(trace) if k not in given])
     # An empty matrix is a trap: no feature is learned until some row holds it.
     found = [k for k in sites.matrix_sites(trace) if is_traced(values[k]) or values[k].any()]
     parameters = parameters_at(trace, kinds, [*given, *found], scale)

@@ -30,6 +30,7 @@ from numpyro_ibp.tracing.program import (
     Values,
     full_precision,
 )
+from numpyro_ibp.tracing.sites import matrix_sites
 from numpyro_ibp.tracing.structure import analyse
 
 
@@ -168,6 +169,9 @@ class IBPGibbs(MCMCKernel):
                     "GaussianFactors. If a rate can be 0, add a positive background to it. "
                     "Otherwise pass init_params."
                 )
+            if self._search:
+                searched = program.read(matrix_sites)
+                binding.warn_if_empty(state.z, [k for k in searched if k not in (given or {})])
             return state._replace(binding=binding.start(num_warmup))
 
         if not key.ndim:

@@ -78,6 +78,8 @@ def _best(
 
 def describe(structure: Structure) -> str:
     """Which search finds the start, in words."""
+    if not structure.searchable:
+        return "only of the raw data, since the features are parameters, or no site is one matrix"
     read = [x.matrix for x in structure.slots]
     left = [x.name for x in structure.discrete if x.name not in read]
     words = [f"the rows' scores propose {read}"] * bool(read)
@@ -124,9 +126,7 @@ def warm_start(
         if search and x.matrix in matrices and not given.keys() & {*x.features, *x.weights}
     ]
     unread = {x.name for x in structure.discrete} - {x.matrix for x in readable} - given.keys()
-    # Until its parameters are trained, the density of a model such as an autoencoder says nothing.
-    untrained = program.has_params() and not any(structure.slot_axes.values())
-    by_density = bool(search and flat and unread and not untrained)
+    by_density = bool(search and flat and unread and structure.searchable)
     alone = len(readable) == len(matrices) == 1
     if alone or (by_density and not readable):
         chosen, fitted = empty, free

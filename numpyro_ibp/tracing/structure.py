@@ -52,6 +52,8 @@ class Structure(NamedTuple):
     continuous: tuple[str, ...]
     slot_axes: dict[str, list[SlotAxis]]
     slots: tuple[Slots, ...]  # of each matrix whose rows are apart, and whose features are sites
+    # False if every matrix is batched, or if the features are parameters still to be trained.
+    searchable: bool
 
 
 def _check_integers(site: Site) -> None:
@@ -122,7 +124,9 @@ def analyse(program: Program) -> Structure:
         weights = tuple(name for name, x in own.items() if x.by_entry)
         if site.row_axes and any(features.keys() & probe.parents[k] for k in site.row_axes):
             slots.append(Slots(site.name, features, weights, site.row_axes))
-    return Structure(tuple(matrices), discrete, continuous, axes, tuple(slots))
+    flat = any(probe.shapes[name].ndim == 2 for name in matrices)
+    searchable = flat and (any(axes.values()) or not program.has_params())
+    return Structure(tuple(matrices), discrete, continuous, axes, tuple(slots), searchable)
 
 
 def holders(structure: Structure, trace: Trace) -> Values:

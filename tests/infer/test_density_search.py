@@ -73,6 +73,15 @@ def test_a_model_may_use_its_matrix_as_an_index():
     np.testing.assert_array_equal(IBPGibbs(model).init(KEY, 0, None, (), {}).z["Z"], Z)
 
 
+def test_an_empty_start_is_not_silent():
+    def model():
+        held = numpyro.sample("Z", IBP(1.0, num_rows=5, truncation=2))
+        numpyro.sample("X", dist.Normal(held.sum(1), 0.1), obs=np.zeros(5))
+
+    with pytest.warns(UserWarning, match=r"found no feature for \['Z'\]"):
+        IBPGibbs(model).init(KEY, 0, None, (), {})
+
+
 def test_the_rotation_finds_sparse_columns_that_overlap():
     case = literature.planted("covariance", 0)
     W = case.held @ np.linalg.qr(np.random.default_rng(0).normal(size=(4, 4)))[0]

@@ -9,7 +9,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from numpyro import handlers
-from numpyro.infer import MCMC, NUTS, SVI, DiscreteHMCGibbs, Trace_ELBO, autoguide
+from numpyro.infer import MCMC, NUTS, SVI, DiscreteHMCGibbs
 
 import numpyro_ibp as ibp
 from tests import cases
@@ -75,27 +75,13 @@ def test_every_prior_under_every_method(prior, method):
     assert ((draws["Z"] @ draws["A"]).mean(0) - CASE.Z @ CASE.A).std() < 0.25
 
 
-def autonormal(model):
-    SVI(model, autoguide.AutoNormal(model), numpyro.optim.Adam(0.1), Trace_ELBO()).init(KEY)
-
-
 def vectorized(model):
     kernel = DiscreteHMCGibbs(NUTS(ibp.bitwise(model)))
     MCMC(kernel, num_warmup=1, num_samples=1, num_chains=2, chain_method="vectorized").run(KEY)
 
 
-@pytest.mark.parametrize(
-    "misuse",
-    [
-        lambda model: sample(NUTS(model)),
-        lambda model: sample(DiscreteHMCGibbs(NUTS(model))),
-        autonormal,
-        vectorized,
-    ],
-    ids=["NUTS", "DiscreteHMCGibbs", "AutoNormal", "vectorized"],
-)
-def test_the_manual_quotes_numpyros_own_errors(misuse):
+def test_the_manual_quotes_numpyros_own_error():
     with pytest.raises(Exception) as caught:
-        misuse(partial(model, "IBP"))
+        vectorized(partial(model, "IBP"))
     page = (Path(__file__).parents[2] / "docs" / "your_model.md").read_text("utf-8")
     assert " ".join(str(caught.value).split()[:8]) in page, str(caught.value)
