@@ -60,7 +60,9 @@ def _fresh(
     generator: np.random.Generator, point: Point, signed: set[str], size: float | None
 ) -> Arrays:
     """Values for new slots. Those with signs are below this size, or by default the site's own."""
-    found = {name: generator.permuted(x) for name, x in point.discrete.items()}
+    found = {
+        k: generator.permutation(x.ravel()).reshape(x.shape) for k, x in point.discrete.items()
+    }
     for name, x in point.free.items():
         scale = (size or np.sqrt(np.mean(x**2))) if name in signed else 1
         found[name] = scale * generator.uniform(-0.5, 0.5, x.shape)

@@ -221,8 +221,12 @@ class Probe:
                 for k in children:
                     found.setdefault(k, np.zeros((2, *changed[k].shape), np.int32))
                     found[k][side] |= changed[k] << bit
-            settled = (np.isin(x[0] | x[1], (0, 2**length - 1)).all() for x in found.values())
-            if all(settled) or any((x[0] & x[1]).any() for x in found.values()):
+            # One pass can confirm an axis. To trust any other pattern takes them all.
+            plain = (
+                any(_runs_along(x, a, shape[axis]) for a in range(x.ndim - 1))
+                for x in found.values()
+            )
+            if all(plain) or any((x[0] & x[1]).any() for x in found.values()):
                 break
         return found
 
