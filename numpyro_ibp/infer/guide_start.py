@@ -12,11 +12,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from numpyro_ibp.core.checks import is_traced
-from numpyro_ibp.core.compilation import jit_for
 from numpyro_ibp.distributions.supports import StickLogitsTransform
 from numpyro_ibp.families.base import NotTunable
+from numpyro_ibp.infer import binding
 from numpyro_ibp.infer.reparam_sites import weights_near
-from numpyro_ibp.plans.starts import checked_values
+from numpyro_ibp.plans.starts import checked_values, compiled
 from numpyro_ibp.plans.tunable import tuned_plan
 from numpyro_ibp.plans.warm_start import warm_start
 from numpyro_ibp.tracing import sites
@@ -71,8 +71,8 @@ def starter(
     with contextlib.suppress(NotTunable):
         if (plan := tuned_plan(program)).roles.Z not in given:
             return lambda key, given: plan.init(key, 0, program, given, search=True).z
-    slots = (structure or analyse(program)).slots
-    return lambda key, given: warm_start(key, program, slots, given)
+    found = structure or analyse(program)
+    return lambda key, given: warm_start(key, program, found, given)
 
 
 def parameters_at(
@@ -103,20 +103,29 @@ def initial_parameters(
 ) -> dict[str, Values]:
     start = starter(program, given)
 
-    @partial(jit_for, (program.args, program.kwargs))
+    @partial(compiled, program)
     def search(key: Array, given: Values) -> tuple[Values, Array]:
         values = start(key, given)
-        observed = sites.observed_sites(program.trace(values)).values()
-        return values, sum(map(sites.log_prob, observed), jnp.zeros(()))
+
+        def likelihood(continuous: Values) -> Array:
+            observed = sites.observed_sites(program.trace(values | continuous)).values()
+            return sum(map(sites.log_prob, observed), jnp.zeros(()))
+
+        continuous = {k: x for k, x in values.items() if kinds[k] == "continuous"}
+        level, slopes = jax.value_and_grad(likelihood)(continuous)
+        return values, level + sum(0 * x.sum() for x in slopes.values())
 
     values, likelihood = search(key, checked_values(program, given))
     if not is_traced(likelihood) and not np.isfinite(likelihood):
         raise ValueError(
-            f"AutoIBP found no start: the log likelihood is {likelihood} at the best one. "
-            "Check the data for NaN (use GaussianFactors, or replace and mask them) and for "
-            "values outside the likelihood's support, or pass init_values."
+            f"AutoIBP found no start: at the best one, the log likelihood or its gradient is "
+            f"{likelihood}. Check the data for NaN (use GaussianFactors, or replace and mask them) "
+            "and for values outside the likelihood's support, keep rates above 0, or pass "
+            "init_values."
         )
     trace = program.trace(values)
+    binding.warn_if_full(trace, given)
+    binding.warn_if_empty(values, [k for k in sites.matrix_sites(trace) if k not in given])
     # An empty matrix is a trap: no feature is learned until some row holds it.
     found = [k for k in sites.matrix_sites(trace) if is_traced(values[k]) or values[k].any()]
     parameters = parameters_at(trace, kinds, [*given, *found], scale)
