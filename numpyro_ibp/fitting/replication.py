@@ -28,7 +28,6 @@ from numpyro_ibp.search.start import Start
 _FIRST_SPLITS = 2  # are searched; there are more only if these leave a doubt
 _WARMUP, _DRAWS, _THIN = 60, 10, 3  # of the run on a half
 _ROWS, _CELLS = 4000, 2**19  # both halves together hold no more than the greater of these
-_SURE = 0.6  # a support from the searches alone, above which sampling would change no verdict
 _USUAL_RANK = 14  # ranks up to this cost little and are always tried, and so many beyond the count
 _FAR_BETTER = 1.5  # times the stable features: more than a finer cut of the same ones gives
 _HOLDERS = 40  # of each feature are among them, however rare it is
@@ -138,10 +137,10 @@ class Replication:
             return self._splits.scores(whole, list(map(self._join, found)))
 
         def judged(scores: np.ndarray) -> np.ndarray:
-            best = support.best(scores) + self._posterior.one_mode * support.ONE_MODE
-            return job.placement.gather(support.from_scores(best, self.holders))[0]
+            found = support.of_own(scores, self.holders, self._posterior.one_mode)
+            return job.placement.gather(found)[0]
 
-        def doubted(scores: np.ndarray, least_holders: int, level: float = _SURE) -> bool:
+        def doubted(scores: np.ndarray, least_holders: int, level: float = support.SURE) -> bool:
             shown = (self.holders >= least_holders) & whole.features.any(1)
             return bool((shown & (judged(scores) <= level)).any())
 

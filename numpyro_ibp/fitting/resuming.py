@@ -1,5 +1,7 @@
 """Carrying on the chains of a finished fit."""
 
+from functools import partial
+
 import numpy as np
 from tqdm.auto import tqdm
 
@@ -10,11 +12,11 @@ from numpyro_ibp.fitting.methods import METHODS
 from numpyro_ibp.fitting.placement import Devices, check_shardable, place
 from numpyro_ibp.fitting.replication import Replication, with_support
 from numpyro_ibp.models.priors import Prior
+from numpyro_ibp.results import halves
 from numpyro_ibp.results.alignment import align
-from numpyro_ibp.results.diagnostics import UNTESTED
 from numpyro_ibp.results.posterior import Posterior, Summary, summarise
 from numpyro_ibp.results.run import Origin, Progress
-from numpyro_ibp.results.support import STABLE, graded
+from numpyro_ibp.results.support import STABLE, SURE, graded, of_own
 from numpyro_ibp.tracing.program import in_turn
 
 
@@ -80,15 +82,23 @@ def tested(posterior: Posterior, origin: Origin | None, summary: Summary) -> Pos
     """For a fit that came without support. It is NaN where the model cannot be fitted again."""
     if job := _job(posterior, origin):
         return with_support(job, posterior, summary, tqdm(disable=True))
-    unknown = np.full(len(posterior.alignment.members), np.nan)
-    return posterior._replace(alignment=posterior.alignment._replace(support=unknown))
+    found = np.full(len(posterior.alignment.members), np.nan)
+    if origin is None:
+        holders = np.inf if posterior.form.transposed else summary.assignments.sum(0).round()
+        judge = partial(of_own, holders=np.asarray(holders), one_mode=posterior.one_mode)
+        scores = halves.scores(posterior, summary, lambda x: bool((judge(x) > SURE).all()))
+        found = found if scores is None else judge(scores)
+    return posterior._replace(alignment=posterior.alignment._replace(support=found))
 
 
 @in_turn()
 def replication(posterior: Posterior, origin: Origin | None, summary: Summary) -> np.ndarray:
     """(2, ranks): each rank that the test tries, and how many features are stable at it."""
     if not (job := _job(posterior, origin)):
-        raise ValueError(UNTESTED)
+        raise ValueError(
+            "plot_replication fits the model again, and so needs a result of fit whose template "
+            "and prior are at hand. Use plot_support here."
+        )
     test = Replication(job, posterior, summary, 0)
     rungs = test.rungs()[1] if test.possible else []
     counts = [(graded(x.scores) > STABLE).sum() for x in rungs]

@@ -9,7 +9,9 @@ import numpy as np
 from scipy import special
 
 from numpyro_ibp.data.tables import Names
+from numpyro_ibp.families.stock import UNKNOWN
 from numpyro_ibp.results.posterior import Posterior, spaced
+from numpyro_ibp.results.through_model import like_the_data
 
 _DRAWS = 40
 _CELLS = 2**17
@@ -68,7 +70,9 @@ def misfits(posterior: Posterior) -> Iterator[str]:
     pairs = []
     paired = np.array(spaced(range(x.shape[1]), _MOST_PAIRED))
     draws = spaced(posterior.predictive, _DRAWS)
-    for index in np.resize(np.arange(len(draws)), _DRAWS):
+    for mean, scale, new in like_the_data(posterior, rows, _DRAWS) if law is UNKNOWN else ():
+        pairs.append([_statistics(y, (y - mean) / (scale + 1e-12), seen, paired) for y in (x, new)])
+    for index in np.resize(np.arange(len(draws)), _DRAWS - len(pairs)):
         at = posterior.on_rows(rows, draws[index])
         mean = law.mean(*at)
         scale = np.sqrt(law.variance(*at)) + 1e-12

@@ -18,12 +18,15 @@ def _by_regression(posterior: Posterior, summary: Summary) -> np.ndarray:
     """Where the law is unknown: each feature's part of a linear fit of X to the weights."""
     rows, x = posterior.sample(_CELLS)
     known = posterior.sites
+    if np.isnan(x).all():  # no data runs along the rows of Z
+        return np.full(len(summary.existence), np.nan)
+    seen = np.maximum((~np.isnan(x)).mean(0), 1e-300)
     x = np.nan_to_num(x - column_means(x))
     if known and len(known.outputs) > 1:
         x /= x.std(0) + 1e-300  # the sites have their own units
     weights = Found.of(posterior.form, summary.parameters.A, summary.held).weights[rows]
     weights = weights - weights.mean(0)
-    parts = np.linalg.lstsq(weights, x)[0] * (weights.T @ x)
+    parts = np.linalg.lstsq(weights, x)[0] * (weights.T @ x) / seen
     return np.maximum(parts.sum(1), 0) / ((x**2).sum() + 1e-300)
 
 

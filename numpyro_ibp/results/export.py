@@ -8,7 +8,8 @@ from numpy.typing import ArrayLike
 
 from numpyro_ibp.core.checks import optional
 from numpyro_ibp.data.tables import Names
-from numpyro_ibp.results import effects
+from numpyro_ibp.families.stock import UNKNOWN
+from numpyro_ibp.results import effects, through_model
 from numpyro_ibp.results.posterior import Posterior
 
 if TYPE_CHECKING:
@@ -98,7 +99,18 @@ def to_arviz(posterior: Posterior, pointwise: str | None) -> "DataTree":
         sites["effects"] = by_draw(found, "covariate", "column")
     statistics = {new: traces[old] for old, new in _STATISTICS.items() if old in traces}
     groups = {"posterior": dataset(sites), "sample_stats": dataset(statistics)}
-    if pointwise:
+    if pointwise and posterior.form.law is UNKNOWN:
+        own = through_model.pointwise(posterior, pointwise)
+        axes = {k: [f"{k}_dim_{i}" for i in range(x.ndim)] for k, (_, x) in own.items()}
+        named = {
+            k: ["row"] if pointwise == "row" and x.shape[1:] == (rows,) else axes[k]
+            for k, (x, _) in own.items()
+        }
+        groups["log_likelihood"] = dataset(
+            {k: by_draw(x, *named[k][: x.ndim - 1]) for k, (x, _) in own.items()}
+        )
+        groups["observed_data"] = xarray.Dataset({k: (axes[k], x) for k, (_, x) in own.items()})
+    elif pointwise:
         dims, terms, X = _pointwise(posterior, pointwise)
         groups["log_likelihood"] = dataset({"X": by_draw(terms, *dims)})
         observed = (dims, X[~np.isnan(X)]) if dims == ("cell",) else (("row", "column"), X)

@@ -15,7 +15,8 @@ from numpyro_ibp.search.spectral import cosines
 STABLE = 0.5
 _ALIKE = 0.84, 0.94  # the cosines with a new sample's match at which support is 0, and 1
 # Where all chains agree, matches differ by noise alone, and lie nearer the truth than each other.
-ONE_MODE = 0.05
+_ONE_MODE = 0.05
+SURE = 0.6  # a support from the first splits, above which further work would change no verdict
 FEW_ROWS = 8  # a search misses a rarer feature in half the rows, for want of rows
 _RELATED = 0.6  # the least cosine of a feature with its match in another fit
 _SAME_ROWS = 0.5  # the least correlation of their weights, which rules out a chance likeness
@@ -124,6 +125,11 @@ def graded(scores: np.ndarray) -> np.ndarray:
 def from_scores(scores: np.ndarray, holders: np.ndarray) -> np.ndarray:
     """It is no more than the chance that a split parts the feature's holders."""
     return np.minimum(graded(scores), 1 - 0.5 ** np.maximum(holders - 1, 0))
+
+
+def of_own(scores: np.ndarray, holders: np.ndarray, one_mode: bool) -> np.ndarray:
+    """The support of a posterior's own features, from their `scores`."""
+    return from_scores(best(scores) + one_mode * _ONE_MODE, holders)
 
 
 def joined(found: Found) -> Found:
