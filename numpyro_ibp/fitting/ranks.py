@@ -94,7 +94,8 @@ class ByAscent:
         fit = (kind.from_weights if kind.by_rows else kind.from_features)(self._sample, profiles)
         sides = [fit.rows]
         if (rows := self._rows) is not None:
-            parts = (self._read(rows.take(x)) for x in chunks(*rows.X.shape, MOST_DENSE))
+            count, width = rows.X.shape
+            parts = (self._read(rows.take(x)) for x in chunks(count, width, MOST_DENSE))
             sides = [kind.extend(part, fit) for part in parts]
         weights = np.vstack([x.mean.T for x in sides]).clip(fit.rows.least)
         found = Found(fit.columns.mean, fit.rows.mean.T)

@@ -174,7 +174,7 @@ class Replication:
         Parts add up in counts, and not in their square roots. Where that keeps most features from
         replicating, the template's own search may do far better.
         """
-        found = []
+        found: list[tuple[float, ranks.Fitter, list[ranks.Rung]]] = []
         for fitter in self._fitters():
             if count is None:
                 most = min(fitter.most, _USUAL_RANK + len(self._whole.features))

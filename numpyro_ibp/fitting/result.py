@@ -282,14 +282,6 @@ class Fit(Plots):
         """A table of a network's likeliest links, among pairs that are unknown or have none."""
         return network.missing_links(self._posterior, check_count("top", top), unknown_only)
 
-    def covariance(self) -> Labelled:
-        """The posterior mean of the covariance between the columns of a new row."""
-        return self._on(prediction.covariance(self._posterior), "column", "column")
-
-    def covariance_interval(self, probability: float = 0.9) -> tuple[Labelled, Labelled]:
-        """The lower and upper credible bounds of each entry of the covariance."""
-        return self._bounds(prediction.covariance(self._posterior, probability), "column")
-
     # Keeping it
 
     def save(self, path: str | os.PathLike) -> None:

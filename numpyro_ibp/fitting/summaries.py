@@ -235,6 +235,14 @@ class Summaries:
         """The lower and upper credible bounds of `effects`."""
         return effects.bounds(self._posterior, prediction.tails(probability))
 
+    def covariance(self) -> Labelled:
+        """The posterior mean of the covariance between the columns of a new row."""
+        return self._on(prediction.covariance(self._posterior), "column", "column")
+
+    def covariance_interval(self, probability: float = 0.9) -> tuple[Labelled, Labelled]:
+        """The lower and upper credible bounds of each entry of the covariance."""
+        return self._bounds(prediction.covariance(self._posterior, probability), "column")
+
     def best_assignments(self) -> Labelled:
         """The binary Z, over the aligned features, with the fewest expected wrong entries."""
         best = self._summary.assignments * self.existence > 0.5

@@ -154,8 +154,8 @@ def describe(plan: TunedPlan, trace: Trace) -> Description[Array]:
     if isinstance(trace[roles.A]["fn"], CorrelatedFactors):
         # The covariance is summed out, so it is drawn here. The last digits of A are the seed.
         seed = lax.bitcast_convert_type(A.ravel()[np.array([0, -1])].astype("float32"), "uint32")
-        law = CorrelatedFactors.law.regressions(seed, A, found["counts"] > 0)
-        found["correlations"] = law.covariance()
+        joint = CorrelatedFactors.law.regressions(seed, A, found["counts"] > 0)
+        found["correlations"] = joint.covariance()
     return plan.family.describe(Description(**found, effects=fn.effects), fn)
 
 
