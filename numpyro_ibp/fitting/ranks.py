@@ -44,6 +44,9 @@ class Fitter(Protocol):
     def refit(self, rank: int, first: int, keep: np.ndarray, profiles: np.ndarray) -> Refit:
         """Of all the data, from a consensus about some features of one part's fit at this rank."""
 
+    def confirmed(self, refit: Refit, ranks: list[int]) -> np.ndarray | float:
+        """The most that each of its features can score, by what `profiles` leave out."""
+
 
 def _lines(squares: np.ndarray) -> np.ndarray:
     """For each slot, the number of equal entries that would be as concentrated as its own."""
@@ -104,6 +107,9 @@ class ByAscent:
             return refit._replace(even_totals=True)
         return refit._replace(columns_held=fit.columns.on, gram=fit.rows.gram())
 
+    def confirmed(self, refit: Refit, ranks: list[int]) -> float:
+        return 1.0
+
 
 class BySearch:
     """With the family's own search, for features that no pair of sides describes."""
@@ -118,6 +124,7 @@ class BySearch:
     ) -> None:
         self._family = family
         self._outline = outline
+        self._splits = splits
         self._parts = splits.parts
         self._sample = sample
         self._rows = rows
@@ -144,6 +151,11 @@ class BySearch:
         own = sample if self._rows is None else self._family.extend(self._rows, start)
         found = Found(A[keep], sample.held[:, keep])
         return Refit(found, own.held[:, keep], 1.0 * own.Z[:, keep])
+
+    def confirmed(self, refit: Refit, ranks: list[int]) -> np.ndarray:
+        """Features of few columns are alike by chance, so the same rows must hold them too."""
+        fits = ([Found(x.A, x.held) for x in self._starts[rank]] for rank in ranks)
+        return support.best(np.vstack([self._splits.scores(refit.sample, x) for x in fits]))
 
 
 class Rung(NamedTuple):
@@ -207,9 +219,11 @@ def consensus(
     """
     place = int(np.argmax([x.replicated - _IDLE * len(x.scores) for x in rungs]))
     chosen = rungs[place]
-    fits = [x for near in rungs[max(place - 1, 0) : place + 2] for x in near.fits]
+    near = rungs[max(place - 1, 0) : place + 2]
+    fits = [fit for x in near for fit in x.fits]
     profiles, scores = _agreed(chosen.fits[chosen.first], fits)
     keep = np.flatnonzero(exact | (scores > _CANDIDATE))
     if not len(keep):
         return None
-    return fitter.refit(chosen.rank, chosen.first, keep, profiles[keep]), scores[keep]
+    refit = fitter.refit(chosen.rank, chosen.first, keep, profiles[keep])
+    return refit, np.minimum(scores[keep], fitter.confirmed(refit, [x.rank for x in near]))

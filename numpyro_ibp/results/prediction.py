@@ -149,7 +149,7 @@ def _new_predictor(
         rates = given.new_rate * np.cumprod(np.append(1, (earlier + discount) / (earlier + 1)))
         first = np.repeat(np.arange(rows), rng.poisson(rates[:-1]))
         new = law.draw_weights(rng, given.A_prior, (len(first), A.shape[1]))
-        if not draw.A.all():  # only some columns hold each feature
+        if draw.A.any() and not draw.A.all():  # only some columns hold each feature
             new *= rng.random(new.shape) < (draw.A != 0).mean()
         if (draw.A < 0).any():  # signed loadings under positive weights
             new *= rng.choice([-1, 1], new.shape)

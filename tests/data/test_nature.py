@@ -7,6 +7,7 @@ import pytest
 from scipy import sparse
 
 from numpyro_ibp.fitting.choice import choose_template
+from numpyro_ibp.fitting.placement import Placement
 from tests import networks, planted
 
 RNG = np.random.default_rng(0)
@@ -42,7 +43,7 @@ CASES = {
 
 
 def chosen(X, method="gibbs", **options):
-    return choose_template(X, None, method, options, None, None).name
+    return choose_template(X, None, method, options, None, Placement(1)).name
 
 
 @pytest.mark.parametrize(("name", "i"), [(k, i) for k, x in CASES.items() for i in range(len(x))])

@@ -77,9 +77,9 @@ def test_a_sound_zip_with_the_wrong_content_is_damaged(header, cause, tmp_path):
 
 
 @pytest.mark.parametrize("error", [KeyError, TypeError, AttributeError, ValueError, RuntimeError])
-@pytest.mark.parametrize("place", ["results.format.Posterior", "fitting.result.summarise"])
+@pytest.mark.parametrize("place", ["results.format.Posterior", "fitting.summaries.summarise"])
 def test_a_bug_of_ours_is_not_blamed_on_the_file(content, tmp_path, monkeypatch, error, place):
-    def bug(*args):
+    def bug(*args, **kwargs):
         raise error("ours")
 
     (tmp_path / "fit").write_bytes(content)
