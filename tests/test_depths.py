@@ -49,7 +49,7 @@ def found(A, result):
 )
 def test_the_model_follows_the_data_and_not_its_size(case, expected, rows):
     X, template = counts(0, rows, **case)[0], TEMPLATES["poisson"]
-    chosen, arguments = choose_noise(template, {}, "gibbs", Observed(X), Placement(rows), None)
+    chosen, arguments = choose_noise(template, {}, "gibbs", Observed(X), Placement(rows))
     assert chosen is template and set(arguments) == expected
 
 
