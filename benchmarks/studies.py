@@ -89,7 +89,7 @@ def views(task: ModuleType, mofa: bool) -> None:
 
 
 def groups(folder: Path, seeds: range) -> None:
-    row("Data", "Seed", "Best area under ROC", "Its support", "Stable features", "Their best area")
+    row("Data", "Seed", "Stable features", "Best area under ROC", "That of a stable feature")
     for name, label, group in (
         ("nutrimouse", "genotype", "wt"),
         ("breast_tcga", "subtype", "Basal"),
@@ -97,10 +97,12 @@ def groups(folder: Path, seeds: range) -> None:
         data = np.load(folder / f"{name}.npz")
         for seed in seeds:
             result = quiet({view: data[view] for view in data["views"]}, "mixed", seed=seed)
-            areas = np.array([roc_auc_score(data[label] == group, x) for x in result.weights.T])
-            areas, stable = np.maximum(areas, 1 - areas), result.support > 0.5
-            best = areas.max(), result.support[areas.argmax()]
-            row(name, seed, *best, stable.sum(), areas[stable].max(initial=0))
+            stable = result.stable()
+            areas = (
+                [abs(roc_auc_score(data[label] == group, x) - 0.5) + 0.5 for x in each.weights.T]
+                for each in (result, stable)
+            )
+            row(name, seed, stable.num_features, *(max(x, default=0.5) for x in areas))
 
 
 PLANTED = {

@@ -113,7 +113,8 @@ def test_the_summary_and_the_variance_explained():
     np.testing.assert_allclose(result.variance_explained().sum(), whole, rtol=1e-3)
     np.testing.assert_allclose(result.variance_explained(), alone, rtol=0.2)
     table = result.summary(top=2)
-    assert list(table) == ["rows", "variance_explained", "support", "leading_columns"]
+    figures = ["rows", "variance_explained", "support"]
+    assert list(table) == [*figures, "status", "stable_feature", "leading_columns"]
     np.testing.assert_allclose(table["rows"], result.assignments.sum(0), atol=0.5)
     assert table["leading_columns"][0].startswith(f"{abs(result.features[0]).argmax()} (")
     assert not result.check()

@@ -102,7 +102,9 @@ class ByAscent:
             sides = [kind.extend(part, fit) for part in parts]
         weights = np.vstack([x.mean.T for x in sides]).clip(fit.rows.least)
         found = Found(fit.columns.mean, fit.rows.mean.T)
-        refit = Refit(found, weights, np.vstack([x.on.T for x in sides]))
+        # With many columns, any trace of a feature is beyond doubt. So a row is said to hold one as
+        # its weight goes from a sixth to a half of the usual.
+        refit = Refit(found, weights, np.interp(weights / fit.rows.scale, (1 / 6, 1 / 2), (0, 1)))
         if not self._linear:
             return refit._replace(even_totals=True)
         return refit._replace(columns_held=fit.columns.on, gram=fit.rows.gram())

@@ -53,7 +53,6 @@ class Factorisation(NamedTuple):
         fit = self.at(X, W - W.min(1, keepdims=True), A)
         for _ in range(_SWEEPS):
             fit.fit_noise(*fit.sweep_columns())
-        fit.rows.on = self.extend(X, fit).on
         return fit
 
     def from_features(self, X: Cells, A: Matrix) -> Ascent:

@@ -159,7 +159,7 @@ def test_sparse_counts_are_never_made_dense_and_give_the_same_fit(monkeypatch):
     dense, template = sparse.csr_array.toarray, models.TEMPLATES["poisson"]
     monkeypatch.setattr(sparse.csr_array, "toarray", of_a_sample)
     large = Observed(sparse.csr_array(sparse.block_diag([1.0 * case.X] * 8)))
-    assert choose_noise(template, {}, "gibbs", large, Placement(2400), None)[0] is template
+    assert choose_noise(template, {}, "gibbs", large, Placement(2400))[0] is template
 
 
 @pytest.mark.parametrize("form", [np.array, sparse.csc_array])
