@@ -68,6 +68,7 @@ def test_they_transform_and_last_through_a_file(result, tmp_path):
     assert loaded.stable(1.0).num_features == 0
 
 
+@pytest.mark.slow
 def test_their_intervals_hold_the_features_of_another_sample():
     case = wandering(1, rows=600, alike=1)
     own, other = (

@@ -17,7 +17,7 @@ from numpyro_ibp.tracing.program import Kwargs
 _ROWS, _CELLS = 1000, 2**17  # the test sees a sample of the rows, of whichever size is the greater
 # Of counts it sees at most twice those cells, by leaving out columns.
 _SLOTS = 128  # for the test's own search, whatever the fit's truncation
-_FEW_SLOTS = 16  # for that of depths: with many, features would fit the totals and the excess too
+_FEW_SLOTS = 32  # for that of depths; with more features than that, their weights show no depth
 # Robust counts visit every cell, which costs a few times the stored ones if this share is stored.
 _LEAST_DENSITY = 0.15
 

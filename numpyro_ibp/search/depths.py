@@ -131,10 +131,10 @@ def differ(
     uneven = excess > max(
         _LEAST_VARIANCE * squares, BEYOND_CHANCE * np.sqrt(2 * squares + found.sum())
     )
-    left = float(_finished(table, H, A, exposure).noise_scale)
-    # Where the features leave much unexplained, they would also be spent on totals that differ.
+    # Where features fill all the slots, some of them would also be spent on totals that differ.
     varied = np.log(np.divide(*totals(X, missing, exposure))).var() > _LEAST_VARIANCE
-    return bool(uneven or rise_together(amounts) or (varied and left > OVERDISPERSED)), left
+    found = uneven or rise_together(amounts) or (varied and H.shape[1] > limit)
+    return bool(found), float(_finished(table, H, A, exposure).noise_scale)
 
 
 def _finished(table: Table, H: Matrix, A: Matrix, exposure: Matrix) -> Start:
