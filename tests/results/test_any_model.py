@@ -152,7 +152,7 @@ def test_the_gallery_from_a_cold_start(name):
 )
 def test_given_after_fit_agrees_with_the_fits_own_rows(name, noise):
     X = planted.TEMPLATES[name](0).X
-    options = {} if name in ("binary", "ratings") else {"noise": noise}
+    options = {} if name in ("binary", "parts", "ratings") else {"noise": noise}
     result = quiet(X, name, **options, num_chains=1, num_warmup=50, num_samples=50)
     new = result.given(X[:60])
     np.testing.assert_allclose(new.features, result.features, rtol=1e-5)
