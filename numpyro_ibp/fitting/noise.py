@@ -80,7 +80,7 @@ def _of_counts(
     with search.one_blas_thread():
         depths, excess = search.depths.differ(rng, counts, missing, exposure, _FEW_SLOTS)
     found = {"depths": depths or observed.covariates is not None}
-    if free and not dense and excess > search.depths.OVERDISPERSED and observed.covariates is None:
+    if free and not dense and excess > search.misfit.OVERDISPERSED and observed.covariates is None:
         found["overdispersed"] = needs_robust(template, observed, placement)
     return "plain", {name: True for name, needed in placement.gather(found)[0].items() if needed}
 

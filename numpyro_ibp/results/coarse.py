@@ -53,7 +53,7 @@ def _weights_prior(given: Parameters, counts: bool, held: np.ndarray) -> np.ndar
 
 
 def _scales(refit: Refit, transposed: bool, weighted: bool) -> np.ndarray:
-    """For each feature, the unit in which its holders' weights have a mean square of 1."""
+    """For each feature, the unit in which a factor's variance, or a holder's usual weight, is 1."""
     if transposed and refit.gram is not None:
         return np.sqrt(np.diag(refit.gram) / len(refit.sample.weights)) + 1e-30
     weights = refit.sample.weights

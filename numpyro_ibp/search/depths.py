@@ -15,7 +15,6 @@ from numpyro_ibp.search.start import Start
 _WEIGHT_VARIANCE = 0.5  # about 1, as under a shape of 2, which is the middle of its prior
 _LEAST_VARIANCE = 0.15**2  # of depths that matter; the model's own least is 0.1²
 BEYOND_CHANCE = 5.0  # standard errors
-OVERDISPERSED = 0.15  # the least excess variance of a typical count
 
 
 def totals(

@@ -17,11 +17,11 @@ from numpyro_ibp.search.start import Outline, Start, sample_of
 # Weights and loadings, each with the slots on its first axis.
 Begin = Callable[[np.random.Generator, Cells, int], tuple[Matrix, Matrix]]
 
-_SWEEPS = 50  # of each stage; twice as many move a feature's cosine by about a hundredth
+_SWEEPS = 50  # of each stage. It is a budget, and no test of convergence
 _HELD_SWEEPS = 10  # of one side alone, from its regression on the other
 _COLLINEAR = 0.05  # a singular value, over the largest, that an estimate's errors would give
 MOST_DENSE = 2**24  # cells; a copy for each of a dozen parts then takes less than JAX itself
-_DENSE_ABOVE = 0.05  # of the cells; BLAS does about twenty cells in SciPy's time for one
+_DENSE_ABOVE = 0.05  # of the cells; a rough guess at where BLAS overtakes a sparse product
 
 
 class Factorisation(NamedTuple):
@@ -94,8 +94,8 @@ def _non_negative(rng: np.random.Generator, X: Cells, rank: int) -> tuple[Matrix
     of the second, so that side gets a slot too.
     """
     Y = centred(X)[0]
-    low = np.zeros(X.shape[1]) if sparse.issparse(Y) else Y.min(0).astype(float)
-    U, values, V = leading(rng, Y if sparse.issparse(Y) else Y - Y.min(0), rank)
+    low = np.zeros(X.shape[1]) if sparse.issparse(Y) else Y.min(0)
+    U, values, V = leading(rng, Y if sparse.issparse(Y) else Y - low, rank)
     W = np.stack([U.T, -U.T]).clip(0) * values[:, None]
     A = np.stack([V, -V]).clip(0)
     side = (np.linalg.norm(W, axis=2) * np.linalg.norm(A, axis=2)).argmax(0)
@@ -104,7 +104,7 @@ def _non_negative(rng: np.random.Generator, X: Cells, rank: int) -> tuple[Matrix
         pair[-1] = 1
         side[-1] = 1 - side[1]
     fit = Ascent(X, Side(W[side, pair]), Side(A[side, pair]))
-    fit.offset = low
+    fit.offset = low.astype(float)
     for _ in range(_SWEEPS):
         fit.sweep_rows()
         fit.sweep_columns()

@@ -10,7 +10,7 @@ from scipy import sparse
 
 from numpyro_ibp.likelihoods.robust import GROSS
 from numpyro_ibp.search import candidates, counts, depths, linear, robust, varied_counts
-from numpyro_ibp.search.depths import BEYOND_CHANCE, OVERDISPERSED
+from numpyro_ibp.search.depths import BEYOND_CHANCE
 from numpyro_ibp.search.score import Matrix
 from numpyro_ibp.search.spectral import leading
 from numpyro_ibp.search.start import Outline, Start
@@ -23,6 +23,7 @@ _KURTOSIS = 0.4  # that of Student's t with 20 degrees of freedom, less a Gaussi
 _TIED = 0.25  # of the cells at their column's least or greatest value, as in images of ink
 _ZEROS = 1 / 3  # of the cells, above which counts are small
 _STRUCTURED = 1.08  # the residuals' leading singular values, over those with random signs
+OVERDISPERSED = 0.15  # the least excess variance of a typical count
 
 
 def _uneven(squares: Matrix, seen: Matrix, least: float) -> bool:

@@ -12,9 +12,9 @@ from numpyro_ibp.likelihoods.mixed import Law
 from numpyro_ibp.search import candidates, covariates, dictionary, linear, robust
 from numpyro_ibp.search.score import Matrix
 from numpyro_ibp.search.spectral import leading
-from numpyro_ibp.search.start import Outline, Start
+from numpyro_ibp.search.start import Outline, Start, sample_of
 
-_MAX_CELLS, _LEAST_ROWS = 2**18, 4000  # the search sees a sample of larger data
+_MAX_CELLS = 2**18  # the search sees a sample of larger data
 _GUESSES = 8  # of the hidden values, each under a regression on the last
 _WEIGHT_SCALES = 0.15, 2.8  # for weights that are all alike, and for those of either sign
 _FEW, _GAP = 10, 1.2  # features; and a ratio of singular values that parts signal from noise
@@ -250,9 +250,8 @@ def extend(layout: Layout, X: Matrix, C: Matrix | None, start: Start) -> Start:
 def find(
     rng: np.random.Generator, layout: Layout, X: Matrix, C: Matrix | None, slots: int
 ) -> Start:
-    if len(X) > (most := max(_MAX_CELLS // X.shape[1], _LEAST_ROWS)):
-        rows = rng.permutation(len(X))[:most]
-        start = find(rng, layout, X[rows], None if C is None else C[rows], slots)
+    if (sample := sample_of(rng, X.shape, _MAX_CELLS)) is not None:
+        start = find(rng, layout, X[sample], None if C is None else C[sample], slots)
         return extend(layout, X, C, start)
     guess = _Guess(rng, layout, np.asarray(X, float), C)
     rows, columns = X.shape

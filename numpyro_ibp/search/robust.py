@@ -10,7 +10,7 @@ from numpyro_ibp.core.memory import chunks
 from numpyro_ibp.likelihoods import robust
 from numpyro_ibp.search import candidates, dictionary, linear
 from numpyro_ibp.search.score import Matrix
-from numpyro_ibp.search.start import Outline, Start
+from numpyro_ibp.search.start import Outline, Start, sample_of
 
 _CLIP = 2.5  # deviations at which residuals are cut off (Huber 1964)
 _KEPT = 0.978  # the share of a Gaussian's variance that this leaves
@@ -19,7 +19,6 @@ _ROUNDS = 8  # of the low-rank fit; its scales have settled to a few percent by 
 _LEAST_ROOM = 0.3  # of the mean; a column with less fits itself, so the others must fit it
 _FEW = 0.1  # of the rows. The sampler judges commoner features, which may be faint in every row
 _FEWEST = 16  # features, which the search may always find
-_MAX_CELLS, _LEAST_ROWS = 2**20, 4000  # the search sees a sample of larger data
 
 
 def scales(R: Matrix, room: Matrix | float = 1.0) -> tuple[Matrix, Matrix]:
@@ -152,10 +151,9 @@ def _tails(noise: Matrix) -> tuple[float, float, float]:
 
 
 def find(rng: np.random.Generator, X: Matrix, outline: Outline) -> Start:
-    most = max(_MAX_CELLS // X.shape[1], _LEAST_ROWS)
     transposed = bool(outline.noise[1:])
-    if len(X) > most and not transposed:
-        return extend(X, find(rng, X[rng.permutation(len(X))[:most]], outline))
+    if not transposed and (sample := sample_of(rng, X.shape)) is not None:
+        return extend(X, find(rng, X[sample], outline))
     X = np.asarray(X, float)
     start = features(rng, X, outline)
     shared = worthwhile(X, start, transposed)

@@ -129,9 +129,8 @@ class Correlated(Side):
     def __init__(self, values: Matrix) -> None:
         super().__init__(values)
         self.on[:] = 1
-        self.covariance: Matrix = np.zeros(
-            (len(values),) * 2
-        )  # of one line's entries, given the data
+        # Of one line's entries, given the data.
+        self.covariance: Matrix = np.zeros((len(values),) * 2)
 
     def take(self, slots: np.ndarray) -> Self:
         new = super().take(slots)

@@ -8,7 +8,7 @@ import numpy as np
 from numpyro_ibp.core.parts import Parts
 from numpyro_ibp.search.score import Matrix
 
-_CELLS = 2**20  # a sweep of so many takes about as long as Python's share of it
+_CELLS = 2**20  # bounds the time of a search, whatever the size of the data
 _ROWS = 4000  # so that a feature of one row in a hundred shows
 
 

@@ -12,7 +12,7 @@ from scipy import sparse
 from numpyro_ibp.search import counts
 from numpyro_ibp.search.depths import correlated, evened, log_weights, rise_together, totals
 from numpyro_ibp.search.score import Matrix
-from numpyro_ibp.search.start import Start
+from numpyro_ibp.search.start import Start, sample_of
 
 _MAX_CELLS, _LEAST_ROWS = 2**17, 1000  # the search sees a sample of larger data
 # A feature of pure noise gains half the square of √rows + √columns (Marchenko and Pastur 1967).
@@ -177,8 +177,7 @@ def find(
     exposure: Matrix,
     limit: int,
 ) -> Start:
-    if X.shape[0] > (most := max(_MAX_CELLS // X.shape[1], _LEAST_ROWS)):
-        rows = rng.permutation(X.shape[0])[:most]
+    if (rows := sample_of(rng, X.shape, _MAX_CELLS, _LEAST_ROWS)) is not None:
         return extend(
             X, missing, exposure, find(rng, X[rows], missing[rows], exposure[rows], limit)
         )
