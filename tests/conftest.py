@@ -28,7 +28,7 @@ import pytest
 from beartype import BeartypeConf, beartype
 
 HOOKED = ("process", "likelihoods", "samplers", "approximate")
-GENERIC = re.compile(r"\b(Parts|Blocks|Conditions)\[")
+GENERIC = re.compile(r"\b(Parts|Blocks|Conditions|Cells)\[")
 UNCHECKED_FUNCTIONS = {
     "__init__",  # JAX rebuilds a pytree from leaves of any kind
     # These must answer bad input with their own errors.

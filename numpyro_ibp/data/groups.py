@@ -14,12 +14,12 @@ _NEIGHBOURS = 2  # rows that differ in one cell; a row with so many may well rec
 _FEW_PATTERNS = 256  # more distinct rows than this show their features in any half of them
 
 
-def read_groups(groups: Table, X: Labels, rows: int) -> np.ndarray:
+def read_groups(groups: Table, X: Labels, rows: int, name: str = "groups") -> np.ndarray:
     """A number for each row's label, which is the same in every process."""
-    columns = read_by_row("groups", groups, X, rows)[0]
+    columns = read_by_row(name, groups, X, rows)[0]
     if len(columns) != 1:
         raise ValueError(
-            f"groups must be one label for each row, but has {len(columns)} columns. Pass the one "
+            f"{name} must be one label for each row, but has {len(columns)} columns. Pass the one "
             "with the largest groups, such as the donor."
         )
     values, labels, _ = columns[0].labelled()

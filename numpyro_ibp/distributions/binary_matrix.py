@@ -27,15 +27,14 @@ _OF_THE_DENSITY = (
 
 
 @jax.jit
-def _count_ones(value: Array) -> tuple[Array, Array]:
-    binary = ((value == 0) | (value == 1)).all((-2, -1))
-    return (value != 0).sum(-2, dtype=jnp.int32), binary
+def _is_binary(value: Array) -> Array:
+    return ((value == 0) | (value == 1)).all((-2, -1))
 
 
 class BinaryMatrix(Distribution):
-    """A law for int32 matrices of shape (num_rows, truncation) whose rows are exchangeable.
+    """A law for int32 matrices of shape (num_rows, truncation).
 
-    Its density depends on a matrix only through each slot's count of ones. A subclass supplies
+    Its density depends on a matrix only through `count`, each slot's ones. A subclass supplies
     `log_prob_of_counts`, and for `fit` and the fast plans `slot_odds` and `next_row` too.
 
     >>> class Even(BinaryMatrix):
@@ -47,6 +46,7 @@ class BinaryMatrix(Distribution):
 
     support = constraints.independent(constraints.boolean, 2)
     has_rsample = False
+    is_ordered = False  # whether each slot is a Markov chain down the rows
     is_infinite = False  # whether it is `buffet()` itself, given that the features fit
     has_beta_weights = False  # whether `SlotOdds.shapes` is known, so that weights integrate out
     holds_sticks = False  # whether a sampler must keep `StickBreaking` weights beside Z
@@ -105,8 +105,7 @@ class BinaryMatrix(Distribution):
         """The log probability of a bool, integer or float matrix; −∞ unless it is binary."""
         value = as_array(value)
         check_event_shape(self, value, "(num_rows, truncation)")
-        counts, binary = _count_ones(value)
-        return jnp.where(binary, self.log_prob_of_counts(counts), -jnp.inf)
+        return jnp.where(_is_binary(value), self.log_prob_of_counts(self.count(value)), -jnp.inf)
 
     @property
     def mean(self) -> Array:
@@ -124,8 +123,12 @@ class BinaryMatrix(Distribution):
         """P(an entry is 1), with a last axis that broadcasts over the slots."""
         raise NotImplementedError
 
+    def count(self, Z: Array) -> Array:
+        """All that the density sees of Z: each slot's ones, unless the rows are ordered."""
+        return jnp.sum(Z != 0, -2, dtype=jnp.int32)
+
     def log_prob_of_counts(self, counts: Array) -> Array:
-        """The log probability of any one matrix with these (..., slots) counts."""
+        """The log probability of any one matrix with these counts."""
         raise NotImplementedError
 
     # What samplers ask of one matrix's prior

@@ -89,10 +89,14 @@ class Gaussian(NormalNoise[Prepared]):
 
     def search(self, rng: np.random.Generator, observed: Observed, outline: Outline) -> Start:
         find = partial(search.linear.find, rng, offset=outline.offset, max_features=outline.slots)
+        if outline.ordered and outline.offset:
+            find = partial(search.series.find, rng, most=outline.slots)
         return search.covariates.around(find, dense(observed), observed.covariates)
 
     def extend(self, observed: Observed, start: Start) -> Start:
         X = search.covariates.removed(dense(observed), observed.covariates, start)
+        if start.ordered:
+            return search.series.extend(X, start)
         return start._replace(Z=search.linear.extend(X, start)[0])
 
     def sweep(self, seed: Seed, data: Prepared, parts: Parts[Array], given: Conditions) -> Sweep:
@@ -100,6 +104,10 @@ class Gaussian(NormalNoise[Prepared]):
         seeds = rng.stream(seed)
         counts, _, _, odds, shard = given
         scales = data.scales(given)
+        if odds.ordered:
+            given_rows = plain, data.factors(parts), counts, scales, odds
+            new, counts, error = gaussian_gibbs.ordered_step(seed, *given_rows)
+            return data.parts(parts, new), counts, (error, plain.row_cells.sum())
         cells = shard.num_rows * plain.X.shape[1]
         rate = split_merge.default_rate(cells)
         state = (data.factors(parts), counts)

@@ -39,6 +39,10 @@ class Description(NamedTuple, Generic[T]):
     noise_shares: T | None = None  # of the sizes of its real cells' noise, in each view
     affinities: T | None = None  # (slots, slots), of a network
     correlations: T | None = None  # (slots, slots), of factors that may have them
+    transitions: T | None = (
+        None  # (slots, from, to): how often a path has each, if rows are ordered
+    )
+    stay_prior: T | None = None  # the two shapes of the chance of staying on
 
 
 Parameters = Description[np.ndarray]
@@ -136,11 +140,11 @@ class Slab(NamedTuple):
     gain: np.ndarray  # in log likelihood, over not holding it
     mean: Numbers = 1.0
     # From a uniform number: the weight, and the log of its prior density over this law's.
-    draw: Callable[[float], tuple[Numbers, Numbers]] = lambda u: (1.0, 0.0)
+    draw: Callable[[Numbers], tuple[Numbers, Numbers]] = lambda u: (1.0, 0.0)
 
 
 def gamma_draw(
-    u: float, shape: Numbers, rate: Numbers, prior: np.ndarray
+    u: Numbers, shape: Numbers, rate: Numbers, prior: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """As `Slab.draw`, from a gamma law under a gamma prior."""
     value = np.maximum(special.gammaincinv(shape, u), 1e-100) / rate
@@ -213,7 +217,7 @@ class Rows:
             mode = mode + slope / precision
         narrowing = np.log(precision * scale**2) / 2
 
-        def draw(u: float) -> tuple[np.ndarray, np.ndarray]:
+        def draw(u: Numbers) -> tuple[np.ndarray, np.ndarray]:
             weight = mode + special.ndtri(u) / np.sqrt(precision)
             return weight, (special.ndtri(u) ** 2 - ((weight - loc) / scale) ** 2) / 2 - narrowing
 

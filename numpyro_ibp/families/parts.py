@@ -7,7 +7,7 @@ from numpyro_ibp.core.parts import Parts
 from numpyro_ibp.data.observed import Observed
 from numpyro_ibp.distributions.factors import SparseFactors
 from numpyro_ibp.families import base
-from numpyro_ibp.families.law import Parameters, Rows, Slab
+from numpyro_ibp.families.law import Numbers, Parameters, Rows, Slab
 from numpyro_ibp.families.normal import NormalRows
 from numpyro_ibp.families.weighted import Weighted
 from numpyro_ibp.likelihoods import truncated
@@ -71,8 +71,8 @@ class _Rows(NormalRows):
         slope, curvature = (power * x for x in self.quadratic(k))
         law = truncated.slab(slope, curvature, self.loc, self.scale, np)
 
-        def draw(u: float) -> tuple[np.ndarray, np.ndarray]:
-            weight = np.asarray(law.draw(np.full(1, u)))
+        def draw(u: Numbers) -> tuple[np.ndarray, np.ndarray]:
+            weight = np.asarray(law.draw(np.atleast_1d(u)))
             return weight, law.gain - weight * (slope - curvature * weight / 2)
 
         return Slab(np.asarray(law.gain), np.asarray(law.mean), draw)

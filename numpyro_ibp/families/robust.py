@@ -120,7 +120,7 @@ class Robust(Family[DenseCells, Array]):
         one = jnp.ones(())
         given = given._replace(dispersion=one)
         parts, counts, _ = weighted_gibbs.step(next(seeds), cells, parts, given)
-        if parts.V is None and parts.offset is not None and priors.offset:
+        if parts.V is None and parts.offset is not None and priors.offset and not odds.ordered:
             columns = jnp.zeros_like(parts.offset)
             rows = jnp.zeros(len(precisions))
             plain = gaussian.Data(
@@ -179,7 +179,7 @@ class WeightedRows(Rows):
         mean = (slope + loc / scale**2) / precision
         narrowing = np.log(precision * scale**2) / 2
 
-        def draw(u: float) -> tuple[np.ndarray, np.ndarray]:
+        def draw(u: Numbers) -> tuple[np.ndarray, np.ndarray]:
             weight = mean + special.ndtri(u) / np.sqrt(precision)
             return weight, (special.ndtri(u) ** 2 - ((weight - loc) / scale) ** 2) / 2 - narrowing
 

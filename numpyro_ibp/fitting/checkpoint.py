@@ -48,6 +48,7 @@ class Checkpoint:
         archive.check_writable("checkpoint", path)
         self._paths = _paths(path, job.placement)
         described = {"X": job.X, **job.arguments}
+        described |= {"sequences": np.array(job.sequences)} if job.sequences else {}
         self._settings: dict = settings | {
             "model": name_of(job.template),
             "prior": job.prior if isinstance(job.prior, str) else "a function",

@@ -3,6 +3,7 @@
 import math
 import os
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -19,6 +20,7 @@ from numpyro_ibp.data.covariates import read_design
 from numpyro_ibp.data.groups import read_groups
 from numpyro_ibp.data.joining import in_rows
 from numpyro_ibp.data.observed import Observed, checked_exposure
+from numpyro_ibp.data.sequences import check_times, read_sequences
 from numpyro_ibp.data.tables import Labels, Table
 from numpyro_ibp.families.base import Family
 from numpyro_ibp.fitting import exact
@@ -35,6 +37,7 @@ from numpyro_ibp.fitting.result import Fit
 from numpyro_ibp.models import is_ours, name_of, template_of
 from numpyro_ibp.models.priors import Prior
 from numpyro_ibp.models.template import Template
+from numpyro_ibp.plans.tuned import TunedPlan
 from numpyro_ibp.results.alignment import Form, align
 from numpyro_ibp.results.draws import WARN_ABOVE, pressure
 from numpyro_ibp.results.posterior import Posterior, summarise
@@ -54,6 +57,7 @@ def fit(
     prior: Prior = "ibp",
     layer: str | None = None,
     groups: "Table | None" = None,
+    sequences: "Table | None" = None,
     num_features: int | None = None,
     truncation: int | None = None,
     max_truncation: int = 128,
@@ -79,12 +83,14 @@ def fit(
         or views, "network" for a graph, and else "gaussian".
     :param method: "gibbs" is exact. docs/methods.md compares the others, and lists the defaults of
         `num_warmup`, `num_samples` and `num_chains` for each.
-    :param prior: "ibp", "two_parameter", "three_parameter", "stick_breaking" or "finite", each of
-        which learns its parameters; or a function `(num_rows, truncation) -> distribution`, which
-        may sample its own.
+    :param prior: "ibp", "two_parameter", "three_parameter", "stick_breaking", "finite" or, for
+        rows in order, "markov", each of which learns its parameters; or a function
+        `(num_rows, truncation) -> distribution`, which may sample its own.
     :param layer: of an AnnData, in place of its `X`.
     :param groups: a label for each row, such as its donor. The test of replication keeps each
         group together, so a stable feature is one that other groups would show again.
+    :param sequences: under a Markov prior, the lengths of independent series that follow each other
+        down the rows, or a label for each row.
     :param num_features: show just so many features, for a coarser or a finer view than `stable()`
         gives. Predictions are the same as without it.
     :param truncation: a fixed number of slots. By default the number grows whenever it binds.
@@ -183,7 +189,10 @@ def fit(
     X, units, scaled = template.scaled(observed, labels, placement.gather)
     del observed  # with it would stay a copy of X
     job = Job(template, prior, X, {**chosen, **scaled}, placement, grouped, max_memory)
-    plan, program = job.plan(limit), job.program(limit)
+    plan = job.plan(limit)
+    if plan.ordered or sequences is not None:
+        job = replace(job, sequences=_lengths(sequences, labels, X.shape[0], plan, method))
+    program = job.program(limit)
     check_shardable(devices, method, plan)
     program.read(lambda trace: how.check_prior(method, trace[plan.roles.Z]["fn"]))
     if not is_ours(template):
@@ -228,7 +237,7 @@ def fit(
         elif placement.distributed or (method == "gibbs" and not quick):
             posterior = with_support(job, posterior, summary, bar, int(seed))
     how_run = job.arguments, truncation is not None, run.thin, run.states, grouped, marks
-    origin = Origin(name_of(template), template, method, prior, *how_run)
+    origin = Origin(name_of(template), template, method, prior, *how_run, job.sequences)
     result = Fit(posterior, origin, summary)
     if num_features not in (None, result.num_features):
         warnings.warn(
@@ -268,6 +277,22 @@ def _groups(
             "Give two or more, or drop it."
         )
     return found
+
+
+def _lengths(
+    sequences: "Table | None", labels: Labels, rows: int, plan: TunedPlan, method: str
+) -> tuple[int, ...]:
+    if not plan.ordered:
+        raise ValueError('sequences is for rows in order. Pass prior="markov", or drop it.')
+    if plan.transposed or plan.family.coupled:
+        raise ValueError(
+            "A Markov prior runs down the rows of X, but under this template it is the "
+            f"{'columns' if plan.transposed else 'nodes'} that hold features. Use another prior."
+        )
+    if method not in ("gibbs", "svi"):
+        raise ValueError(f'method={method!r} takes the rows as exchangeable. Use "gibbs" or "svi".')
+    check_times("X", labels, lengths := read_sequences(sequences, labels, rows))
+    return lengths
 
 
 def _cells(family: Family, X: Matrix) -> int:

@@ -37,10 +37,15 @@ class Job:
     placement: Placement
     groups: np.ndarray | None = None  # of the rows, which the test of replication keeps together
     max_memory: float | None = None
+    sequences: tuple[int, ...] | None = None
     _plans: dict[int, TunedPlan] = field(default_factory=dict)
 
     def program(self, truncation: int) -> Program:
-        arguments = {**self.arguments, "prior": Checked(self.prior), "truncation": truncation}
+        arguments = {
+            **self.arguments,
+            "prior": Checked(self.prior, self.sequences),
+            "truncation": truncation,
+        }
         return Program(self.template.model, (self.X,), arguments)
 
     def plan(self, truncation: int) -> TunedPlan:
@@ -60,7 +65,7 @@ class Job:
         return X.nnz if stored else self.placement.num_rows * X.shape[1]
 
     def on(self, X: Matrix, by_row: Kwargs) -> "Job":
-        """The same model of other rows, on one device."""
+        """The same model of other rows, on one device. Any sequences are run together."""
         arguments = {**self.arguments, **by_row}
         placement = Placement(X.shape[0])
         return Job(self.template, self.prior, X, arguments, placement, _plans=self._plans)

@@ -11,6 +11,7 @@ from numpyro_ibp.data.containers import as_matrix
 from numpyro_ibp.data.joining import in_columns, in_rows
 from numpyro_ibp.data.observed import Observed, checked_exposure, checked_offset
 from numpyro_ibp.data.schema import read_like
+from numpyro_ibp.data.sequences import check_times, read_sequences
 from numpyro_ibp.data.tables import Labels, Table, is_anndata
 from numpyro_ibp.results.posterior import Posterior
 from numpyro_ibp.search.weights import counted_like
@@ -37,6 +38,18 @@ def companions(posterior: Posterior, X: Matrix, labels: Labels, given: Kwargs) -
         design = posterior.labels.design or covariates.as_they_are(fitted.shape[1])
         known = covariates.like(known, design, labels, X.shape[0])
     return Observed(X, exposure, checked_offset(offset, X.shape), known)
+
+
+def lengths(
+    posterior: Posterior, sequences: "Table | None", labels: Labels, rows: int
+) -> tuple[int, ...] | None:
+    """Of the new rows' sequences, if the fit's rows were in order."""
+    if not posterior.ordered and sequences is not None:
+        raise ValueError('sequences is for a fit under prior="markov". Leave it out.')
+    if not posterior.ordered or not rows:
+        return None
+    check_times("X_new", labels, found := read_sequences(sequences, labels, rows))
+    return found
 
 
 def _mixed(posterior: Posterior, X_new: Table, layer: str | None) -> tuple[Matrix, Labels]:

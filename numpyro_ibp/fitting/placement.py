@@ -187,6 +187,10 @@ def _devices(devices: Devices) -> list:
 
 
 def check_shardable(devices: Devices, method: str, plan: TunedPlan) -> None:
+    if devices is not None and plan.ordered:
+        raise ValueError(
+            "A Markov prior couples the rows, so they cannot be sharded. Drop devices."
+        )
     if devices is not None and plan.family.coupled:
         raise ValueError("A network's nodes are coupled, so they cannot be sharded. Drop devices.")
     if devices is not None and (method != "gibbs" or plan.transposed or plan.roles.row_offset):

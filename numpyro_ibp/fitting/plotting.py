@@ -40,6 +40,11 @@ class Plots(Summaries):
         names = self._posterior.labels.along(self._holders)
         return plots.assignments(ax, self._summary.assignments, best, self._marked(), names, what)
 
+    def plot_timeline(self, ax: Axes | None = None) -> Axes:
+        """`assignments` along the rows, in their own order and at their own times."""
+        times = self._posterior.labels.along(self._holders)
+        return plots.timeline(ax, self._summary.assignments, self._marked(), times)
+
     def plot_features(
         self,
         axes: np.ndarray | None = None,

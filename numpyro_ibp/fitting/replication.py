@@ -18,12 +18,12 @@ from numpyro_ibp.fitting import exact, ranks, splits
 from numpyro_ibp.fitting.ensemble import Ensemble
 from numpyro_ibp.fitting.job import Job, each
 from numpyro_ibp.fitting.splits import Splits
-from numpyro_ibp.results import support
+from numpyro_ibp.results import new_rows, support
 from numpyro_ibp.results.alignment import Form, align
 from numpyro_ibp.results.coarse import Refit, coarse_of
 from numpyro_ibp.results.posterior import Coarse, Posterior, Summary, summarise
 from numpyro_ibp.results.support import FEW_ROWS, STABLE, Found
-from numpyro_ibp.search.start import Start
+from numpyro_ibp.search.start import Start, stretches
 
 _FIRST_SPLITS = 2  # are searched; there are more only if these leave a doubt
 _WARMUP, _DRAWS, _THIN = 60, 10, 3  # of the run on a half
@@ -33,13 +33,18 @@ _FAR_BETTER = 1.5  # times the stable features: more than a finer cut of the sam
 _HOLDERS = 40  # of each feature are among them, however rare it is
 
 
-def _sample(rng: np.random.Generator, job: Job, held: np.ndarray) -> np.ndarray:
+def _sample(rng: np.random.Generator, job: Job, held: np.ndarray, ordered: bool) -> np.ndarray:
     """Rows of this process. `held` says which of them hold each feature."""
     size = job.X.shape[0]
     share = job.X.shape[0] / job.placement.num_rows
     most = int(max(_ROWS, _CELLS * size / max(job.X.size, 1)) * share)
     if size <= most or job.template.family.coupled:
         return np.arange(size)
+    if ordered:
+        own = stretches(size)
+        chosen = [rng.permutation(own[-1] + 1)[: max(most * own[-1] // size, FEW_ROWS)]]
+        chosen += [rng.permutation(np.unique(own[x]))[:FEW_ROWS] for x in held.T]
+        return np.flatnonzero(np.isin(own, np.concatenate(chosen)))
     rare = [rng.permutation(np.flatnonzero(x))[: int(_HOLDERS * share) + 1] for x in held.T]
     return np.unique(np.concatenate([rng.permutation(size)[:most], *rare]))
 
@@ -76,11 +81,15 @@ class Replication:
         form = posterior.form
         gather = job.placement.gather
         held = np.zeros((job.X.shape[0], 0)) if form.transposed else summary.assignments > 0.5
-        self._rows = rows = _sample(self._rng.spawn(1)[0], job, held)
+        self._rows = rows = _sample(self._rng.spawn(1)[0], job, held, posterior.ordered)
         self._own = Observed(job.X, **job.by_row)
         self._sample = self._own.joined(gather(self._own.take(rows)))
         named = None if job.groups is None else np.concatenate(gather(job.groups[rows]))
-        self._units = rows if form.law.coupled else groups.together(self._sample.X, named)
+        if posterior.ordered:  # neighbours must not vouch for each other, and rows that recur may
+            own = stretches(job.X.shape[0])[rows] if named is None else named
+            self._units = np.unique(own, return_inverse=True)[1]
+        else:
+            self._units = rows if form.law.coupled else groups.together(self._sample.X, named)
         found = Found.of(form, summary.parameters.A, summary.held)
         self._whole = found._replace(weights=np.concatenate(gather(found.weights[rows])))
         self._outline = job.searched(posterior.truncation)[1]
@@ -195,6 +204,10 @@ class Replication:
     def _finished(self, refit: Refit, scores: np.ndarray) -> Coarse:
         posterior = self._posterior
         coarse = coarse_of(posterior, self._summary, self._whole.weights, refit, scores)
+        if posterior.ordered:  # the ascent takes no account of the order
+            coarse = new_rows.coarse_given(
+                posterior, coarse, posterior.observed, posterior.shape[:1]
+            )
         holders = self._holders(coarse.summary.assignments)
         found = self._job.placement.gather(support.from_scores(scores, holders))[0]
         sizes = np.sum(self._job.placement.gather(coarse.summary.assignments.sum(0)), axis=0)
@@ -225,8 +238,12 @@ def with_support(
     own, other = (
         Found.of(posterior.form, x.parameters.A, x.held) for x in (summary, coarse.summary)
     )
-    found, counterparts, same = job.placement.gather(support.through(own, other, coarse.support))[0]
-    return result(found) if same else result(found, coarse._replace(counterparts=counterparts))
+    shared, counterparts, same = job.placement.gather(support.through(own, other, coarse.support))[
+        0
+    ]
+    if ((found > STABLE) & (shared > 0)).sum() == (coarse.support > STABLE).sum():
+        return result(found)  # its own are the same features, and have draws behind them
+    return result(shared) if same else result(shared, coarse._replace(counterparts=counterparts))
 
 
 def with_count(

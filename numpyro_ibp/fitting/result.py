@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -14,6 +14,8 @@ from numpyro.infer.autoguide import AutoGuide
 
 from numpyro_ibp.core.checks import check_count, check_positive
 from numpyro_ibp.data.joining import cells_at
+from numpyro_ibp.data.observed import Observed
+from numpyro_ibp.data.sequences import following
 from numpyro_ibp.data.tables import Labelled, Labels, Table
 from numpyro_ibp.fitting import new_data, resuming
 from numpyro_ibp.fitting.placement import Devices
@@ -23,6 +25,7 @@ from numpyro_ibp.models.priors import Prior
 from numpyro_ibp.models.template import Template
 from numpyro_ibp.results import (
     external,
+    forecast,
     given,
     mixed,
     network,
@@ -34,8 +37,20 @@ from numpyro_ibp.results.format import read_fit, write_fit
 from numpyro_ibp.results.posterior import Posterior, summarise
 from numpyro_ibp.tracing.program import Values, in_turn
 
-if TYPE_CHECKING:
-    pass
+
+def _means(posterior: Posterior) -> Labelled:
+    if posterior.labels.schema:
+        return mixed.impute(posterior)
+    means = network.as_adjacency(posterior, prediction.means(posterior))
+    return posterior.labels.on(means, "row", "column")
+
+
+def _intervals(posterior: Posterior, probability: float) -> tuple[Labelled, Labelled]:
+    if posterior.labels.schema:
+        return mixed.intervals(posterior, probability)
+    both = network.as_adjacency(posterior, prediction.intervals(posterior, probability))
+    lower, upper = (posterior.labels.on(x, "row", "column") for x in both)
+    return lower, upper
 
 
 class Fit(Plots):
@@ -103,10 +118,7 @@ class Fit(Plots):
         """
         if names := through_model.meant(self._posterior, site):
             return through_model.means(self._posterior, names, np.copy)
-        if self._schema:
-            return mixed.impute(self._posterior)
-        means = network.as_adjacency(self._posterior, prediction.means(self._posterior))
-        return self._on(means, "row", "column")
+        return _means(self._posterior)
 
     def impute_interval(
         self, probability: float = 0.9, site: str | None = None
@@ -114,10 +126,35 @@ class Fit(Plots):
         """The lower and upper bounds of each cell's predictive interval, noise included."""
         if names := through_model.meant(self._posterior, site):
             return through_model.intervals(self._posterior, names, prediction.tails(probability))
-        if self._schema:
-            return mixed.intervals(self._posterior, probability)
-        both = prediction.intervals(self._posterior, probability)
-        return self._bounds(network.as_adjacency(self._posterior, both), "row")
+        return _intervals(self._posterior, probability)
+
+    def forecast(
+        self,
+        steps: int,
+        probability: float = 0.9,
+        *,
+        exposure: ArrayLike | None = None,
+        offset: ArrayLike | None = None,
+        covariates: Table | None = None,
+    ) -> forecast.Forecast:
+        """Under a Markov prior, the rows after the last: their `mean`, `lower` and `upper`.
+
+        The bounds are of predictive intervals, noise included. An index of times is carried on.
+        """
+        posterior = self._posterior
+        if not posterior.ordered:
+            raise ValueError('forecast needs rows in order. Fit again with prior="markov".')
+        prediction.tails(probability)
+        known = {"exposure": exposure, "offset": offset, "covariates": covariates}
+        new = self._blank(check_count("steps", steps), known)
+        lengths = (self._origin and self._origin.sequences) or (posterior.num_rows,)
+        times = following(posterior.labels.rows, lengths[-1], steps)
+        ahead = forecast.continued(posterior, new, forecast.PATHS, np.random.default_rng(0), times)
+        return forecast.Forecast(_means(ahead), *_intervals(ahead, probability))
+
+    def _blank(self, rows: int, known: dict[str, Any]) -> Observed:
+        blank = np.broadcast_to(np.nan, (rows, self._posterior.observed.X.shape[1]))
+        return new_data.companions(self._posterior, blank, Labels(), known)
 
     def predict(
         self, rows: ArrayLike, columns: ArrayLike, site: str | None = None, *, by: str | None = None
@@ -142,19 +179,21 @@ class Fit(Plots):
     def given(self, *args: Any, **kwargs: Any) -> Self:
         """A fit of new rows under these features, in this order, from the model's arguments.
 
-        After `fit` those are `X_new`, and any `exposure`, `offset`, `covariates` or `layer`.
+        After `fit` those are `X_new`, and any `exposure`, `offset`, `covariates`, `layer` or
+        `sequences`.
         """
         if self._parent is not None:
             return self._parent.given(*args, **kwargs)
         whole, summary = self._detailed
+        lengths = None
         if whole.sites is None:
-            new = self._given_rows(*args, **kwargs)
+            new, lengths = self._given_rows(*args, **kwargs)
         else:
             new = given.given(whole, through_model.run_of(whole), args, kwargs)
         consensus = None if whole.form.transposed else summary.parameters.A
         alignment = new.alignment._replace(consensus=consensus)
         if coarse := None if whole.sites else self._tested.coarse:
-            coarse = new_rows.coarse_given(whole, coarse, new.observed)
+            coarse = new_rows.coarse_given(whole, coarse, new.observed, lengths)
         shown = np.arange(len(summary.existence)) < self.num_features
         if not self._coarse and (whole.sites is None or not shown.all()):
             alignment = alignment._replace(support=np.pad(self.support, (0, (~shown).sum())))
@@ -175,10 +214,12 @@ class Fit(Plots):
         offset: ArrayLike | None = None,
         covariates: Table | None = None,
         layer: str | None = None,
-    ) -> Posterior:
+        sequences: Table | None = None,
+    ) -> tuple[Posterior, new_rows.Lengths]:
         known = {"exposure": exposure, "offset": offset, "covariates": covariates}
         new, labels = new_data.read(self._posterior, X_new, layer, known)
-        return new_rows.given(self._detailed[0], new)._replace(labels=labels)
+        lengths = new_data.lengths(self._posterior, sequences, labels, new.X.shape[0])
+        return new_rows.given(self._detailed[0], new, lengths)._replace(labels=labels), lengths
 
     def transform(
         self,
@@ -189,16 +230,19 @@ class Fit(Plots):
         offset: ArrayLike | None = None,
         covariates: Table | None = None,
         layer: str | None = None,
+        sequences: Table | None = None,
     ) -> Labelled:
         """New rows' `assignments` or, if `weighted`, their `weights`. NaN is a missing cell.
 
         In factor analysis every row has every factor, so the result is always the weights.
         An AnnData is read from the fit's own layer, unless `layer` names another.
+        Under a Markov prior the rows are a series, or several `sequences`, and are smoothed.
         """
         known = {"exposure": exposure, "offset": offset, "covariates": covariates}
         new, labels = new_data.read(self._posterior, X_new, layer, known)
         posterior = self._posterior
-        assignments, weights = new_rows.transform(*self._whole, new)
+        lengths = new_data.lengths(posterior, sequences, labels, new.X.shape[0])
+        assignments, weights = new_rows.transform(*self._whole, new, lengths)
         weighted = posterior.form.transposed or (weighted and posterior.draws[0].V is not None)
         return labels.on(
             (weights if weighted else assignments)[:, : self.num_features], "row", "feature"
@@ -213,7 +257,10 @@ class Fit(Plots):
         covariates: Table | None = None,
         layer: str | None = None,
     ) -> Labelled:
-        """The log predictive density of each new row's observed cells, if it brings no feature."""
+        """The log predictive density of each new row's observed cells, if it brings no feature.
+
+        Each row is scored on its own, whatever the prior.
+        """
         known = {"exposure": exposure, "offset": offset, "covariates": covariates}
         new, labels = new_data.read(self._posterior, X_new, layer, known)
         return labels.on(new_rows.score(self._posterior, new), "row")
@@ -231,7 +278,8 @@ class Fit(Plots):
     ) -> Labelled:
         """(draws, rows, columns): replicates of X, or new rows, which may bring new features.
 
-        For a mixed table they are a list of tables.
+        For a mixed table they are a list of tables. Under a Markov prior, new rows carry the
+        series on.
         """
         known = {"exposure": exposure, "offset": offset, "covariates": covariates}
         rng = np.random.default_rng(check_count("seed", seed, minimum=0))
@@ -246,12 +294,15 @@ class Fit(Plots):
         if num_rows is not None and self._posterior.form.law.coupled:
             raise ValueError("A network's new nodes cannot be drawn. Leave num_rows out.")
         if num_rows is not None:
-            shape = check_count("num_rows", num_rows), self._posterior.observed.X.shape[1]
-            blank = np.broadcast_to(np.nan, shape)
-            new = new_data.companions(self._posterior, blank, Labels(), known)
+            new = self._blank(check_count("num_rows", num_rows), known)
         elif wrong := [name for name, x in known.items() if x is not None]:
             raise ValueError(f"{wrong[0]} is for new rows. Pass num_rows too, or neither.")
-        draws = prediction.samples(self._posterior, check_count("num_draws", num_draws), new, rng)
+        count = check_count("num_draws", num_draws)
+        if new is not None and self._posterior.ordered:
+            ahead = forecast.continued(self._posterior, new, count, rng)
+            draws = prediction.samples(ahead, count, None, rng)
+        else:
+            draws = prediction.samples(self._posterior, count, new, rng)
         if self._posterior.labels.schema:
             return mixed.tables(self._posterior, draws, new is not None, completing=False)
         return network.as_adjacency(self._posterior, draws) if new is None else draws

@@ -44,7 +44,8 @@ def resume(
     X = posterior.observed.X
     slots = posterior.truncation
     placement = place(devices, X.shape)
-    job = Job(origin.template, known, X, origin.arguments, placement, origin.groups)
+    rest = origin.arguments, placement, origin.groups
+    job = Job(origin.template, known, X, *rest, sequences=origin.sequences)
     if not same_model(origin.fingerprint, marks := fingerprint(job), "This fit's file"):
         raise ValueError(
             "The log density of this prior or template is not the one that the fit was made "

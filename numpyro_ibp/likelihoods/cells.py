@@ -119,6 +119,9 @@ class Lines:
         first = self.own(own[0]) * self.other(other[0])
         return first if len(own) == 1 else lax.scan(add, first, (own[1:], other[1:]))[0]
 
+    def thin_product(self, own: Factor, other: Factor) -> Array:
+        return self.product(own, other)
+
     def each_held(
         self, own: Factor, other: Factor, body: Callable[[Array, Array, T], T], carry: T
     ) -> T:

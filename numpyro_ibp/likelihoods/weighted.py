@@ -23,12 +23,12 @@ Draw = Callable[[T, Array, Array, Array], tuple[T, tuple[Array, U]]]
 _BLOCK = 8  # dense slots to a pass over the residual; under a mask, each pair costs a product
 
 
-def _moments(side: Side, R: Array, other: Array, precision: Array) -> Pair:
+def moments(side: Side, R: Array, other: Array, precision: Array) -> Pair:
     """Each line's slopes, and its overlaps Σ precision · otherᵢ · otherⱼ for i ≤ j, row by row.
 
     Without a mask, one line's overlaps stand for all.
     """
-    if isinstance(side, Lines) and precision.size == 1:
+    if isinstance(side, Lines) and precision.size == len(other) == 1:
         cells = side.other(other[0])  # a gather is the main cost, and so is made once
         slope, curvature = precision * side.totals(R * cells, side.stored * cells**2)
         return slope[None], curvature[None]
@@ -69,7 +69,7 @@ def scan(
         R, carry, drawn = state
         slots = order[b]
         old, lines = own[slots], other[slots]
-        slopes, overlaps = total(_moments(side, R, lines, precisions[1]))
+        slopes, overlaps = total(moments(side, R, lines, precisions[1]))
 
         curvatures = overlaps[starts]
 

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from numpyro_ibp.core.checks import check_count, is_traced
 from numpyro_ibp.data.cells import refuse_cells
 from numpyro_ibp.data.containers import as_data
-from numpyro_ibp.distributions import IBP, BinaryMatrix, FiniteIBP, StickBreakingIBP
+from numpyro_ibp.distributions import IBP, BinaryMatrix, FiniteIBP, MarkovIBP, StickBreakingIBP
 from numpyro_ibp.distributions.arguments import as_array
 from numpyro_ibp.distributions.factors import Factors
 
@@ -39,6 +39,7 @@ _NAMED: dict[str, PriorFn] = {
         _gamma("alpha"), num_rows=rows, truncation=slots
     ),
     "finite": lambda rows, slots: FiniteIBP(_gamma("alpha"), num_rows=rows, truncation=slots),
+    "markov": lambda rows, slots: MarkovIBP(_gamma("alpha"), num_rows=rows, truncation=slots),
 }
 
 
@@ -47,6 +48,7 @@ class Checked:
     """A `prior` argument as a function, which declares the prior's own sites and gives Z's law."""
 
     prior: Prior
+    sequences: tuple[int, ...] | None = None  # their lengths, for a Markov prior
 
     def __post_init__(self) -> None:
         prior = self.prior
@@ -65,6 +67,8 @@ class Checked:
                 "prior(num_rows, truncation) must return an IBP or another BinaryMatrix of shape "
                 f"{shape}, but returned {fn!r}."
             )
+        if self.sequences is not None:
+            fn.sequences = self.sequences
         return fn
 
 

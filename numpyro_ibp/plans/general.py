@@ -51,7 +51,7 @@ class GeneralPlan:
         key, start_key, hmc_key = jax.random.split(key, 3)
         trace = program.trace(warm_start(start_key, program, self._structure, given, search))
         priors = {
-            site.name: Counted.start(trace[site.name]["fn"], trace[site.name]["value"].sum(0))
+            site.name: Counted.start(trace[site.name]["fn"], trace[site.name]["value"])
             for site in self._structure.discrete
             if site.counted
         }
@@ -133,7 +133,7 @@ class GeneralPlan:
 
     @staticmethod
     def _priors(trace: Trace, sticks: dict[str, Array | None]) -> dict[str, Counted]:
-        return {k: Counted(trace[k]["fn"], trace[k]["value"].sum(0), v) for k, v in sticks.items()}
+        return {k: Counted.at(trace[k]["fn"], trace[k]["value"], v) for k, v in sticks.items()}
 
     def _reorder(
         self, seed: Array, program: Program, values: Values, site: DiscreteSite, prior: Counted
@@ -197,5 +197,8 @@ def sweep(
     proposals = site.matrix(candidates(seeds, trace[site.name]))
     update = discrete.by_entries if site.row_axes is None else discrete.by_rows
     odds = None if prior is None else prior.odds(next(seeds))
-    new = update(next(seeds), old, proposals, partial(site.terms_at, program, values), odds)
+    terms = partial(site.terms_at, program, values)
+    if odds is not None and odds.ordered:
+        return discrete.by_paths(next(seeds), old, terms, odds)
+    new = update(next(seeds), old, proposals, terms, odds)
     return site.value(new, values[site.name])

@@ -47,7 +47,7 @@ def _match(trace: Trace, wanted: Family | None) -> TunedPlan:
     require(size <= _MAX_SLICED, f"the other sites hold more than {_MAX_SLICED} numbers")
     noise_by_row = np.ndim(family.dispersion(fn)) == 2
     transposed = not roles.Y and (bool(roles.row_offset) or noise_by_row)
-    return TunedPlan(family, X, roles, sliced, transposed)
+    return TunedPlan(family, X, roles, sliced, transposed, trace[roles.Z]["fn"].is_ordered)
 
 
 def tuned_plan(program: Program, family: Family | None = None) -> TunedPlan:

@@ -94,6 +94,7 @@ class TunedPlan:
     roles: Parts[str]
     sliced: tuple[str, ...]
     transposed: bool  # whether the rows of Z are what a user calls columns, with noise of their own
+    ordered: bool  # whether its prior is a Markov one
 
     @property
     def reason(self) -> str:
@@ -156,6 +157,7 @@ class TunedPlan:
             row_factor=bool(self.roles.row_factor),
             positive=isinstance(features, HalfNormal),
             correlated=isinstance(features, CorrelatedFactors),
+            ordered=self.ordered,
         )
 
     def dispersion(self, trace: Trace) -> Array:
@@ -181,7 +183,7 @@ class TunedPlan:
         """A state at the given values, with neutral ones for the other sites."""
         zero = 0.0 * values[self.roles.A][0, 0]
         trace = program.trace(values, lambda site: sites.neutral_value(site, zero))
-        prior = Counted.start(trace[self.roles.Z]["fn"], values[self.roles.Z].sum(0))
+        prior = Counted.start(trace[self.roles.Z]["fn"], values[self.roles.Z])
         return _state(latent_values(trace), key, prior, zero, zero, zero)
 
     def init(
@@ -210,7 +212,8 @@ class TunedPlan:
         fn = trace[self.roles.Z]["fn"]
         counts = state.z[self.roles.Z].sum(0)
         seeds = rng.stream(seed)
-        odds = Counted(fn, counts, state.auxiliary).odds(seed)
+        counted = Counted.at(fn, state.z[self.roles.Z], state.auxiliary)
+        odds = counted.odds(seed)
         fixed = Conditions(
             counts, self.priors(trace), self.dispersion(trace), odds, Shard(fn.num_rows)
         )
@@ -228,7 +231,7 @@ class TunedPlan:
                 gain = partial(self.family.change, summary, old := values[noise])
                 law = self.priors(trace).dispersion
                 values[noise] = shrinkage.positive(rng.fold(next(seeds), i), law, gain, old)
-            prior = Counted(trace[self.roles.Z]["fn"], counts, carry[1])
+            prior = counted._replace(fn=trace[self.roles.Z]["fn"], sticks=carry[1])
             seed = next(seeds)
             trace, prior = self._slice(rng.fold(seed, i), program, values, prior, sums, free)
             return latent_values(trace), prior.sticks
@@ -257,7 +260,7 @@ class TunedPlan:
         seeds = rng.stream(seed)
         whole = data is None
         data = self.prepare(self.observed(trace)) if whole else data
-        prior = Counted(trace[Z]["fn"], state.z[Z].sum(0).astype(int), state.auxiliary)
+        prior = Counted.at(trace[Z]["fn"], state.z[Z], state.auxiliary)
         fixed = self.priors(trace), self.dispersion(trace), prior.odds(next(seeds))
 
         def sweep(data: object, parts: Parts[Array], shared: tuple, shard: Shard) -> Swept:
@@ -272,6 +275,8 @@ class TunedPlan:
         flips = (state.z[Z] != parts.Z).sum(0) if whole else jnp.zeros(1)
         flip_rate = flips.mean(dtype=float) / len(parts.Z)
         prior = prior._replace(counts=sums.counts.astype(int))
+        if prior.fn.is_ordered:
+            prior = prior._replace(transitions=prior.fn.count(parts.Z))
         if prior.sticks is not None:
             prior, order = prior.redraw_last_stick(next(seeds)).redraw_sticks(next(seeds))
             parts = parts.map(

@@ -70,24 +70,31 @@ def log_feature_weights(
     return kernel - _log_arrangements(counts, num_rows)
 
 
+def log_normaliser(num_rows: Size, slots: int, alpha: Num, beta: Num, discount: Num) -> Array:
+    """log Σ λᵏ / k! up to K. That is PoissonCDF(K; λ) / exp(−λ), which would underflow."""
+    k = np.arange(slots + 1)
+    log_rate = jnp.log(feature_rate(num_rows, alpha, beta, discount))
+    return jax.nn.logsumexp(k * log_rate[..., None] - gammaln(k + 1), axis=-1)
+
+
+def log_placements(counts: Counts) -> Array:
+    """log K! / (K − K₊)!, tabulated in float64."""
+    table = np.concatenate([[0.0], np.log(np.arange(counts.shape[-1], 0, -1)).cumsum()])
+    return jnp.asarray(table)[(counts > 0).sum(-1)]
+
+
 @jax.jit
 def ibp_log_kernel(counts: Counts, num_rows: Size, alpha: Num, beta: Num, discount: Num) -> Array:
     """The kernel of `ibp_log_prob`."""
-    k = np.arange(counts.shape[-1] + 1)
-    log_rate = jnp.log(feature_rate(num_rows, alpha, beta, discount))
-    # exp(−λ) / PoissonCDF(K; λ) = 1 / Σ λᵏ / k!, which does not underflow when λ ≫ K.
-    log_normalizer = jax.nn.logsumexp(k * log_rate[..., None] - gammaln(k + 1), axis=-1)
-    return _log_weights_kernel(counts, num_rows, alpha, beta, discount) - log_normalizer
+    normaliser = log_normaliser(num_rows, counts.shape[-1], alpha, beta, discount)
+    return _log_weights_kernel(counts, num_rows, alpha, beta, discount) - normaliser
 
 
 @jax.jit
 def ibp_log_prob(counts: Counts, num_rows: Size, alpha: Num, beta: Num, discount: Num) -> Array:
     """log P(Z) under the IBP, given at most K features, placed in the K slots at random."""
-    # log K! / (K − K₊)!, tabulated in float64.
-    table = np.concatenate([[0.0], np.log(np.arange(counts.shape[-1], 0, -1)).cumsum()])
-    log_placements = jnp.asarray(table)[(counts > 0).sum(-1)]
     kernel = ibp_log_kernel(counts, num_rows, alpha, beta, discount)
-    return kernel - log_placements - _log_arrangements(counts, num_rows)
+    return kernel - log_placements(counts) - _log_arrangements(counts, num_rows)
 
 
 @jax.jit

@@ -59,6 +59,21 @@ def _draw_first_rows(key: Array, num_rows: int, beta: Num, discount: Num, shape:
     return jax.lax.fori_loop(0, num_rows.bit_length(), halve, bounds)[0]
 
 
+def draw_occupied(
+    keys: Array, num_rows: int, truncation: int, alpha: Num, beta: Num, discount: Num, shape: Shape
+) -> Pair:
+    """Which slots hold a feature, and the first row of each, from three keys."""
+    count_key, slot_key, first_key = keys
+    rate = feature_rate(num_rows, alpha, beta, discount)
+    log_probs = num_features_log_probs(rate, truncation)
+    num_features = jax.random.categorical(count_key, log_probs, shape=shape)
+    slots = jnp.broadcast_to(jnp.arange(truncation), (*shape, truncation))
+    ranks = jax.random.permutation(slot_key, slots, axis=-1, independent=True)
+    beta, discount = (value[..., None] for value in as_floats(beta, discount))
+    first = _draw_first_rows(first_key, num_rows, beta, discount, slots.shape)
+    return ranks < num_features[..., None], first
+
+
 @partial(jax.jit, static_argnames=("num_rows", "truncation", "shape"))
 def draw_ibp(
     key: Array, num_rows: int, truncation: int, alpha: Num, beta: Num, discount: Num, shape: Shape
@@ -68,17 +83,11 @@ def draw_ibp(
     Given their number the features are independent. Each has a first row n, and the later rows
     hold it with a weight that is Beta(1 − σ, β + σ + n − 1).
     """
-    count_key, slot_key, first_key, weight_key, row_key = jax.random.split(key, 5)
-    rate = feature_rate(num_rows, alpha, beta, discount)
-    log_probs = num_features_log_probs(rate, truncation)
-    num_features = jax.random.categorical(count_key, log_probs, shape=shape)
-    slots = jnp.broadcast_to(jnp.arange(truncation), (*shape, truncation))
-    ranks = jax.random.permutation(slot_key, slots, axis=-1, independent=True)
-    occupied = ranks < num_features[..., None]
-
+    keys = jax.random.split(key, 5)
+    weight_key, row_key = keys[3:]
+    occupied, first = draw_occupied(keys[:3], num_rows, truncation, alpha, beta, discount, shape)
     beta, discount = (value[..., None] for value in as_floats(beta, discount))
-    first = _draw_first_rows(first_key, num_rows, beta, discount, slots.shape)
-    logits = draw_beta_logits(weight_key, 1 - discount, beta + discount + (first - 1), slots.shape)
+    logits = draw_beta_logits(weight_key, 1 - discount, beta + discount + (first - 1), first.shape)
     later = draw_rows(row_key, logits, num_rows, shape)
     rows = jnp.arange(1, num_rows + 1)[:, None]
     first = first[..., None, :]

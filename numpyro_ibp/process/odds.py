@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from numpyro_ibp.core import rng
-from numpyro_ibp.core.axes import BySlot, Num, Numbers, Seed
+from numpyro_ibp.core.axes import ByRow, BySlot, Num, Numbers, Seed
 from numpyro_ibp.process.density import log_singleton_weight
 
 
@@ -25,13 +25,20 @@ class SlotOdds(NamedTuple):
     pooled: bool = False  # whether the free slots share those odds among them
     # For weights that integrate out: given m rows, one is Beta(m + a, N − m + b) for this (a, b).
     shapes: tuple[Numbers, Numbers] | None = None
+    # Under a Markov prior `logits` are the odds of switching on, and these of staying on.
+    stays: BySlot | None = None
+    starts: ByRow | None = None  # whether each row is then the first of a sequence
+
+    @property
+    def ordered(self) -> bool:
+        return self.stays is not None
 
     def log_birth(self, slot: Array | int, other_free: Array | int) -> Array:
         """The log odds of a birth in one slot, when `other_free` other slots are empty."""
         return self.birth[slot] - (jnp.log1p(other_free) if self.pooled else 0)
 
 
-def _beta_logits(seed: Seed, a: Numbers, b: Numbers) -> Array:
+def beta_logits(seed: Seed, a: Numbers, b: Numbers) -> Array:
     logs = rng.log_gamma(seed, jnp.stack([a, b]))
     return logs[0] - logs[1]
 
@@ -40,7 +47,7 @@ def ibp(
     seed: Seed, counts: BySlot, num_rows: int, alpha: Numbers, beta: Numbers, discount: Numbers
 ) -> SlotOdds:
     held = jnp.maximum(counts, 1)
-    logits = _beta_logits(seed, held - discount, num_rows - held + beta + discount)
+    logits = beta_logits(seed, held - discount, num_rows - held + beta + discount)
     birth = log_singleton_weight(num_rows, alpha, beta, discount)
     return SlotOdds(logits, jnp.full(counts.shape, birth), True, (-discount, beta + discount))
 
@@ -48,7 +55,7 @@ def ibp(
 def finite(seed: Seed, counts: BySlot, num_rows: int, alpha: Numbers, beta: Numbers) -> SlotOdds:
     a = alpha * beta / len(counts)
     held = jnp.maximum(counts, 1)
-    logits = _beta_logits(seed, a + held, num_rows - held + beta)
+    logits = beta_logits(seed, a + held, num_rows - held + beta)
     birth = jnp.log(a) - jnp.log(num_rows - 1 + beta)
     return SlotOdds(logits, jnp.full(counts.shape, birth), False, (a, beta))
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from numpyro_ibp.families.law import Parameters
+from numpyro_ibp.process.markov import transitions
 from numpyro_ibp.results.posterior import Coarse, Posterior, Summary, spaced
 from numpyro_ibp.results.support import Found
 from numpyro_ibp.search.sides import Side
@@ -127,6 +128,8 @@ def coarse_of(
     if given.affinities is not None:
         reach = weights * np.asarray(given.row_factor)
         given = given._replace(affinities=_non_negative(reach.T @ reach, reach.T @ A.T).T)
+    if posterior.ordered:
+        given = given._replace(transitions=np.asarray(transitions(sides[0] > 0.5, [len(weights)])))
     share = sides[0].mean(0)
     rows = posterior.num_rows
     given = given._replace(counts=share * rows, next_row=(share * rows + 0.5) / (rows + 1))

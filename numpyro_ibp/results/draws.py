@@ -9,7 +9,7 @@ from jax import Array, lax
 from numpyro.distributions import Distribution
 
 from numpyro_ibp.core.axes import AnyArray
-from numpyro_ibp.distributions import BinaryMatrix
+from numpyro_ibp.distributions import BinaryMatrix, MarkovIBP
 from numpyro_ibp.distributions.correlated import CorrelatedFactors
 from numpyro_ibp.families.base import law_of
 from numpyro_ibp.families.law import Description, Parameters
@@ -40,6 +40,8 @@ class Draw(NamedTuple):
         found = found._replace(
             A=found.A[used], counts=found.counts[used], next_row=found.next_row[used]
         )
+        if found.transitions is not None:
+            found = found._replace(transitions=found.transitions[used])
         if found.affinities is not None:
             found = found._replace(affinities=found.affinities[np.ix_(used, used)])
         if found.correlations is not None and V is not None:
@@ -126,7 +128,11 @@ def describe_prior(fn: Distribution, Z: Array) -> Values:
         rate = (probs * (counts == 0)).sum()
     _, beta, discount = process or (0.0, 1.0, 0.0)
     further = jnp.array([rows + beta, discount, bool(process)], float)
-    return {"counts": counts, "next_row": probs, "new_rate": rate, "process": further}
+    found = {"counts": counts, "next_row": probs, "new_rate": rate, "process": further}
+    if isinstance(fn, MarkovIBP):
+        found["transitions"] = fn.count(Z)
+        found["stay_prior"] = jnp.array([fn.stay_on, fn.switch_off], float).ravel()
+    return found
 
 
 def describe(plan: TunedPlan, trace: Trace) -> Description[Array]:

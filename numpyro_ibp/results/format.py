@@ -62,6 +62,7 @@ _OPTIONAL |= {"row_offset_prior": "row_offset_prior", "outlier_rate": "outlier_r
 _OPTIONAL |= {"row_factor": "row_factor", "row_factor_prior": "row_factor_prior"}
 _OPTIONAL |= {"effects": "effects", "links": "links", "noise_shares": "noise_shares"}
 _OPTIONAL |= {"affinities": "affinities", "correlations": "correlations"}
+_OPTIONAL |= {"transitions": "transitions", "stay_prior": "stay_prior"}
 _PARTS = {"A": "A", "V": "V", "Y": "Y", "offset": "offset", "row_offset": "row_offset"}
 _PARTS |= {"spread": "dispersion"}
 _NOISE = {"row_factor": "row_factor", "tails": "tails", "outlier_rate": "outlier_rate"}
@@ -196,6 +197,7 @@ def write_fit(path: str | os.PathLike, posterior: Posterior, origin: Origin | No
             "thin": origin.thin,
             "states": list(map(_write_state, origin.states)),
             **_present(groups=origin.groups, fingerprint=origin.fingerprint),
+            **_present(sequences=origin.sequences and np.array(origin.sequences)),
         },
     }
     added: dict[str, object] = {
@@ -252,6 +254,7 @@ def _read_origin(origin: Record, template: Template | None) -> Origin:
         [_read_state(state, name) for state in origin["states"]],
         origin.get("groups"),
         origin.get("fingerprint"),
+        tuple(origin["sequences"].tolist()) if "sequences" in origin else None,
     )
 
 

@@ -12,6 +12,8 @@ from scipy import sparse, special
 from numpyro_ibp.core.memory import chunks
 from numpyro_ibp.data.observed import Observed
 from numpyro_ibp.families.law import Parameters, Rows
+from numpyro_ibp.process.markov import starts_of, transitions
+from numpyro_ibp.results import smoothing
 from numpyro_ibp.results.draws import Chain, Draw
 from numpyro_ibp.results.posterior import Coarse, Posterior, Summary, held_draws, spaced
 from numpyro_ibp.search import one_blas_thread
@@ -21,6 +23,8 @@ _SWEEPS = 50  # of `transform`
 _SCORED_DRAWS = 16
 _SCORED_SWEEPS = 8
 _GIVEN_DRAWS = 40
+
+Lengths = tuple[int, ...] | None
 
 
 class Explored(NamedTuple):
@@ -66,6 +70,12 @@ def _explore(rows: Rows, probs: np.ndarray, sweeps: int, seed: int) -> Explored:
     return Explored(*means, log_density, rows.held.T, factors)
 
 
+def _smooth(rows: Rows, given: Parameters, starts: np.ndarray, sweeps: int, seed: int) -> Explored:
+    assignments, weights = smoothing.explore(rows, given, starts, sweeps, seed)
+    factors = np.ones((len(starts), 1)) if (own := rows.row_factors()) is None else own
+    return Explored(assignments.T, weights.T, rows.evaluate()[0], rows.held.T, factors)
+
+
 def _root(given: Parameters) -> np.ndarray:
     """The square root of the factors' correlations, which makes them of independent weights."""
     if given.correlations is None:
@@ -93,8 +103,15 @@ def by_rows_of_X(posterior: Posterior, given: Parameters, held: np.ndarray) -> P
 
 
 def _run(
-    posterior: Posterior, given: Parameters, new: Observed, sweeps: int, seed: int
+    posterior: Posterior,
+    given: Parameters,
+    new: Observed,
+    sweeps: int,
+    seed: int,
+    lengths: Lengths = None,
 ) -> Explored:
+    """:param lengths: of the sequences, if the rows' order is to count."""
+    starts = starts_of(lengths) if lengths and posterior.ordered else None
     law = posterior.form.law
     slots = len(given.A)
     count, width = new.X.shape
@@ -106,6 +123,10 @@ def _run(
     with one_blas_thread():
         for part in chunks(count, width, 2**22):
             rows = law.new_rows(law.known(new.take(part), given), given)
+            if starts is not None:
+                own = np.append(True, starts[part][1:])
+                parts.append(_smooth(rows, given, own, sweeps, seed))
+                continue
             # A transposed form has every factor in every row, so one sweep can be exact.
             length = 1 if posterior.form.transposed and rows.closed else sweeps
             parts.append(_explore(rows, given.next_row.astype(float), length, seed))
@@ -116,20 +137,20 @@ def _run(
 
 
 def transform(
-    posterior: Posterior, summary: Summary, new: Observed
+    posterior: Posterior, summary: Summary, new: Observed, lengths: Lengths = None
 ) -> tuple[np.ndarray, np.ndarray]:
     """The assignments and the weights, under the aligned features."""
     given = by_rows_of_X(posterior, summary.parameters, summary.held)
     count = len(summary.existence)
-    found = _run(posterior, given, new, _SWEEPS, 0)
+    found = _run(posterior, given, new, _SWEEPS, 0, lengths)
     return found.assignments[:, :count], found.weights[:, :count]
 
 
-def coarse_given(posterior: Posterior, coarse: Coarse, new: Observed) -> Coarse:
+def coarse_given(posterior: Posterior, coarse: Coarse, new: Observed, lengths: Lengths) -> Coarse:
     """The same features, with the weights of new rows."""
     summary = coarse.summary
     given = summary.parameters
-    found = _run(posterior, by_rows_of_X(posterior, given, summary.held), new, _SWEEPS, 0)
+    found = _run(posterior, by_rows_of_X(posterior, given, summary.held), new, _SWEEPS, 0, lengths)
     weights = found.weights[:, : len(coarse.support)]
     transposed = posterior.form.transposed
     if given.row_factor is not None:
@@ -142,6 +163,8 @@ def coarse_given(posterior: Posterior, coarse: Coarse, new: Observed) -> Coarse:
     if given.row_offset is not None:
         given = given._replace(row_offset=np.zeros(len(weights)))
     assignments = found.assignments[:, : len(coarse.support)]
+    if lengths and posterior.ordered:
+        given = given._replace(transitions=np.asarray(transitions(assignments > 0.5, lengths)))
     summary = summary._replace(assignments=assignments, held=weights, parameters=given)
     return coarse._replace(summary=summary)
 
@@ -163,7 +186,7 @@ def score(posterior: Posterior, new: Observed) -> np.ndarray:
     return special.logsumexp(densities, axis=0) - np.log(len(densities)) - jacobian
 
 
-def given(posterior: Posterior, new: Observed) -> Posterior:
+def given(posterior: Posterior, new: Observed, lengths: Lengths = None) -> Posterior:
     """A chain with a draw of the new rows under each of some draws of the features."""
     parents = held_draws(posterior, _GIVEN_DRAWS)
     transposed = posterior.form.transposed
@@ -174,7 +197,7 @@ def given(posterior: Posterior, new: Observed) -> Posterior:
         own = old.parameters
         slots = len(old.A)
         law = by_rows_of_X(posterior, own, old.held() if transposed else old.A)
-        found = _run(posterior, law, new, 1, seed)
+        found = _run(posterior, law, new, 1, seed, lengths)
         held = found.last[:, :slots]
         densities[seed] = found.log_density.sum()
         if own.row_factor is not None:

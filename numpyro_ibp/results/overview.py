@@ -22,6 +22,14 @@ def shares(posterior: Posterior, summary: Summary) -> np.ndarray:
     return np.atleast_2d(explained.shares(posterior, summary).T).T
 
 
+def _durations(summary: Summary) -> Columns:
+    """Under a Markov prior, the mean number of rows for which each feature stays on."""
+    if (counts := summary.parameters.transitions) is None:
+        return {}
+    runs = np.maximum(counts[:, 0, 1], counts[:, 1, 0])  # an end of the series may hide either
+    return {"mean_duration": counts[..., 1].sum(1) / np.maximum(runs, 1)}
+
+
 def _described(posterior: Posterior, summary: Summary, support: np.ndarray, top: int) -> Columns:
     """Of the first features, for which there is a support."""
     if posterior.labels.schema:
@@ -38,6 +46,7 @@ def _described(posterior: Posterior, summary: Summary, support: np.ndarray, top:
     columns = {
         "feature": np.arange(len(support)),
         "columns" if posterior.form.transposed else "rows": holders,
+        **_durations(summary),
         "variance_explained": found.mean(1),
         **{f"explained_in_{view}": x for view, x in by_view},
         "support": support,

@@ -65,6 +65,24 @@ def assignments(
     return ax
 
 
+def timeline(ax: Axes | None, probs: np.ndarray, stable: np.ndarray, times: Names) -> Axes:
+    """A band for each feature, filled as far as it is likely to be on."""
+    rows, count = probs.shape
+    ax = ax or _subplots(figsize=(9, min(1.2 + 0.35 * count, 12))).item()
+    dated = getattr(getattr(times, "dtype", None), "kind", "O") in "iufM"
+    x = np.asarray(times) if dated and times.is_monotonic_increasing else np.arange(rows)  # type: ignore[union-attr]
+    # A long series is shown by each feature's share of short stretches.
+    firsts = np.arange(0, rows, math.ceil(rows / (8 * _MAX_PIXELS)))
+    shares = np.add.reduceat(probs, firsts) / np.diff(firsts, append=rows)[:, None]
+    for k, share in enumerate(shares.T):
+        colour = _RED if stable[k] else "grey"
+        ax.fill_between(x[firsts], k + 0.4, k + 0.4 - 0.8 * share, step="post", color=colour, lw=0)
+    ax.set(xlabel="time" if dated else "row", ylim=(max(count, 1) - 0.5, -0.5), xmargin=0)
+    ax.set(ylabel="feature" + " (* stable)" * bool(stable.any()))
+    _ticks(ax.yaxis, [f"{k}{'*' * int(stable[k])}" for k in range(count)])
+    return ax
+
+
 def features(
     axes: np.ndarray | None,
     values: np.ndarray,

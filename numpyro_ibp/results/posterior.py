@@ -67,6 +67,10 @@ class Posterior(NamedTuple):
         return [draw for chain in self.chains for draw in chain.draws]
 
     @property
+    def ordered(self) -> bool:
+        return self.chains[0].draws[0].parameters.transitions is not None
+
+    @property
     def left_out(self) -> list[int]:
         X = self.observed.X
         others = set(range(len(self.chains))) - set(self.alignment.agreeing)
@@ -195,6 +199,8 @@ class Summary(NamedTuple):
     def take(self, features: np.ndarray) -> "Summary":
         given = self.parameters
         by_slot = {name: getattr(given, name)[features] for name in ("A", "counts", "next_row")}
+        if given.transitions is not None:
+            by_slot["transitions"] = given.transitions[features]
         for name in ("affinities", "correlations"):
             if (pairs := getattr(given, name)) is not None:
                 by_slot[name] = pairs[np.ix_(features, features)]
@@ -228,6 +234,14 @@ def _by_pair(members: np.ndarray, values: list[np.ndarray]) -> np.ndarray:
         signs = np.sign(member)
         total += np.pad(x, (1, 0))[np.ix_(abs(member), abs(member))] * np.outer(signs, signs)
     return total / np.maximum(1.0 * (members != 0) @ (members != 0).T, 1)
+
+
+def _transitions(members: np.ndarray, draws: list[Draw], complement: bool) -> np.ndarray:
+    total = np.zeros((len(members), 2, 2))
+    for member, draw in zip(members.T, draws, strict=True):
+        own = np.pad(np.asarray(draw.parameters.transitions), ((1, 0), (0, 0), (0, 0)))[abs(member)]
+        total += np.where(complement & (member < 0)[:, None, None], own[:, ::-1, ::-1], own)
+    return total / np.count_nonzero(members, axis=1)[:, None, None]
 
 
 def summarise(posterior: Posterior) -> Summary:
@@ -269,7 +283,8 @@ def summarise(posterior: Posterior) -> Summary:
         A = consensus[: len(A)]
     # The slots of different draws do not line up, so their means come from the alignment.
     by_slot = dict.fromkeys(("A", "counts", "next_row"), share)
-    rest = (d.parameters._replace(**by_slot, affinities=None, correlations=None) for d in draws)
+    unaligned = dict.fromkeys(("affinities", "correlations", "transitions"))
+    rest = (draw.parameters._replace(**by_slot, **unaligned) for draw in draws)
     mean = jax.tree.map(lambda *x: sum(each.astype(float) for each in x) / len(x), *rest)
     if form.transposed:
         before = 0 if mean.row_offset is None else mean.row_offset
@@ -288,6 +303,8 @@ def summarise(posterior: Posterior) -> Summary:
         if getattr(draws[0].parameters, name) is not None:
             pairs = _by_pair(members, [getattr(x.parameters, name) for x in draws])
             mean = mean._replace(**{name: pairs})
+    if posterior.ordered:
+        mean = mean._replace(transitions=_transitions(members, draws, form.complement))
     counts = share * posterior.num_rows
     mean = mean._replace(A=A, counts=counts, next_row=counts / (posterior.num_rows + 1))
     return Summary(seen / len(draws), assignments, held, columns_held / seen[:, None], mean)

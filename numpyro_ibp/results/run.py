@@ -72,3 +72,4 @@ class Origin(NamedTuple):
     states: list[State]  # empty if the method cannot carry on
     groups: np.ndarray | None = None
     fingerprint: list[float] | None = None  # of a user's prior or template
+    sequences: tuple[int, ...] | None = None  # their lengths, under a Markov prior

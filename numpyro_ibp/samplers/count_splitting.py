@@ -23,7 +23,7 @@ from numpyro_ibp.likelihoods import poisson
 from numpyro_ibp.likelihoods.cells import Lines, for_each
 from numpyro_ibp.likelihoods.conjugate import Gamma, positive
 from numpyro_ibp.likelihoods.poisson import Data, Tokens
-from numpyro_ibp.samplers import poisson_gibbs, rescale, slots
+from numpyro_ibp.samplers import pairs, poisson_gibbs, rescale, slots
 
 
 def split(seed: Seed, tokens: Lines, rate: Array, factors: Pair) -> Pair:
@@ -87,7 +87,7 @@ def step(
     lines = tokens.lines
     per_rate = poisson.zero_slope(excess)
     exposure = data.at_depths(parts.row_factor).exposure
-    opened = slots.open_slots(next(seeds), given)
+    opened = slots.open_slots(next(seeds), counts, odds, shard.num_rows)
     weights = priors.V and Gamma(priors.V.shape, priors.V.rate / exposure)
 
     def fresh(k: Array, features: Array) -> Array:
@@ -122,6 +122,14 @@ def step(
 
     start: Arrays = rate, held, counts
     rate, held, counts = for_each(opened, on_whole_counts, start)
+    if odds.ordered:
+
+        def spare(seed: Seed) -> Array:
+            return weights.draw(seed, (2, len(exposure))) if weights else jnp.asarray(exposure)
+
+        rest = held[:-1] > 0, held[:-1], features[:-1], odds, spare
+        rate, _, amounts = pairs.trade(next(seeds), poisson_gibbs.in_pairs(slot, rate), *rest)
+        held = held.at[:-1].set(amounts)
     by_row, by_column = split(next(seeds), lines, rate, (held, features))
 
     def on_tokens(k: Array, held: Array) -> Array:
@@ -132,8 +140,9 @@ def step(
             gain = -weights.shape * jnp.log1p(costs[k] / weights.rate)
             law = Gamma(weights.shape + by_row[k], weights.rate + costs[k])
             weight = law.draw(rng.fold(next(seeds), k), exposure.shape)
-        noise = rng.logistic(rng.fold(next(seeds), k), exposure.shape)
-        on = (by_row[k] > 0) | (gain + odds.logits[k] + noise > 0)
+        on = slots.holders(
+            rng.fold(next(seeds), k), odds, k, jnp.where(by_row[k] > 0, jnp.inf, gain)
+        )
         return held.at[k].set(jnp.where(on.any(), on, held[k] > 0) * weight)
 
     held = for_each(counts > 0, on_tokens, held)

@@ -11,6 +11,7 @@ from jax.nn import softplus
 from numpyro_ibp.core import rng
 from numpyro_ibp.core.axes import ByEntry, ByRow, BySlot, Fn, Numbers, Pair, Seed
 from numpyro_ibp.process.odds import SlotOdds
+from numpyro_ibp.samplers import pairs, slots
 
 _SUREST = 30.0  # log odds; keeps a proposal possible whatever the row analysis made of it
 _ONE_ROW = 0.05  # the share of updates confined to one row: they are a safeguard, and mix slowly
@@ -82,6 +83,38 @@ def by_rows(seed: Seed, Z: ByEntry, candidates: ByEntry, terms: Fn, odds: SlotOd
         return Z.at[:, k].set(new), counts.at[k].set(new.sum()), current
 
     return lax.fori_loop(0, Z.shape[1], visit, (Z, Z.sum(0), terms(Z)))[0]
+
+
+def by_paths(seed: Seed, Z: ByEntry, terms: Fn, odds: SlotOdds) -> Array:
+    """`by_rows` under a Markov prior: the whole paths of two slots at a time."""
+    seeds = rng.stream(seed)
+    opened = slots.open_slots(next(seeds), Z.sum(0), odds, len(Z))
+    chosen, live, turns = pairs.matching(next(seeds), opened)
+
+    def visit(i: Array, carry: Pair) -> Pair:
+        Z, current = carry
+        pair = chosen[i]
+        old = Z[:, pair] * live[i]
+        on = jnp.asarray(pairs.ON.T, Z.dtype)
+
+        def in_states(states: Array) -> Array:
+            return Z.at[:, pair].add(on[states] * live[i] - old)
+
+        gains = lax.map(lambda state: terms(in_states(state)), jnp.arange(4))
+        gains = jnp.nan_to_num(gains - jnp.nanmax(gains, 0), nan=-jnp.inf)
+        gains = jnp.where((live[i] >= on).all(1)[:, None], gains.clip(-_SUREST), -jnp.inf)
+        states = pairs.propose(rng.fold(next(seeds), i), odds, pair, gains)
+        new = in_states(states)
+        proposed = terms(new)
+        there, back = jnp.take_along_axis(gains, jnp.stack([states, old @ jnp.array([2, 1])]), 0)
+        log_ratio = (proposed - current - there + back).sum()
+        counts = Z.sum(0)
+        change = (on[states] - old).sum(0)
+        log_ratio += pairs.log_births(odds, counts, pair, counts[pair] + change)
+        accept = jnp.log(rng.uniform(rng.fold(next(seeds), i))) < log_ratio
+        return jnp.where(accept, new, Z), jnp.where(accept, proposed, current)
+
+    return lax.fori_loop(0, turns, visit, (Z, terms(Z)))[0]
 
 
 def by_entries(

@@ -9,10 +9,10 @@ from numpyro_ibp.core import rng
 from numpyro_ibp.core.axes import ByRow, BySlot, Features, Seed
 from numpyro_ibp.core.shard import Shard
 from numpyro_ibp.likelihoods import gaussian
-from numpyro_ibp.likelihoods.cells import dot
+from numpyro_ibp.likelihoods.cells import Grid, dot
 from numpyro_ibp.likelihoods.gaussian import Data, Factors, Scales
 from numpyro_ibp.process.odds import SlotOdds
-from numpyro_ibp.samplers import assignments, singletons
+from numpyro_ibp.samplers import assignments, pairs, singletons, slots
 
 
 def step(
@@ -34,6 +34,21 @@ def step(
     noise = scales.noise
     Z, errors = assignments.step(next(seeds), data, factors, counts, noise, odds.logits, shard)
     return births_and_deaths(next(seeds), data, factors._replace(Z=Z), errors, scales, odds, shard)
+
+
+def ordered_step(
+    seed: Seed, data: Data, factors: Factors, counts: BySlot, scales: Scales, odds: SlotOdds
+) -> tuple[Factors, BySlot, Array]:
+    """`step` under a Markov prior. A birth takes up the feature that an empty slot has drawn."""
+    seeds = rng.stream(seed)
+    rows = len(factors.Z)
+    factors = gaussian.draw_features(next(seeds), data, factors, scales, Shard(rows))
+    side = Grid(data.X, data.observed, 0)
+    precisions = jnp.ones(()), jnp.ravel(scales.noise**-2)
+    cells = pairs.gaussian_cells(side, gaussian.residual(data, factors), factors.A, precisions)
+    opened = slots.open_slots(next(seeds), counts, odds, rows)
+    R, Z, counts = pairs.sweep(next(seeds), cells, factors.Z.T > 0, counts, odds, opened)
+    return factors._replace(Z=Z.T.astype(R.dtype)), counts, (R**2).sum(1).sum()
 
 
 def births_and_deaths(
@@ -99,11 +114,11 @@ def _moved(
     Z, A, offset = factors
     old, new = holders
     held = new != singletons.NO_ROW
-    slots = jnp.arange(len(A))
+    places = jnp.arange(len(A))
     together = (held & (new == new[:, None])).astype(A.dtype)
     features, R = gaussian.draw_singletons(seed, *rows, together, scales)
     for each, value in ((old, 0), (new, 1)):
-        Z = Z.at[singletons.places(each, len(Z), shard), slots].set(value, mode="drop")
+        Z = Z.at[singletons.places(each, len(Z), shard), places].set(value, mode="drop")
     A = jnp.where(held[:, None], features, A)
     counts = jnp.where(counts > 1, counts, held)
     return Factors(Z, A, offset), counts.astype(A.dtype), R

@@ -6,6 +6,7 @@ drawn from its exact conditional, and each positive value by a Metropolis step w
 what the conjugate update would be at the expected split.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -19,7 +20,7 @@ from numpyro_ibp.likelihoods import poisson
 from numpyro_ibp.likelihoods.cells import Side, for_each, masked
 from numpyro_ibp.likelihoods.conjugate import Gamma, positive
 from numpyro_ibp.likelihoods.poisson import Data
-from numpyro_ibp.samplers import rescale, slots
+from numpyro_ibp.samplers import pairs, rescale, slots
 
 
 class Slot(NamedTuple):
@@ -113,6 +114,23 @@ def factors(data: Data, parts: Parts[Array]) -> tuple[Array, Array]:
     return poisson.factors(held, parts.A, parts.offset, data.at_depths(parts.row_factor).exposure)
 
 
+def in_pairs(slot: Callable[[Array], Slot], rate: Array) -> pairs.Cells[Array]:
+    """For `pairs.trade`, given each slot's likelihood on the side of the rows."""
+
+    def gains(rate: Array, pair: Array, changes: Array) -> Arrays:
+        first, second = map(slot, pair)
+        alone = first.gain(rate, changes[0])
+        after = second.gain(rate + first.step(rate, changes[0]), changes[1])
+        return second.gain(rate, changes[1]), alone, alone + after
+
+    def moved(rate: Array, pair: Array, changes: Array) -> Array:
+        for k, change in zip(pair, changes, strict=True):
+            rate += slot(k).step(rate, change)
+        return rate
+
+    return pairs.Cells(rate, gains, moved)
+
+
 def rescaled(
     seed: Seed, parts: Parts[Array], V: Array, counts: BySlot, given: slots.Conditions[Gamma]
 ) -> Parts[Array]:
@@ -185,7 +203,7 @@ def step(
         own = Shard(len(known))
         return Slot(side, side.other(features[k]) * of_cells, costs[k], overdispersion, own, varied)
 
-    opened = slots.open_slots(next(seeds), given)
+    opened = slots.open_slots(next(seeds), counts, odds, shard.num_rows)
 
     def visit_rows(k: Array, carry: Arrays) -> Arrays:
         rate, counts, Z, weights = carry
@@ -212,12 +230,21 @@ def step(
     rate = rate if varied else jnp.where(side.values > 0, side.adopt(rate), 1)
     start: Arrays = rate, counts, old, weights
     rate, counts, Z, weights = for_each(opened, visit_rows, start)
+    if odds.ordered:
+
+        def spare(seed: Seed) -> Array:
+            return prior.draw(seed, (2, Z.shape[1])) if priors.V else jnp.asarray(data.exposure)
+
+        rest = Z, Z * weights, features[:-1], odds, spare
+        rate, Z, amounts = pairs.trade(next(seeds), in_pairs(in_rows, rate), *rest)
+        weights = jnp.where(Z, amounts, weights)
+        counts = Z.sum(1, dtype=counts.dtype)
     parts = parts._replace(Z=Z.T, A=features[:-1], offset=features[-1])
     exposure = data.exposure
     if priors.V and (law := priors.row_factor):
-        amounts = (Z.sum(0), (Z * weights).sum(0))
+        totals = (Z.sum(0), (Z * weights).sum(0))
         laws = (law._replace(rate=law.rate / known), priors.V)
-        exposure = _depths(shard.own(next(seeds)), in_rows(-1), rate, exposure, amounts, laws)
+        exposure = _depths(shard.own(next(seeds)), in_rows(-1), rate, exposure, totals, laws)
         parts = parts._replace(row_factor=(exposure / known)[:, None])
     if priors.V:
         parts = rescaled(next(seeds), parts, weights / exposure, counts, given)

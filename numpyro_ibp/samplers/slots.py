@@ -10,6 +10,7 @@ from numpyro_ibp.core.axes import ByRow, BySlot, Seed, T
 from numpyro_ibp.core.parts import Priors
 from numpyro_ibp.core.shard import Shard
 from numpyro_ibp.process.odds import SlotOdds
+from numpyro_ibp.samplers import paths
 
 _MOST_OPEN, _SPARE = 0.25, 4  # of the empty slots: a share, and a number beyond need
 
@@ -28,13 +29,21 @@ def open_chance(odds: SlotOdds, num_rows: int) -> Array:
     """That a sweep tries an empty slot. It tries about twice as many as the prior would fill."""
     slots = len(odds.birth)
     wanted = num_rows * jnp.exp(odds.birth).sum() / (slots if odds.pooled else 1)
-    return jnp.minimum((2 * wanted + _SPARE) / slots, _MOST_OPEN)
+    chance = jnp.minimum((2 * wanted + _SPARE) / slots, _MOST_OPEN)
+    return chance / 4 if odds.ordered else chance  # a path costs about four scans of the rows
 
 
-def open_slots(seed: Seed, given: Conditions[T]) -> BySlot:
+def open_slots(seed: Seed, counts: BySlot, odds: SlotOdds, num_rows: int) -> BySlot:
     """Those in use, and a few of the empty ones at random. A sweep need visit no other."""
-    chance = open_chance(given.odds, given.shard.num_rows)
-    return (given.counts > 0) | (rng.uniform(seed, given.counts.shape) < chance)
+    return (counts > 0) | (rng.uniform(seed, counts.shape) < open_chance(odds, num_rows))
+
+
+def holders(seed: Seed, odds: SlotOdds, k: Array, gains: ByRow) -> ByRow:
+    """Which rows hold slot k, at the odds of a slot in use. A gain may be infinite."""
+    if odds.stays is None or odds.starts is None:
+        return gains + odds.logits[k] + rng.logistic(seed, gains.shape) > 0
+    moves = paths.moves_of(odds.logits[k], odds.stays[k])
+    return paths.draw(seed, jnp.stack([-gains, gains]).clip(max=0), moves, odds.starts) > 0
 
 
 def redraw(
@@ -49,7 +58,7 @@ def redraw(
 ) -> tuple[ByRow, BySlot]:
     """Redraw which rows hold slot k, given what each would gain in log likelihood.
 
-    Independent draws have the right law but for the odds of the empty slot, which a Metropolis
+    `holders` has the right law but for the odds of the empty slot, which a Metropolis
     test mends. So this step gives births and deaths too. Returns the slot and the new counts.
 
     Given `open_slots`, a closed slot stays empty, and an open one is likelier to be in use.
@@ -57,7 +66,7 @@ def redraw(
     seeds = rng.stream(seed)
     logit = odds.logits[k]
     birth = odds.log_birth(k, (counts == 0).sum() - (counts[k] == 0))
-    new = shard.real(gains + logit + rng.logistic(shard.own(next(seeds)), old.shape) > 0, False)
+    new = shard.real(holders(shard.own(next(seeds)), odds, k, gains + jnp.zeros(old.shape)), False)
     count = shard.sum(new.sum(dtype=counts.dtype))
     born = jnp.sign(count) - jnp.sign(counts[k])
     log_ratio = jnp.where((born == 0) | (birth == logit), 0, born * (birth - logit))

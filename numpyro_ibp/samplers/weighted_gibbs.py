@@ -19,7 +19,7 @@ from numpyro_ibp.likelihoods import weighted
 from numpyro_ibp.likelihoods.cells import Cells, Side, masked
 from numpyro_ibp.likelihoods.conjugate import Normal
 from numpyro_ibp.likelihoods.correlated import Correlated
-from numpyro_ibp.samplers import rescale, slots
+from numpyro_ibp.samplers import pairs, rescale, slots
 
 
 def _factors(parts: Parts[Array]) -> tuple[Array, Array]:
@@ -86,7 +86,7 @@ def step(
     held, features = _factors(parts)
     seeds = rng.stream(seed)
     weights_prior = priors.V
-    opened = slots.open_slots(next(seeds), given)
+    opened = slots.open_slots(next(seeds), counts, odds, shard.num_rows)
     precision = jnp.ravel(noise_scale**-2)
     one = jnp.ones(())
     by_row, by_column = (precision, one) if noise_scale.shape[1:] == (1,) else (one, precision)
@@ -162,6 +162,14 @@ def step(
         wanted=opened,
         others=old,
     )
+    if odds.ordered:
+
+        def fresh(seed: Seed) -> Array:
+            return weights_prior.draw(seed, (2, held.shape[1])) if weights_prior else jnp.ones(())
+
+        rows = pairs.gaussian_cells(side, R, features, precisions)
+        R, Z, held = pairs.trade(next(seeds), rows, Z, held, features, odds, fresh)
+        counts = Z.sum(1, dtype=counts.dtype)
     if row_offset is not None and (prior := priors.row_offset):
         ones = jnp.ones(features.shape[1])
         R, row_offset = known_slots(

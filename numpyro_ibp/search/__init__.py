@@ -21,6 +21,7 @@ from numpyro_ibp.search import (
     mixed,
     network,
     robust,
+    series,
     varied_counts,
 )
 
@@ -37,6 +38,7 @@ __all__ = [
     "network",
     "one_blas_thread",
     "robust",
+    "series",
     "varied_counts",
 ]
 

@@ -4,11 +4,12 @@ A low-rank fit stands in for the features while the noise is measured. NaN is a 
 """
 
 import numpy as np
+from scipy.ndimage import median_filter
 from scipy.special import betaln
 
 from numpyro_ibp.core.memory import chunks
 from numpyro_ibp.likelihoods import robust
-from numpyro_ibp.search import candidates, dictionary, linear
+from numpyro_ibp.search import candidates, dictionary, linear, series
 from numpyro_ibp.search.score import Matrix
 from numpyro_ibp.search.start import Outline, Start, sample_of
 
@@ -18,6 +19,7 @@ _PRIOR_CELLS = 8  # a line's variance is shrunk to the common one, as by so many
 _ROUNDS = 8  # of the low-rank fit; its scales have settled to a few percent by then
 _LEAST_ROOM = 0.3  # of the mean; a column with less fits itself, so the others must fit it
 _FEW = 0.1  # of the rows. The sampler judges commoner features, which may be faint in every row
+_LASTING = 5  # rows of a running median, which keeps any run of three
 _FEWEST = 16  # features, which the search may always find
 
 
@@ -77,6 +79,14 @@ def cleaned(X: Matrix) -> tuple[Matrix, Matrix]:
     return np.where(missing, np.nan, Y), columns
 
 
+def _without_spikes(X: Matrix) -> tuple[Matrix, Matrix]:
+    """`cleaned` for a series, where what lasts is no gross error, however rare it is."""
+    latest = np.maximum.accumulate(np.arange(len(X))[:, None] * ~np.isnan(X))
+    level = median_filter(np.nan_to_num(np.take_along_axis(X, latest, 0)), (_LASTING, 1))
+    columns = scales(X - level)[0]
+    return X.clip(level - _CLIP * columns, level + _CLIP * columns), columns
+
+
 def residual(X: Matrix, start: Start) -> Matrix:
     R = X - start.held @ start.A - start.offset
     return R if start.row_offset is None else R - start.row_offset[:, None]
@@ -86,10 +96,13 @@ def features(rng: np.random.Generator, X: Matrix, outline: Outline) -> Start:
     """The features, with those of one row among them, and nothing yet of the noise."""
     if outline.noise[1:]:
         return dictionary.find(rng, cleaned(X.T)[0].T, outline)
-    Y, columns = cleaned(X)
+    paths = outline.weight_mean is None and outline.ordered
+    Y, columns = _without_spikes(X) if paths else cleaned(X)
     typical = float(np.median(columns))
     unit = np.maximum(columns, typical / 3)
-    if outline.weight_mean is None:
+    if paths:
+        start = series.find(rng, Y / unit, outline.room, by_column=True)
+    elif outline.weight_mean is None:
         most = max(len(X) // 2, _FEWEST) if len(X) < X.shape[1] else outline.slots
         start = linear.find(rng, Y / unit, True, min(outline.slots, most))
         if len(start.A) == most < outline.slots:
@@ -105,14 +118,14 @@ def features(rng: np.random.Generator, X: Matrix, outline: Outline) -> Start:
     # All columns share the features' prior, which shrinks what a very noisy column shows.
     A *= holders / (holders + (columns / size) ** 2 + 1e-12)
     offset = start.offset * unit + start.held.mean(0) @ (start.A * unit - A)
-    return Start(start.Z, A, offset, start.V, feature_scale=size)
+    return Start(start.Z, A, offset, start.V, feature_scale=size, ordered=paths)
 
 
 def worthwhile(X: Matrix, start: Start, transposed: bool) -> np.ndarray:
     """Which features explain more than their holders' having louder noise would."""
     holders = start.Z.sum(0)
     R = residual(X, start)
-    if transposed:
+    if transposed or start.ordered:  # a path has been judged by its own prior
         return holders > 1
     columns = scales(R)[0]
     cells = (~np.isnan(R)).sum(1)
@@ -152,7 +165,7 @@ def _tails(noise: Matrix) -> tuple[float, float, float]:
 
 def find(rng: np.random.Generator, X: Matrix, outline: Outline) -> Start:
     transposed = bool(outline.noise[1:])
-    if not transposed and (sample := sample_of(rng, X.shape)) is not None:
+    if not transposed and (sample := sample_of(rng, X.shape, ordered=outline.ordered)) is not None:
         return extend(X, find(rng, X[sample], outline))
     X = np.asarray(X, float)
     start = features(rng, X, outline)
@@ -180,7 +193,9 @@ def extend(X: Matrix, start: Start) -> Start:
         W = (X[rows] - start.offset) / unit
         Y = np.clip(W, low, high)
         for _ in range(3):
-            if start.V is None:
+            if start.ordered:
+                found = series.extend(Y, even)
+            elif start.V is None:
                 found = even._replace(Z=linear.extend(Y, even)[0])
             else:
                 found = dictionary.extend(Y, even)

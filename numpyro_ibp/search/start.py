@@ -24,6 +24,7 @@ class Outline(NamedTuple):
     row_factor: bool = False
     positive: bool = False  # whether the features' values are
     correlated: bool = False  # whether they are, between the slots
+    ordered: bool = False  # whether the prior makes features last down the rows
     least: int = 0  # a network's search tries so many features, however faint
 
     @property
@@ -32,11 +33,25 @@ class Outline(NamedTuple):
         return max(self.slots * 3 // 4, 1)
 
 
+def stretches(rows: int) -> np.ndarray:
+    """A number for each row, which its neighbours share. As usual in a block bootstrap, there are
+    about as many stretches as rows in each."""
+    return np.arange(rows) * math.isqrt(rows) // rows
+
+
 def sample_of(
-    rng: np.random.Generator, shape: tuple[int, ...], cells: int = _CELLS, rows: int = _ROWS
+    rng: np.random.Generator,
+    shape: tuple[int, ...],
+    cells: int = _CELLS,
+    rows: int = _ROWS,
+    ordered: bool = False,
 ) -> np.ndarray | None:
     """The rows that a search sees, if not all: so many cells or rows, whichever is more."""
     most = max(cells // shape[1], rows)
+    if ordered:  # a path costs as much as a hundred columns
+        most = max(cells // (shape[1] + 100), rows)
+        ranks = rng.permutation(math.isqrt(shape[0]))[stretches(shape[0])]
+        return np.sort(np.argsort(ranks, kind="stable")[:most]) if shape[0] > most else None
     return rng.permutation(shape[0])[:most] if shape[0] > most else None
 
 
@@ -61,6 +76,7 @@ class Start(NamedTuple):
     links: Matrix | None = None
     between: Matrix | None = None  # of a network
     Y: np.ndarray | None = None  # (columns, features), where not every column holds each
+    ordered: bool = False  # whether Z was found as paths, and so is to be extended
 
     @property
     def held(self) -> Matrix:

@@ -67,11 +67,13 @@ def _check_integers(site: Site) -> None:
 
 
 def _discrete_site(probe: Probe, name: str, counted: bool, is_matrix: bool) -> DiscreteSite:
-    # In a scan, a site may be its own child.
-    terms = tuple(dict.fromkeys([*probe.children(name), *([] if counted else [name])]))
     along, axes = probe.rows(name, is_matrix)
     if name in probe.counted and not counted:
         axes = "another block updates its α, so its sticks must be integrated out"
+    # Paths are drawn whole only where the rows are apart. Elsewhere the prior is one more term.
+    counted = counted and not (isinstance(axes, str) and name in probe.ordered)
+    # In a scan, a site may be its own child.
+    terms = tuple(dict.fromkeys([*probe.children(name), *([] if counted else [name])]))
     if isinstance(axes, str):
         return DiscreteSite(name, counted, terms, None, f"{name!r} goes entry by entry: {axes}")
     reason = f"each row of {name!r} touches only its own terms"

@@ -130,6 +130,9 @@ class Probe:
         self.free_shapes = {name: shape for name, shape, _, _ in names}
         self.discrete = [name for name, _, discrete, _ in names if discrete]
         self.counted = [name for name, _, _, counted in names if counted]
+        self.ordered = program.read(
+            lambda trace: [name for name in self.counted if trace[name]["fn"].is_ordered]
+        )
 
     def children(self, name: str) -> list[str]:
         return [child for child, found in self.parents.items() if name in found]

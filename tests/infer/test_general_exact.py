@@ -20,6 +20,7 @@ from numpyro_ibp import (
     FiniteIBP,
     GaussianFactors,
     IBPGibbs,
+    MarkovIBP,
     StickBreaking,
     StickBreakingIBP,
 )
@@ -40,6 +41,7 @@ PRIORS = {
     "three": lambda: IBP(0.9, 2.0, discount=0.4, num_rows=N, truncation=K),
     "sticks": lambda: StickBreakingIBP(1.5, num_rows=N, truncation=K),
     "finite": lambda: FiniteIBP(1.5, 0.7, num_rows=N, truncation=K),
+    "markov": lambda: MarkovIBP(1.2, stay_on=3.0, num_rows=N, truncation=K, sequences=[2, 1]),
     "given": lambda: BernoulliProcess(np.array([0.6, 0.3, 0.15]), num_rows=N),
     "bernoulli": lambda: dist.Bernoulli(np.array([0.6, 0.3, 0.15])).expand([N, K]),
 }
@@ -101,6 +103,7 @@ LIKELIHOODS = {
     centred: ENTRIES,
 }
 QUICK = {"one": (student, network), "sticks": (logistic_transposed,), "bernoulli": (poisson,)}
+QUICK["markov"] = (student,)
 
 
 @pytest.mark.parametrize(
@@ -112,6 +115,26 @@ QUICK = {"one": (student, network), "sticks": (logistic_transposed,), "bernoulli
 )
 def test_matches_the_enumerated_posterior(prior, likelihood):
     assert enumeration_z(model_of(prior, likelihood), LIKELIHOODS[likelihood]) < MAX_Z
+
+
+@pytest.mark.exact
+def test_paths_under_the_tuned_plan_match_the_enumerated_posterior():
+    def model():
+        Z = numpyro.sample("Z", PRIORS["markov"]())
+        A = numpyro.sample("A", dist.Normal().expand([K, D]).to_event(2))
+        numpyro.sample("X", GaussianFactors(Z, A, 0.5), obs=X)
+
+    evidence = [
+        stats.multivariate_normal(cov=Z @ Z.T + np.eye(N) / 4).logpdf(X.T) for Z in MATRICES
+    ]
+    log_posterior = PRIORS["markov"]().log_prob(MATRICES) + np.sum(evidence, 1)
+    assert enumeration_z(model, "tuned", log_posterior) < MAX_Z
+
+
+@pytest.mark.slow
+def test_paths_are_exact_where_a_coupling_is_missed(monkeypatch):
+    monkeypatch.setattr(Probe, "row_axes", lambda self, name: {"X": 0})
+    assert enumeration_z(model_of("markov", cumulative), ROWS) < MAX_Z
 
 
 @pytest.mark.parametrize("likelihood", [threshold, cumulative, ordered])

@@ -12,7 +12,7 @@ from numpyro import handlers
 from numpyro.infer.util import log_density
 from scipy import sparse
 
-from numpyro_ibp import IBP, IBPGibbs, PoissonFactors, families, models
+from numpyro_ibp import IBP, IBPGibbs, MarkovIBP, PoissonFactors, families, models
 from numpyro_ibp.core.layout import Layout, Link
 from numpyro_ibp.likelihoods import (
     cells,
@@ -23,7 +23,7 @@ from numpyro_ibp.likelihoods import (
     rate_ratios,
     robust,
 )
-from numpyro_ibp.samplers import rescale, slots
+from numpyro_ibp.samplers import pairs, rescale, slots
 from tests.monte_carlo import MAX_Z, worst_joint_z
 from tests.test_own_likelihood import censored
 
@@ -92,6 +92,18 @@ TEMPLATES |= {
 }
 
 
+def markov(rows, slots):
+    alpha, stay_on = (numpyro.sample(name, dist.Gamma(2.0, 1.0)) for name in ("alpha", "stay_on"))
+    return MarkovIBP(alpha, stay_on=stay_on, num_rows=rows, truncation=slots, sequences=[3, 2])
+
+
+TEMPLATES["markov"] = partial(models.gaussian, prior=markov, **UNIT)
+TEMPLATES |= {
+    f"markov {name}": partial(TEMPLATES[name], prior=markov)
+    for name in ("sparse_coding", "parts", "poisson", "robust", "ratings", "robust counts")
+}
+
+
 def joint_z(name, chains=1500, steps=25):
     template = partial(TEMPLATES[name], truncation=SLOTS)
     column = LAYOUTS[name].column if name in LAYOUTS else np.arange(COLUMNS)
@@ -140,6 +152,7 @@ MARKS = (
         ],
         slow,
     )
+    | {f"markov {k}": slow for k in ("parts", "robust", "ratings", "robust counts")}
     | dict.fromkeys(set(LAYOUTS) - {"views"}, slow)
     | {f"{k} with covariates": slow for k in ("robust", "factor_analysis", "binary", "ratings")}
 )
@@ -191,6 +204,24 @@ def test_it_catches_empty_factors_that_ignore_the_others(monkeypatch):
 
 
 @slow
+def test_it_catches_paths_that_are_born_at_the_wrong_odds(monkeypatch):
+    monkeypatch.setattr(pairs, "log_births", lambda *_: jnp.zeros(()))
+    assert joint_z("markov") > MAX_Z
+
+
+@slow
+def test_it_catches_pairs_that_ignore_their_overlap(monkeypatch):
+    right = pairs.weighted.moments
+
+    def wrong(side, R, other, precision):
+        slopes, overlaps = right(side, R, other, precision)
+        return slopes, overlaps.at[1].set(0) if len(other) == 2 else overlaps
+
+    monkeypatch.setattr(pairs.weighted, "moments", wrong)
+    assert joint_z("markov sparse_coding") > MAX_Z
+
+
+@slow
 def test_it_catches_a_wrong_proposal_density(monkeypatch):
     right = poisson.gamma_log_pdf
     monkeypatch.setattr(poisson, "gamma_log_pdf", lambda a, y: right(a, y) - 0.1 * jnp.log(y))
@@ -227,7 +258,7 @@ def test_joint_distribution_where_alpha_sets_how_many_slots_are_open(monkeypatch
 
 @slow
 def test_it_catches_slots_that_are_open_more_often_than_births_allow_for(monkeypatch):
-    monkeypatch.setattr(slots, "open_slots", lambda seed, given: given.counts >= 0)
+    monkeypatch.setattr(slots, "open_slots", lambda seed, counts, *_: counts >= 0)
     assert joint_z("sparse_coding") > MAX_Z
 
 

@@ -15,7 +15,7 @@ import pytest
 from numpyro.infer.util import log_density
 from scipy import sparse, stats
 
-from numpyro_ibp import IBP, IBPGibbs, PoissonFactors, models
+from numpyro_ibp import IBP, IBPGibbs, MarkovIBP, PoissonFactors, models
 from numpyro_ibp.core import rng
 from numpyro_ibp.data.observed import Observed
 from numpyro_ibp.families.poisson import POISSON
@@ -27,12 +27,12 @@ X = np.array([[0, 4], [3, np.nan], [1, 0]])
 EXPOSURE, RATES, SLOTS, CHAINS = np.array([1.5, 1.0, 0.5]), np.array([0.4, 0.6]), 3, 200
 
 
-def prior():
-    return IBP(1.0, num_rows=len(X), truncation=SLOTS)
+def prior(weighted):
+    return (MarkovIBP if weighted == "in order" else IBP)(1.0, num_rows=len(X), truncation=SLOTS)
 
 
 def model(X, weighted):
-    Z, V, background = numpyro.sample("Z", prior()), None, 0.2
+    Z, V, background = numpyro.sample("Z", prior(weighted)), None, 0.2
     A = numpyro.sample("A", dist.Gamma(0.6, RATES).expand([SLOTS, 2]).to_event(2))
     if weighted:
         V = numpyro.sample("V", dist.Gamma(1.5, 1.5).expand(Z.shape).to_event(2))
@@ -58,7 +58,7 @@ def statistics(z):
 
 def worst_z(weighted, draws=4000):
     generator, shape = np.random.default_rng(0), (CHAINS, draws)
-    z = {"Z": np.asarray(prior().sample(jax.random.key(0), shape))}
+    z = {"Z": np.asarray(prior(weighted).sample(jax.random.key(0), shape))}
     z["A"] = generator.gamma(0.6, 1 / RATES, (*shape, SLOTS, 2))
     if weighted:
         z["V"] = generator.gamma(1.5, 1 / 1.5, z["Z"].shape)
@@ -94,7 +94,14 @@ def worst_z(weighted, draws=4000):
 
 @pytest.mark.exact
 @pytest.mark.parametrize(
-    "weighted", [pytest.param(True, marks=pytest.mark.slow), False, "with depths", "overdispersed"]
+    "weighted",
+    [
+        pytest.param(True, marks=pytest.mark.slow),
+        False,
+        "with depths",
+        "overdispersed",
+        pytest.param("in order", id="markov", marks=pytest.mark.slow),
+    ],
 )
 def test_it_has_the_posterior_means(weighted):
     assert worst_z(weighted) < MAX_Z
