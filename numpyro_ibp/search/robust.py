@@ -101,7 +101,7 @@ def features(rng: np.random.Generator, X: Matrix, outline: Outline) -> Start:
     typical = float(np.median(columns))
     unit = np.maximum(columns, typical / 3)
     if paths:
-        start = series.find(rng, Y / unit, outline.room, by_column=True)
+        start = series.find(rng, Y / unit, outline.room, robust=True)
     elif outline.weight_mean is None:
         most = max(len(X) // 2, _FEWEST) if len(X) < X.shape[1] else outline.slots
         start = linear.find(rng, Y / unit, True, min(outline.slots, most))

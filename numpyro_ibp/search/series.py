@@ -22,20 +22,38 @@ _SWEEPS = 4  # after each change. A change that needs more to pay is left to the
 # Each change refits every path, so this many bounds the time. It allows a climb to 12 features.
 _PATHS = 100
 _LEAST_NOISE = 0.03  # of X's deviation, or a column that hardly varies would claim every slot
+_DF = 3.0  # degrees of freedom of robust noise: the heaviest tails that have a variance
 _PATIENCE = 2  # births that fail in a row, since each tries other jumps
 
 
 class _Data(NamedTuple):
     X: Matrix  # of unit scale, and zero where missing
     seen: Matrix
-    by_column: bool = False  # whether each has its own noise
+    robust: bool = False  # whether the noise is Student's, with a scale for each column
+
+    def losses(self, squares: Matrix, variance: Matrix) -> Matrix:
+        """Each cell's negative log density, but for its scale."""
+        if self.robust:
+            return self.seen * np.log1p(squares / (_DF * variance)) * (_DF + 1) / 2
+        return self.seen * squares / (2 * variance)
+
+    def weights(self, squares: Matrix, variance: Matrix) -> Matrix:
+        return self.seen * ((_DF + 1) / (_DF + squares / variance) if self.robust else 1)
+
+    def gains(self, R: Matrix, on: Matrix | float, feature: Matrix, variance: Matrix) -> Matrix:
+        """Each row's from having the feature, where R is its residual with so much of it."""
+        if not self.robust:
+            pull = feature / variance
+            return R @ pull + (on - 0.5) * (self.seen @ (feature * pull))
+        R = R + np.outer(on, feature)
+        return (self.losses(R**2, variance) - self.losses((R - feature) ** 2, variance)).sum(1)
 
     def variance(self, errors: Matrix) -> Matrix:
-        """From each column's sum of squares, along the last axis."""
+        """From each column's weighted sum of squares."""
         cells = self.seen.sum(0)
-        if self.by_column:
+        if self.robust:
             return np.maximum(errors / np.maximum(cells, 1), _LEAST_NOISE**2)
-        return np.maximum(errors.sum(-1, keepdims=True) / max(cells.sum(), 1), 1e-8) + 0 * errors
+        return np.full(len(cells), max(errors.sum() / max(cells.sum(), 1), 1e-8))
 
 
 class _Fit(NamedTuple):
@@ -80,19 +98,23 @@ def _regressed(data: _Data, fit: _Fit) -> tuple[_Fit, Matrix]:
 
     Its bound lacks the paths' part.
     """
-    rows = data.seen.max(1)
-    design = np.vstack([fit.on, np.ones(len(rows))])
+    design = np.vstack([fit.on, np.ones(len(data.X))])
     spread = design * (1 - design)
     A = np.vstack([fit.A, fit.offset])
+    R = _residual(data, fit)
+    weights = data.weights(R**2 + spread.T @ A**2, fit.variance)
     ridge = fit.variance / np.append(np.full(len(fit.A), _size(fit.A)), 1)[:, None]
-    gram = (design * rows) @ design.T + np.diag(spread @ rows + ridge.max(1))
-    slope = design @ _residual(data, fit) - (spread @ data.seen + ridge) * A
-    A += np.linalg.solve(gram, slope)
+    slope = design @ (weights * R) - (spread @ weights + ridge) * A
+    # One Gram matrix bounds those of all the columns, and so gives a step that none overshoots.
+    rows = weights.max(1)
+    A += np.linalg.solve((design * rows) @ design.T + np.diag(spread @ rows + ridge.max(1)), slope)
     fit = fit._replace(A=A[:-1], offset=A[-1])
     R = _residual(data, fit)
-    errors = (R**2).sum(0) + ((spread @ data.seen) * A**2).sum(0)
-    variance = data.variance(errors)
-    misfit = (data.seen.sum(0) * np.log(variance) + errors / variance).sum() / 2
+    squares = R**2 + spread.T @ A**2
+    variance = fit.variance
+    for _ in range(_SWEEPS if data.robust else 1):
+        variance = data.variance((data.weights(squares, variance) * squares).sum(0))
+    misfit = data.seen.sum(0) @ np.log(variance) / 2 + data.losses(squares, variance).sum()
     return fit._replace(variance=variance, bound=-misfit - _occam(fit.on, fit.A, variance).sum()), R
 
 
@@ -102,8 +124,7 @@ def _swept(data: _Data, fit: _Fit, R: Matrix) -> tuple[_Fit, float]:
     counts = fit.counts.copy()
     total = 0.0
     for k, feature in enumerate(fit.A):
-        pull = feature / fit.variance
-        gains = R @ pull + (on[k] - 0.5) * (data.seen @ (feature * pull))
+        gains = data.gains(R, on[k], feature, fit.variance)
         new, counts[k], own = _paths(gains, counts[k])
         R = R - np.outer(new - on[k], feature) * data.seen
         on[k] = new
@@ -124,35 +145,44 @@ def _ascend(data: _Data, fit: _Fit, regress_first: bool = True) -> _Fit:
     return fit
 
 
-def _jumps(rng: np.random.Generator, data: _Data, R: Matrix) -> Iterator[Matrix]:
-    """Changes in the mean of R, at rows picked by their squared size."""
+def _jumps(rng: np.random.Generator, data: _Data, R: Matrix, variance: Matrix) -> Iterator[Matrix]:
+    """Changes in the mean of R, at rows picked for how little the noise explains them."""
     sums, cells = (np.pad(x.cumsum(0), ((1, 0), (0, 0))) for x in (R, data.seen))
     for width in (min(x, len(R) // 2) for x in 2 * _WIDTHS):
         seen = cells[width:] - cells[:-width]
         means = (sums[width:] - sums[:-width]) / np.maximum(seen, 1)
         jumps = (means[width:] - means[:-width]) * (seen[width:] * seen[:-width] > 0)
-        yield jumps[((jumps**2).sum(1) / rng.exponential(size=len(jumps))).argmax()]
+        sizes = (data._replace(seen=np.ones(1)).losses(jumps**2, variance)).sum(1)
+        yield jumps[(sizes**2 / rng.exponential(size=len(jumps))).argmax()]
 
 
 def _born(rng: np.random.Generator, data: _Data, fit: _Fit) -> _Fit:
     """With the best of several features, each fitted on its own to the residuals."""
     R = _residual(data, fit)
-    A = np.array(list(_jumps(rng, data, R / fit.variance**0.5))) * fit.variance**0.5
+    A = np.array(list(_jumps(rng, data, R, fit.variance)))
     # The residuals are centred, so a common feature is at first taken to be on half the time.
     A = np.vstack([A, A, -A])
     shares = np.repeat([0.5, 0.0, 0.0], 2 * len(_WIDTHS))
     counts = np.broadcast_to(len(R) ** 0.5 * np.eye(2) + 1, (len(A), 2, 2))
-    cells = data.seen.sum(0)
-    variance = fit.variance
+
+    def refitted(on: Matrix, share: float, feature: Matrix) -> tuple[Matrix, float]:
+        """The feature, and what it gains."""
+        centred = on - on.mean()
+        spread = on * (1 - on)
+        squares = (R - np.outer(centred, feature)) ** 2 + np.outer(spread, feature**2)
+        weights = data.weights(squares, fit.variance)
+        feature = centred @ (weights * R) / ((centred**2 + spread) @ weights + fit.variance)
+        variance = data.variance((weights * squares).sum(0))
+        return feature, -data.seen.sum(0) @ np.log(variance) / 2 - data.losses(
+            squares, variance
+        ).sum()
+
     for _ in range(_SWEEPS):
-        gains = A / variance @ R.T + (shares[:, None] - 0.5) * (A**2 / variance @ data.seen.T)
+        gains = np.array([data.gains(R, *x, fit.variance) for x in zip(shares, A, strict=True)])
         on, counts, own = _paths(gains, counts)
         shares = on.mean(1)
-        products = (on - shares[:, None]) @ R
-        sizes = (on * (1 - 2 * shares[:, None]) + shares[:, None] ** 2) @ data.seen
-        A = products / (sizes + fit.variance)
-        variance = data.variance(fit.variance * cells - A * products)
-    k = (own - np.log(variance) @ cells / 2 - _occam(on, A, fit.variance)).argmax()
+        A, fits = map(np.array, zip(*map(refitted, on, shares, A), strict=True))
+    k = (own + fits - _occam(on, A, fit.variance)).argmax()
     more = (np.concatenate([x, y[k, None]]) for x, y in zip(fit, (on, counts, A), strict=False))
     return _Fit(*more, fit.offset - shares[k] * A[k], fit.variance)
 
@@ -223,14 +253,14 @@ def _pooled(rng: np.random.Generator, data: _Data, width: int, most: int) -> _Fi
     return _from(np.repeat(found.Z, width, axis=0)[: len(data.X)], found.A, found.offset)
 
 
-def find(rng: np.random.Generator, X: Matrix, most: int, by_column: bool = False) -> Start:
+def find(rng: np.random.Generator, X: Matrix, most: int, robust: bool = False) -> Start:
     """The better of a climb from no features and one from the best search of pooled rows."""
     if (sample := sample_of(rng, X.shape, ordered=True)) is not None:
-        return extend(X, find(rng, X[sample], most, by_column))
+        return extend(X, find(rng, X[sample], most, robust))
     X = np.asarray(X, float)
     centre = linear.column_means(X)
     scale = float(np.sqrt(np.nanmean((X - centre) ** 2))) or 1.0
-    data = _data(X, centre, scale)._replace(by_column=by_column)
+    data = _data(X, centre, scale)._replace(robust=robust)
     pooled = [_ascend(data, _pooled(rng, data, x, most)) for x in _WIDTHS if x < len(X)]
     empty = _from(np.zeros((len(X), 0), bool), data.X[:0], 0 * centre)
     firsts = [empty, *sorted(pooled, key=lambda x: x.bound)[-1:]]
