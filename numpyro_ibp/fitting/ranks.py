@@ -72,7 +72,9 @@ class ByAscent:
         self._sample = self._read(sample)
         self._rows = rows
         self._linear = not family.counts
-        self.most = kind.most(self._parts[0].shape)
+        # Halves of the columns show no more features than halves of the rows could.
+        count, width = self._parts[0].shape
+        self.most = kind.most((count if splits.columns is None else count // 2, width))
 
     def cold(self, rng: np.random.Generator, rank: int, exact: bool) -> list[Found]:
         def fit(task: tuple[np.random.Generator, Matrix]) -> Found:

@@ -17,7 +17,8 @@ from numpyro_ibp.search.start import Outline, Start, sample_of
 # Weights and loadings, each with the slots on its first axis.
 Begin = Callable[[np.random.Generator, Cells, int], tuple[Matrix, Matrix]]
 
-_SWEEPS = 50  # of each stage. It is a budget, and no test of convergence
+_SWEEPS = 50  # of a non-negative factorisation. With half as many, parts that overlap stay mixed
+_CLIMB = 15  # sweeps under the priors. Their zeros have settled by then, and more only cost time
 _HELD_SWEEPS = 10  # of one side alone, from its regression on the other
 _COLLINEAR = 0.05  # a singular value, over the largest, that an estimate's errors would give
 MOST_DENSE = 2**24  # cells; a copy for each of a dozen parts then takes less than JAX itself
@@ -43,7 +44,7 @@ class Factorisation(NamedTuple):
 
     def cold(self, rng: np.random.Generator, X: Cells, rank: int, exact: bool = False) -> Ascent:
         """At most so many features or, if `exact`, just so many."""
-        fit = self.at(X, *self.begin(rng, X, min(rank, *X.shape))).climbed(_SWEEPS, not exact)
+        fit = self.at(X, *self.begin(rng, X, min(rank, *X.shape))).climbed(_CLIMB, not exact)
         return fit if exact else fit.merged()
 
     def from_weights(self, X: Cells, W: Matrix) -> Ascent:
@@ -51,7 +52,7 @@ class Factorisation(NamedTuple):
         W = W / (W.std(1, keepdims=True) + 1e-30)
         A = (np.linalg.pinv(W, _COLLINEAR).T @ centred(X)[0]).clip(self.columns.least)
         fit = self.at(X, W - W.min(1, keepdims=True), A)
-        for _ in range(_SWEEPS):
+        for _ in range(_CLIMB):
             fit.fit_noise(*fit.sweep_columns())
         return fit
 
