@@ -28,7 +28,9 @@ def first_slots(job: Job, states: list[State]) -> int:
     small = job.placement.num_rows + job.X.shape[1] <= _FEW_LINES
     roomy = job.template.family.roomy and not job.arguments.get("correlated")
     least = _ROOMY if small and roomy else 0
-    return max(slots_for(max(state.slots for state in states)), least)
+    needed = slots_for(max(state.slots for state in states))
+    # Data that needs most of those goes on to fill them, and to grow would start its draws afresh.
+    return max(needed, _ROOMY if needed > _ROOMY / 2 else least)
 
 
 def more_slots(slots: int, limit: int) -> int:

@@ -47,6 +47,8 @@ from numpyro_ibp.tracing.program import Kwargs, in_turn
 _QUICK = 200  # iterations; the test of replication would cost about as much as a shorter run
 _FULL_LENGTH_CELLS = 5e5  # the posterior of larger data is narrower, and gets fewer iterations
 
+_STORED_CELL = 8  # dense cells that cost a sweep no more than one of a sparse matrix
+
 
 @in_turn()
 def fit(
@@ -178,7 +180,8 @@ def fit(
         cells = max(cells, len(np.unique(observed.covariates, axis=0)) * X.shape[1] // 4)
     check_size(cells, X.shape, truncation or min(32, limit))
     total = max(sum(placement.gather(cells)), 1)
-    shorter = np.clip((_FULL_LENGTH_CELLS / total) ** 0.5, 0.2, 1)
+    work = total if family.every_cell else _STORED_CELL * total
+    shorter = np.clip((_FULL_LENGTH_CELLS / work) ** 0.5, 0.2, 1)
     own = max(family.run_length, (family.few_cells / total) ** 0.5)
     shorter = 1 if how.chains else min(shorter, own)
     free = method == "gibbs" and num_warmup is None and num_samples is None

@@ -27,7 +27,7 @@ from numpyro_ibp.search.start import Outline, Start
 _FEW_COLUMNS = 1.5
 _FEW_HOLDERS = 4.5
 _GROWTH = 1.5  # from one rank to the next; most features of one are then also in the next
-_PATIENCE = 2  # ranks that replicate no more than an earlier one, after which no higher is tried
+_PATIENCE = 2  # ranks that do no better than an earlier one, after which no higher is tried
 _IDLE = 0.2  # what a slot must add to the stable features, since spare slots cut them in pieces
 _CANDIDATE = 0.75  # the score of features that are fitted beside the stable ones; noise gives less
 
@@ -175,6 +175,10 @@ class Rung(NamedTuple):
         """How many are stable, with those near the threshold counted in part."""
         return float(support.graded(self.scores).sum())
 
+    @property
+    def merit(self) -> float:
+        return self.replicated - _IDLE * len(self.scores)
+
 
 def _agreed(first: np.ndarray, fits: list[np.ndarray]) -> tuple[np.ndarray, ...]:
     """The consensus that grows from one fit's profiles, and its scores."""
@@ -200,14 +204,16 @@ def ladder(rng: np.random.Generator, fitter: Fitter, least: int, most: int) -> I
     :param least: a rank to reach even so.
     """
     rank = min(2, most)
-    best = 0.0
+    best = -np.inf
+    most_stable = 0.0
     waited = 0
     while True:
         found = rung(rng, fitter, rank, exact=False)
         yield found
         # Many features of one size replicate only at a rank that has room for nearly all of them.
-        waited = 0 if found.replicated > best + 0.5 or best < 1 else waited + 1
-        best = max(best, found.replicated)
+        waited = 0 if found.merit > best or most_stable < 1 else waited + 1
+        best = max(best, found.merit)
+        most_stable = max(most_stable, found.replicated)
         filled = np.median([len(x) for x in found.fits]) > rank / _GROWTH
         if rank == most or (rank >= least and (waited >= _PATIENCE or not filled)):
             return
@@ -221,7 +227,7 @@ def consensus(
 
     Which features replicate moves with the rank, so the best rank is pooled with its neighbours.
     """
-    place = int(np.argmax([x.replicated - _IDLE * len(x.scores) for x in rungs]))
+    place = int(np.argmax([x.merit for x in rungs]))
     chosen = rungs[place]
     near = rungs[max(place - 1, 0) : place + 2]
     fits = [fit for x in near for fit in x.fits]

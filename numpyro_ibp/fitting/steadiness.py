@@ -44,5 +44,7 @@ def warm(stage: list[Chain]) -> bool:
 def steady(chains: list[Chain], planned: int) -> bool:
     """Whether the rest of the planned draws would add little."""
     traces = traces_of(chains)
-    enough = traces["log_likelihood"].shape[1] >= max(planned / 2, _LEAST_SAMPLES)
-    return enough and _settled(traces, _MIXED, _ENOUGH)
+    drawn = traces["log_likelihood"].shape[1]
+    if drawn >= _ENOUGH and len(chains) > 1 and _apart(traces):
+        return True
+    return drawn >= max(planned / 2, _LEAST_SAMPLES) and _settled(traces, _MIXED, _ENOUGH)
