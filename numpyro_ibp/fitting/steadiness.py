@@ -45,6 +45,6 @@ def steady(chains: list[Chain], planned: int) -> bool:
     """Whether the rest of the planned draws would add little."""
     traces = traces_of(chains)
     drawn = traces["log_likelihood"].shape[1]
-    if drawn >= _ENOUGH and len(chains) > 1 and _apart(traces):
+    if drawn >= _ENOUGH and _level(traces) and _apart(traces):
         return True
     return drawn >= max(planned / 2, _LEAST_SAMPLES) and _settled(traces, _MIXED, _ENOUGH)

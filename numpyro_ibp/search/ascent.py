@@ -72,6 +72,19 @@ class Ascent:
             for _ in range(sweeps):
                 self.rows.sweep(slopes, gram)
 
+    def regress_columns(self, sweeps: int) -> None:
+        """With the rows held. Centring them takes the offset out, which would slow each step."""
+        means = self.rows.mean.mean(1)
+        count = self.X.shape[0]
+        gram = self.rows.gram()
+        for turn in range(sweeps):
+            if not turn % _SETTLING:
+                self._impute()
+                raw = self.rows.mean.astype(np.float32) @ self.X
+            centred = raw - count * np.outer(means, self.means)
+            self.columns.sweep(centred, gram - count * np.outer(means, means), self.precision)
+            self.fit_noise(raw - count * np.outer(means, self.offset), gram)
+
     def sweep_columns(self) -> tuple[Matrix, Matrix]:
         products = self._products()
         gram = self.rows.gram()

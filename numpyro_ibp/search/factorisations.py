@@ -52,8 +52,7 @@ class Factorisation(NamedTuple):
         W = W / (W.std(1, keepdims=True) + 1e-30)
         A = (np.linalg.pinv(W, _COLLINEAR).T @ centred(X)[0]).clip(self.columns.least)
         fit = self.at(X, W - W.min(1, keepdims=True), A)
-        for _ in range(_CLIMB):
-            fit.fit_noise(*fit.sweep_columns())
+        fit.regress_columns(_SWEEPS)
         return fit
 
     def from_features(self, X: Cells, A: Matrix) -> Ascent:
