@@ -33,6 +33,18 @@ def _require(name: str, requirement: str, values: np.ndarray, holds: np.ndarray)
         raise ValueError(f"{name} must be {requirement}, but got {offender:g}.")
 
 
+def check_lengths(name: str, value: object, rows: int, more: str) -> tuple[int, ...]:
+    """Require the lengths of runs that cover the rows. `more` ends the message."""
+    lengths = np.asarray(value)
+    whole = lengths.ndim == 1 and lengths.dtype.kind in "iuf" and not (lengths % 1).any()
+    if not whole or (lengths < 1).any() or lengths.sum() != rows:
+        raise ValueError(
+            f"{name} must be positive whole lengths that add up to the {rows} rows, but got "
+            f"{value!r:.60}. {more}"
+        )
+    return tuple(lengths.astype(int).tolist())
+
+
 def check_positive(name: str, value: object) -> None:
     """Require every entry to be positive and finite."""
     if not is_traced(value):

@@ -5,6 +5,7 @@ import warnings
 import narwhals.stable.v2 as nw
 import numpy as np
 
+from numpyro_ibp.core.checks import check_lengths
 from numpyro_ibp.data.groups import read_groups
 from numpyro_ibp.data.tables import Labels, Names, Table
 
@@ -14,14 +15,7 @@ def read_sequences(sequences: "Table | None", X: Labels, rows: int) -> tuple[int
     if sequences is None:
         return (rows,)
     if np.shape(sequences)[:1] != (rows,) or rows == 1:
-        lengths = np.asarray(sequences)
-        whole = lengths.ndim == 1 and lengths.dtype.kind in "iuf" and not (lengths % 1).any()
-        if not whole or (lengths < 1).any() or lengths.sum() != rows:
-            raise ValueError(
-                f"sequences must be positive lengths that add up to the {rows} rows, or a label "
-                f"for each row, but got {sequences!r:.60}."
-            )
-        return tuple(lengths.astype(int).tolist())
+        return check_lengths("sequences", sequences, rows, "Or give a label for each row.")
     labels = read_groups(sequences, X, rows, "sequences")
     firsts = np.flatnonzero(np.append(True, labels[1:] != labels[:-1]))
     if len(firsts) > len(np.unique(labels)):

@@ -3,33 +3,19 @@
 from collections.abc import Sequence
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 from numpyro.distributions import constraints
 
 from numpyro_ibp.core import rng
 from numpyro_ibp.core.axes import BySlot
-from numpyro_ibp.core.checks import check_count
+from numpyro_ibp.core.checks import check_count, check_lengths
 from numpyro_ibp.distributions.arguments import positive_parameters
 from numpyro_ibp.distributions.binary_matrix import BinaryMatrix
 from numpyro_ibp.process import markov
 from numpyro_ibp.process.buffet import NextRow
 from numpyro_ibp.process.odds import SlotOdds
 from numpyro_ibp.process.truncation import choose_truncation, ibp_tail_mass
-
-
-def checked_lengths(sequences: Sequence[int] | ArrayLike | None, num_rows: int) -> tuple[int, ...]:
-    if sequences is None:
-        return (num_rows,)
-    lengths = np.asarray(sequences)
-    whole = lengths.ndim == 1 and lengths.dtype.kind in "iuf" and not (lengths % 1).any()
-    if not whole or (lengths < 1).any() or lengths.sum() != num_rows:
-        raise ValueError(
-            f"sequences must be positive whole lengths that add up to the {num_rows} rows, but got "
-            f"{sequences!r:.60}. Under fit, pass them to fit and not to the prior."
-        )
-    return tuple(lengths.astype(int).tolist())
 
 
 class MarkovIBP(BinaryMatrix):
@@ -70,7 +56,9 @@ class MarkovIBP(BinaryMatrix):
             alpha=alpha, stay_on=stay_on, switch_off=switch_off
         )
         self.alpha, self.stay_on, self.switch_off = parameters
-        self.sequences = checked_lengths(sequences, check_count("num_rows", num_rows))
+        lengths = [check_count("num_rows", num_rows)] if sequences is None else sequences
+        hint = "Under fit, pass them to fit and not to the prior."
+        self.sequences = check_lengths("sequences", lengths, num_rows, hint)
         if truncation is None:
             truncation = choose_truncation(alpha, num_rows=num_rows)
         super().__init__(batch_shape, num_rows, truncation, validate_args=validate_args)

@@ -157,7 +157,8 @@ class CountRows(Rows):
             x = np.append(x, 0)
             deviations = np.sqrt(x + 1)
             held = scipy.optimize.nnls((A[:-1] / deviations).T, (x - A[-1]) / deviations)[0]
-            self.held[:, i], self.rates[cells] = held, (held @ A[:-1] + A[-1])[:-1]
+            self.held[:, i] = held
+            self.rates[cells] = (held @ A[:-1] + A[-1])[:-1]
 
     def set(self, k: int, held: np.ndarray) -> None:
         feature = self._feature(k)

@@ -24,7 +24,8 @@ class StudentT(Law):
         return predictor
 
     def variance(self, predictor: np.ndarray, given: Parameters) -> np.ndarray:
-        df, scale = np.asarray(given.df), np.asarray(given.dispersion)
+        df = np.asarray(given.df)
+        scale = np.asarray(given.dispersion)
         return np.where(df > 2, scale**2 * df / np.maximum(df - 2, 1e-30), np.inf)
 
     def log_prob(self, x: np.ndarray, predictor: np.ndarray, given: Parameters) -> np.ndarray:
@@ -33,7 +34,8 @@ class StudentT(Law):
     def sample(
         self, rng: np.random.Generator, predictor: np.ndarray, given: Parameters
     ) -> np.ndarray:
-        df, scale = np.asarray(given.df), np.asarray(given.dispersion)
+        df = np.asarray(given.df)
+        scale = np.asarray(given.dispersion)
         return predictor + rng.standard_t(df, predictor.shape) * scale
 
 

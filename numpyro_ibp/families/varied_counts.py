@@ -108,7 +108,9 @@ class Varied(Poisson):
             return 2 * lax.rsqrt(shard.sum(shard.real(share**2).sum()) / 2 + 0.5)
 
         # The density is costly, so this is one step.
-        noise, bar, there = rng.normal(next(seeds)), rng.uniform(next(seeds)), width(old)
+        noise = rng.normal(next(seeds))
+        bar = rng.uniform(next(seeds))
+        there = width(old)
         step = there * noise
         back = width(old * jnp.exp(step))
         log_ratio = shrinkage.prior_change(priors.dispersion, old, old * jnp.exp(step)) + step
@@ -146,7 +148,8 @@ class VariedRows(Rows):
         self.X = np.nan_to_num(X)
         self.seen = ~np.isnan(X)
         self.given = given
-        self.A, self.background = given.A.astype(float), given.offset.astype(float)
+        self.A = given.A.astype(float)
+        self.background = given.offset.astype(float)
         self.exposure = np.atleast_2d(exposure_of(observed).T).T
         self.variation = _variation(given)
         self.held = np.zeros((len(self.A), len(X)))

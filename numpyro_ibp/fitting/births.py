@@ -10,7 +10,8 @@ from numpyro_ibp.search.start import Start
 
 _KEPT = 0.75  # of the births; a chain that keeps fewer needs no more
 _LEVEL = 0.85  # of the features of the chain with most, below which another gets more births
-_TWINS, _LEAST_COLUMNS = 0.95, 8  # a cosine; with fewer columns it is high by chance
+_TWINS = 0.95  # the cosine of two features that are copies
+_LEAST_COLUMNS = 8  # with fewer, it is that high by chance
 
 
 def in_use(job: Job, state: State) -> np.ndarray:

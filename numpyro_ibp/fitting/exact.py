@@ -15,7 +15,8 @@ from numpyro_ibp.results.run import Progress, State
 _STAGE = 50  # iterations between looks at the truncation, and between chances to checkpoint
 _DRAW_BYTES = 2**28  # for all chains together: a quarter of what JAX itself takes
 _GROW_ABOVE = 0.02  # in warm-up; below `WARN_ABOVE`, since growing later throws the draws away
-_ROOMY, _FEW_LINES = 128, 4096  # slots, and the rows and columns up to which they are cheap
+_ROOMY = 128  # slots, as many as `fit` allows by default
+_FEW_LINES = 4096  # rows and columns, up to which those cost less than a second compilation
 
 
 def slots_for(features: float) -> int:

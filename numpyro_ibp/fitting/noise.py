@@ -14,8 +14,8 @@ from numpyro_ibp.models.template import Template, variant
 from numpyro_ibp.search.start import Outline
 from numpyro_ibp.tracing.program import Kwargs
 
-_ROWS, _CELLS = 1000, 2**17  # the test sees a sample of the rows, of whichever size is the greater
-# Of counts it sees at most twice those cells, by leaving out columns.
+_ROWS = 1000  # the test sees a sample of so many
+_CELLS = 2**17  # or of so many cells, if that is more. Of counts it sees at most twice those
 _SLOTS = 128  # for the test's own search, whatever the fit's truncation
 _FEW_SLOTS = 32  # for that of depths; with more features than that, their weights show no depth
 # Robust counts visit every cell, which costs a few times the stored ones if this share is stored.

@@ -26,8 +26,12 @@ from numpyro_ibp.results.support import FEW_ROWS, STABLE, Found
 from numpyro_ibp.search.start import Start, stretches
 
 _FIRST_SPLITS = 2  # are searched; there are more only if these leave a doubt
-_WARMUP, _DRAWS, _THIN = 60, 10, 3  # of the run on a half
-_ROWS, _CELLS = 4000, 2**19  # both halves together hold no more than the greater of these
+# The run on a half only finishes its search, and gives a mean of the features.
+_WARMUP = 60
+_DRAWS = 10
+_THIN = 3
+_ROWS = 4000  # in both halves together, as many as a search sees
+_CELLS = 2**19  # narrow data gets more rows, up to so many cells
 _USUAL_RANK = 14  # ranks up to this cost little and are always tried, and so many beyond the count
 _FAR_BETTER = 1.5  # times the stable features: more than a finer cut of the same ones gives
 _HOLDERS = 40  # of each feature are among them, however rare it is

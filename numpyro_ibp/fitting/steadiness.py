@@ -5,11 +5,14 @@ import numpy as np
 from numpyro_ibp.results.draws import Chain, traces_of
 from numpyro_ibp.results.mixing import judged, mixing
 
-LEAST_WARMUP = 100
-_LEAST_SAMPLES = 200
+LEAST_WARMUP = 100  # two stages, of which the first follows the search
+_LEAST_SAMPLES = 200  # of chains that overlap, so that four of them can reach `_ENOUGH`
 _DRIFT = 0.75  # deviations between two halves, which is a split R-hat of 1.08
-_WARM, _MIXED, _ENOUGH = 1.1, 1.05, 100  # R-hats, and effective samples
-_APART, _LATELY = 4, 50  # deviations within a chain between the chains' means, over so many draws
+_WARM = 1.1  # the R-hat of Gelman and Rubin's usual rule
+_MIXED = 1.05  # a stricter one, for the draws that count
+_ENOUGH = 100  # effective samples, which put a mean within a tenth of a deviation
+_APART = 4  # deviations within a chain, between the chains' means: they then never overlap
+_LATELY = 50  # draws over which that is judged, which are one stage
 
 _Traces = dict[str, np.ndarray]
 

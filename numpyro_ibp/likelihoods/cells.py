@@ -171,7 +171,8 @@ def in_tokens(side: Lines) -> Lines:
 
     It adopts cells that are laid out for `side`.
     """
-    owner, counts = np.asarray(side.owner), np.asarray(side.values).T.astype(np.int32, order="C")
+    owner = np.asarray(side.owner)
+    counts = np.asarray(side.values).T.astype(np.int32, order="C")
     last = np.flatnonzero(np.diff(owner, append=side.size))  # each line's last chunk
     totals = np.diff(counts.sum(1).cumsum()[last], prepend=0)
     padding = -totals % _WIDTH
@@ -235,7 +236,8 @@ def from_sparse(X: sparse.sparray | sparse.spmatrix, allow_dense: bool = True) -
     real = jnp.result_type(float)
     if allow_dense and X.nnz > _DENSE_ABOVE * X.shape[0] * X.shape[1]:
         values, stored = np.zeros((2, *X.shape), real)
-        values[entries.coords], stored[entries.coords] = entries.data, 1
+        values[entries.coords] = entries.data
+        stored[entries.coords] = 1
         return DenseCells(values, stored)
 
     owners = []
@@ -256,7 +258,8 @@ def from_sparse(X: sparse.sparray | sparse.spmatrix, allow_dense: bool = True) -
             cells[places[axis] % _WIDTH, places[axis] // _WIDTH] = values
             return cast(Operand, cells)
 
-        index, source = lay(entries.coords[1 - axis], np.int32), lay(places[1 - axis], np.int32)
+        index = lay(entries.coords[1 - axis], np.int32)
+        source = lay(places[1 - axis], np.int32)
         owner = cast(Operand, owners[axis])
         return Lines(lay(entries.data, real), lay(1, real), index, source, owner, X.shape[axis])
 

@@ -35,7 +35,8 @@ class Prior(NamedTuple):
 
     @classmethod
     def of(cls, scales: Scales, slots: int, columns: int) -> "Prior":
-        scale, mean = jnp.full(slots, scales.feature), jnp.zeros((slots, columns))
+        scale = jnp.full(slots, scales.feature)
+        mean = jnp.zeros((slots, columns))
         if scales.offset is not None:
             scale = jnp.append(scale, scales.offset)
             mean = jnp.vstack([mean, scales.offset_loc + jnp.zeros(columns)])
@@ -51,7 +52,8 @@ class Belief(NamedTuple):
 
     @classmethod
     def of(cls, Z: ByEntry, X: ByCell) -> "Belief":
-        gram, cross = dot(Z.T, Z), dot(Z.T, X)
+        gram = dot(Z.T, Z)
+        cross = dot(Z.T, X)
         return cls(gram, cross, jnp.zeros_like(gram), jnp.zeros_like(cross), jnp.array(True))
 
     @property

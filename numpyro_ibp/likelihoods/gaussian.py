@@ -117,7 +117,8 @@ def draw_features(
     if scales.offset is not None:
         counts = jnp.diag(gram)[None]
         gram = jnp.block([[gram, counts.T], [counts, jnp.full((1, 1), shard.num_rows, Z.dtype)]])
-        cross, A = jnp.vstack([cross, sums]), jnp.vstack([A, offset])
+        cross = jnp.vstack([cross, sums])
+        A = jnp.vstack([A, offset])
         prior = jnp.append(prior, (scales.noise / scales.offset) ** 2)
         pull = jnp.vstack([pull, prior[-1] * (scales.offset_loc - offset)])
     # Equal slots can make the precision singular in floating point. A ridge mends that, and the

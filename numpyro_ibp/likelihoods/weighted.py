@@ -68,7 +68,8 @@ def scan(
     def visit_block(b: Array, state: tuple[Array, T, tuple]) -> tuple[Array, T, tuple]:
         R, carry, drawn = state
         slots = order[b]
-        old, lines = own[slots], other[slots]
+        old = own[slots]
+        lines = other[slots]
         slopes, overlaps = total(moments(side, R, lines, precisions[1]))
 
         curvatures = overlaps[starts]

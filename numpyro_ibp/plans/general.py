@@ -151,7 +151,8 @@ class GeneralPlan:
         for name, axes in self._structure.slot_axes.items():
             for axis in (each.axis for each in axes if each.matrix == site.name):
                 new[name] = jnp.take(new[name], order, axis)
-        before, after = program.trace(values), program.trace(new)
+        before = program.trace(values)
+        after = program.trace(new)
         rest = [name for name in sites.sample_sites(before) if name != site.name]
         accept = jnp.log(draws[2]) < (all_terms(after, rest) - all_terms(before, rest)).sum()
         return jax.tree.map(

@@ -22,7 +22,8 @@ def _match(trace: Trace, wanted: Family | None) -> TunedPlan:
     which = "likelihood of the template's family" if wanted else "plain factor likelihood"
     require(len(found) == 1, f"the model does not have exactly one {which}")
     ((X, family),) = found
-    fn, value = trace[X]["fn"], trace[X]["value"]
+    fn = trace[X]["fn"]
+    value = trace[X]["value"]
     family = family.of(fn)
     require(trace[X]["is_observed"], f"{X!r} is not observed")
     check_event_shape(fn, value, "(rows, columns)")

@@ -74,7 +74,8 @@ def write(
     def by_column(values: np.ndarray) -> np.ndarray:
         return np.where(columns[:, None] < 0, 0, values[columns])
 
-    adata.obsm[f"X_{key}"], adata.varm[key] = weights[rows], by_column(loadings)
+    adata.obsm[f"X_{key}"] = weights[rows]
+    adata.varm[key] = by_column(loadings)
     if posterior.form.transposed:
         adata.varm[f"{key}_assignments"] = by_column(assignments)
     else:

@@ -20,9 +20,9 @@ from numpyro_ibp.search import one_blas_thread
 
 # docs/results.md has the errors at these lengths.
 _SWEEPS = 50  # of `transform`
-_SCORED_DRAWS = 16
-_SCORED_SWEEPS = 8
-_GIVEN_DRAWS = 40
+_SCORED_DRAWS = 16  # under which `score` weighs a row
+_SCORED_SWEEPS = 8  # under each
+_GIVEN_DRAWS = 40  # so that a mean of `given` is within a sixth of a deviation
 
 Lengths = tuple[int, ...] | None
 

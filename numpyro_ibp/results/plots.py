@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _BLUE = "#2166ac"
 _RED = "#b2182b"
-_MAX_PIXELS = 500
+_MAX_PIXELS = 500  # about as many as a figure has
 _MAX_TICKS = 30  # more labels would overlap
 _MAX_ITEMS = 150  # lines of small print on an axis that grows with them
 

@@ -12,7 +12,7 @@ import scipy
 from numpyro_ibp.results.alignment import Form
 from numpyro_ibp.search.spectral import cosines
 
-STABLE = 0.5
+STABLE = 0.5  # the middle of the scale of support
 _ALIKE = 0.84, 0.94  # the cosines with a new sample's match at which support is 0, and 1
 # Where all chains agree, matches differ by noise alone, and lie nearer the truth than each other.
 _ONE_MODE = 0.05
@@ -45,7 +45,8 @@ def _correlations(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     def between(*both: np.ndarray) -> np.ndarray:
         return cosines(*((x - x.mean(0)).T for x in both))
 
-    values, ranks = between(a, b), between(*(scipy.stats.rankdata(x, axis=0) for x in (a, b)))
+    values = between(a, b)
+    ranks = between(*(scipy.stats.rankdata(x, axis=0) for x in (a, b)))
     return np.where(abs(ranks) > abs(values), ranks, values)
 
 
@@ -137,7 +138,8 @@ def joined(found: Found) -> Found:
 
     Without weights, a model can build a graded feature only from several parallel ones.
     """
-    features, weights = found.features.astype(float), found.weights.astype(float)
+    features = found.features.astype(float)
+    weights = found.weights.astype(float)
     if features.shape[1] < _FEWEST_COLUMNS:
         return found
     order = np.argsort(-weights.var(0) * (features**2).sum(1), kind="stable")

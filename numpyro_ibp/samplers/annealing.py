@@ -63,7 +63,8 @@ def log_weights(
 
 def summarise(log_weights: np.ndarray) -> tuple[float, float, float]:
     """The log of the mean weight, its jackknife error, and the effective number of weights."""
-    count, total = len(log_weights), logsumexp(log_weights)
+    count = len(log_weights)
+    total = logsumexp(log_weights)
     before = np.logaddexp.accumulate(np.append(-np.inf, log_weights[:-1]))
     after = np.logaddexp.accumulate(np.append(-np.inf, log_weights[:0:-1]))[::-1]
     others = np.logaddexp(before, after)

@@ -12,7 +12,8 @@ from numpyro_ibp.core.shard import Shard
 from numpyro_ibp.process.odds import SlotOdds
 from numpyro_ibp.samplers import paths
 
-_MOST_OPEN, _SPARE = 0.25, 4  # of the empty slots: a share, and a number beyond need
+_MOST_OPEN = 0.25  # of the empty slots, which bounds their cost
+_SPARE = 4  # that are tried beyond need, so that a small α does not stop births
 
 
 class Conditions(NamedTuple, Generic[T]):

@@ -2,9 +2,9 @@
 
 A move joins a small state, in which slot j is empty, to a large one. In a birth, rows take up j.
 In a split, rows of a slot k take j instead of k, or as well. Which rows do so is guided by a launch
-fitted to one anchor row (Jain and Neal 2007). The two slots' values are carried from a Gaussian
-approximation of their law in one state to that in the other. Neither the launch nor the
-approximations see those values, so a move and its reverse share them.
+state (Jain and Neal 2007), fitted to one anchor row. The two slots' values are carried from a
+Gaussian approximation of their law in one state to that in the other. Neither the launch state nor
+the approximations see those values, so a move and its reverse share them.
 """
 
 from collections.abc import Callable
@@ -18,8 +18,9 @@ from numpyro_ibp.core import rng
 from numpyro_ibp.core.axes import ByEntry, Fn, Seed
 
 _KEEP, _INSTEAD, _AS_WELL = range(3)  # what a row does with slot j
+# These shape only the proposal, so any values keep the move exact.
 _NEWTON_STEPS = 6
-_NUDGE = 0.02
+_NUDGE = 0.02  # for differences of gradients, well above their rounding in float32
 _SUREST = 12.0  # log odds of a row's choice; a row that the launch misjudges costs no more
 # A launch cannot tell twins apart. So of the splits and merges, a quarter give the rows these log
 # odds, for two slots with the same rows, and a quarter those, for two with the same values.
@@ -99,7 +100,8 @@ def step(
     seeds = rng.stream(seed)
     rows, slots = state.Z.shape
     coins = rng.uniform(next(seeds), (3,))
-    grow, paired = coins[0] < 0.5, coins[1] < 0.5
+    grow = coins[0] < 0.5
+    paired = coins[1] < 0.5
     chances = _choices(state, grow, paired)
     j, k = jnp.divmod(_pick(next(seeds), chances), slots)
 

@@ -66,7 +66,9 @@ def _assign(signs: Matrix, Z: Matrix, start: Start) -> Matrix:
         moved = predictor + np.outer(step, A[k])
         other = log_ndtr(signs * moved).sum(1)
         flip = other - current + step * np.log(shares[k] / (1 - shares[k])) > 0
-        Z[flip, k], predictor[flip], current[flip] = 1 - Z[flip, k], moved[flip], other[flip]
+        Z[flip, k] = 1 - Z[flip, k]
+        predictor[flip] = moved[flip]
+        current[flip] = other[flip]
     return Z
 
 

@@ -24,7 +24,8 @@ def assign(Z: Matrix, A: Matrix, R: Matrix, observed: Matrix | None, costs: Matr
         gain = sign * (residual @ A.T - costs) - sizes[rows] / 2
         slots = gain.argmax(1)
         moving = gain.max(1) > 1e-9
-        rows, slots = rows[moving], slots[moving]
+        rows = rows[moving]
+        slots = slots[moving]
         if not len(rows):
             break
         step = 1 - 2 * Z[rows, slots]

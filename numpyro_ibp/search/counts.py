@@ -30,7 +30,8 @@ class Table:
         """H is rows by slots, and A columns by slots."""
         rates = np.empty(self.X.nnz)
         rows, columns = self.cells
-        H, A = H.astype(np.float32), A.astype(np.float32)
+        H = H.astype(np.float32)
+        A = A.astype(np.float32)
         for first in range(0, len(rates), 2048):
             part = slice(first, first + 2048)
             rates[part] = np.vecdot(H.take(rows[part], 0), A.take(columns[part], 0))
@@ -100,7 +101,8 @@ def _scores(rng: np.random.Generator, table: Table, exposure: Matrix, limit: int
     """How much each row has of each direction that stands above the noise."""
     X = table.X
     missing = table.missing
-    r, c = np.ones((X.shape[0], 1)), np.ones((X.shape[1], 1))
+    r = np.ones((X.shape[0], 1))
+    c = np.ones((X.shape[1], 1))
     for _ in range(3):
         c = (X.sum(0)[:, None] + 0.5) / (table.column_costs(r) + 0.5)
         r = (X.sum(1)[:, None] + 0.5) / (table.row_costs(c) + 0.5)
@@ -200,7 +202,8 @@ def finished(table: Table, H: Matrix, A: Matrix, exposure: Matrix) -> Start:
     Z, V = _weights(H, exposure)
     counts = Z.sum(0)
     order = np.argsort(-counts)[: np.count_nonzero(counts)]
-    Z, V = Z[:, order], V[:, order]
+    Z = Z[:, order]
+    V = V[:, order]
     unit = (Z * V).sum(0) / counts[order]
     # The mode has many exact zeros, which a sampler would take long to leave.
     A += 0.05 / (table.column_costs(H) + 1 / (A.mean(1, keepdims=True) + _TINY))

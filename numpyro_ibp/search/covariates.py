@@ -12,14 +12,15 @@ from numpyro_ibp.search import counts
 from numpyro_ibp.search.score import Matrix
 from numpyro_ibp.search.start import Start
 
-_ROUNDS = 4
+_ROUNDS = 4  # at most, which bounds the time
 _SETTLED = 0.2  # of the noise: a change in the effects that no search would notice
 _KNOWN = 0.8  # a feature with so much of its variance explained by the covariates is their effect
 _PARALLEL = 0.9  # the cosine of two features that are amounts of one
 _CLIP = 6.0  # times the 90% quantile of the residuals, beyond which a cell is drawn in
 _RIDGE = 10.0  # cells' worth
 _SETTLED_LOGS = 0.03  # as `_SETTLED`, for effects on the log of a rate
-_PASSES, _STILL = 200, 1e-3  # their fit ends after so many, or when they move so little
+_PASSES = 200  # of their fit at most
+_STILL = 1e-3  # a step that ends it, far below `_SETTLED_LOGS`
 _HELD = 0.5  # of a slot's usual amount; less may be only a trace
 
 
@@ -142,7 +143,8 @@ def _level(amounts: Matrix, C: Matrix) -> Matrix:
 
     Free weights take it up, and a search would then see it as features or as depths.
     """
-    gram, moments = np.eye(C.shape[1]), np.zeros(C.shape[1])
+    gram = np.eye(C.shape[1])
+    moments = np.zeros(C.shape[1])
     for x, usual in zip(amounts.T, counts.usual(amounts) + 1e-12, strict=True):
         weights = usual * np.minimum(x / (_HELD * usual), 1) ** 2
         centred = C - weights @ C / (weights.sum() + 1e-12)

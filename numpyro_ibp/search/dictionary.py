@@ -41,15 +41,18 @@ class _Bound:
             self.R = np.nan_to_num(X).astype(np.float32)
             self.M = (~np.isnan(X)).astype(np.float32)
         self.H, self.P, self.A = (np.zeros((0, size), np.float32) for size in (rows, rows, columns))
-        self.offset, self.row_offset = np.zeros(columns), np.zeros(rows)
-        self.by_row, self.by_column = np.ones(rows, np.float32), np.ones(columns, np.float32)
+        self.offset = np.zeros(columns)
+        self.row_offset = np.zeros(rows)
+        self.by_row = np.ones(rows, np.float32)
+        self.by_column = np.ones(columns, np.float32)
         self.feature_variance = 1.0
         self.value = -np.inf
         self.shift()
         self.fit_noise()
 
     def subtract(self, H: ArrayLike, A: ArrayLike) -> None:
-        H, A = np.asarray(H, np.float32), np.asarray(A, np.float32)
+        H = np.asarray(H, np.float32)
+        A = np.asarray(A, np.float32)
         if not sparse.issparse(self.R):
             change = H.T @ A
             change *= self.M
@@ -131,7 +134,9 @@ class _Bound:
                 else:
                     size = (a**2 + variances[k]).sum() / self.feature_variance
                     cost += divergence + (size - len(a)) / 2
-                self.H[k], H_squares[k], self.A[k] = h, h_squares, a
+                self.H[k] = h
+                H_squares[k] = h_squares
+                self.A[k] = a
                 self.subtract([h, -old_h], [a, old_a])
             # What the factors' uncertainty adds to the squared errors.
             H2 = np.vstack([H_squares - self.H**2, H_squares])
@@ -177,7 +182,8 @@ def _span(rng: np.random.Generator, fit: _Bound, limit: int) -> None:
 
 
 def _rotate(rng: np.random.Generator, fit: _Bound, power: int) -> None:
-    H, A = fit.H.astype(float), fit.A.astype(float)
+    H = fit.H.astype(float)
+    A = fit.A.astype(float)
     centred = (H - H.mean(1, keepdims=True) * fit.outline.offset) * np.sqrt(fit.by_row)
     U, values, back = np.linalg.svd(centred.T, full_matrices=False)
     rotation = sparse_rotation(rng, U, power)

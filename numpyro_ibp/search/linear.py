@@ -70,7 +70,8 @@ def _fit(
         Z = model.Z
     model = evaluate(whole if observed is None else problem, Z)
     rest = column_means(np.where(missing, np.nan, X - model.Z @ model.A)) * offset
-    noise, feature = model.noise_variance**0.5, model.feature_variance**0.5
+    noise = model.noise_variance**0.5
+    feature = model.feature_variance**0.5
     return Start(model.Z, model.A, rest, noise_scale=noise, feature_scale=feature)
 
 

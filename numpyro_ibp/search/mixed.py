@@ -17,7 +17,8 @@ from numpyro_ibp.search.start import Outline, Start, sample_of
 _MAX_CELLS = 2**18  # the search sees a sample of larger data
 _GUESSES = 8  # of the hidden values, each under a regression on the last
 _WEIGHT_SCALES = 0.15, 2.8  # for weights that are all alike, and for those of either sign
-_FEW, _GAP = 10, 1.2  # features; and a ratio of singular values that parts signal from noise
+_FEW = 10  # features
+_GAP = 1.2  # a ratio of singular values that parts signal from noise
 _EXPLAINED = 0.85  # of the signal. A Gaussian factor cut in two keeps 0.64 of its variance
 _ECHOES = 0.1  # of the variance, in features that are parallel to others
 _SPARSE = 0.6  # of the rows, on average, at most hold such features

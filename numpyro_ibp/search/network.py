@@ -11,7 +11,7 @@ from numpyro_ibp.search.start import Start
 
 _MARGIN = 1.03  # over the largest singular value that links of random signs give
 _EVEN = 2.0  # links' worth of belief that a node's activity is 1
-_TINY = 1e-12
+_TINY = 1e-12  # keeps rates off zero, far below one link
 
 
 def leading(rng: np.random.Generator, M: sparse.csr_array, count: int) -> tuple[Matrix, Matrix]:
@@ -85,7 +85,9 @@ class _Fit:
         self.links = links
         self.cells = links.tocoo().coords
         self.counted = counted
-        self.unknown, self.H, self.copies = unknown, H, 1 if directed else 2  # of each link
+        self.unknown = unknown
+        self.H = H
+        self.copies = 1 if directed else 2  # of each link
         self.M = H.T @ (links @ H) / np.outer(H.sum(0), H.sum(0)) + _TINY
         self.M[-1, :-1] = self.M[:-1, -1] = 0
         # Overlaps blur the affinities, which a power sharpens again.

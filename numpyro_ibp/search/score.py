@@ -109,7 +109,8 @@ def select(problem: Problem, model: Model, candidates: NDArray[np.bool_]) -> Mat
     counts = pool.sum(1, dtype=float)
     keep = (counts > 0) & (counts < rows + (not problem.offset))
     keep[:num_slots] = True
-    pool, counts = pool[keep], counts[keep]
+    pool = pool[keep]
+    counts = counts[keep]
     mean = counts / rows if problem.offset else np.zeros_like(counts)
     prior = _slot_log_prior(counts, rows)
 

@@ -165,7 +165,7 @@ def _born(rng: np.random.Generator, data: _Data, fit: _Fit) -> _Fit:
     shares = np.repeat([0.5, 0.0, 0.0], 2 * len(_WIDTHS))
     counts = np.broadcast_to(len(R) ** 0.5 * np.eye(2) + 1, (len(A), 2, 2))
 
-    def refitted(on: Matrix, share: float, feature: Matrix) -> tuple[Matrix, float]:
+    def refitted(on: Matrix, feature: Matrix) -> tuple[Matrix, float]:
         """The feature, and what it gains."""
         centred = on - on.mean()
         spread = on * (1 - on)
@@ -181,7 +181,7 @@ def _born(rng: np.random.Generator, data: _Data, fit: _Fit) -> _Fit:
         gains = np.array([data.gains(R, *x, fit.variance) for x in zip(shares, A, strict=True)])
         on, counts, own = _paths(gains, counts)
         shares = on.mean(1)
-        A, fits = map(np.array, zip(*map(refitted, on, shares, A), strict=True))
+        A, fits = map(np.array, zip(*map(refitted, on, A), strict=True))
     k = (own + fits - _occam(on, A, fit.variance)).argmax()
     more = (np.concatenate([x, y[k, None]]) for x, y in zip(fit, (on, counts, A), strict=False))
     return _Fit(*more, fit.offset - shares[k] * A[k], fit.variance)

@@ -48,7 +48,9 @@ def split_bundles(rng: np.random.Generator, X: Matrix, start: Start, most: int) 
         leaves = weights * (R @ direction) > 0
         if leaves.all() or not leaves.any():
             continue
-        H[rows[leaves], k], H[rows[leaves], found], A[found] = 0, weights[leaves], A[k]
+        H[rows[leaves], k] = 0
+        H[rows[leaves], found] = weights[leaves]
+        A[found] = A[k]
         for slot, part in ((k, ~leaves), (found, leaves)):
             A[slot] += weights[part] @ R[part] / (weights[part] @ weights[part] + 1)
         bundles |= {slot: examine(slot) for slot in (k, found)}

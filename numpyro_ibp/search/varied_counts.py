@@ -14,7 +14,8 @@ from numpyro_ibp.search.depths import correlated, evened, log_weights, rise_toge
 from numpyro_ibp.search.score import Matrix
 from numpyro_ibp.search.start import Start, sample_of
 
-_MAX_CELLS, _LEAST_ROWS = 2**17, 1000  # the search sees a sample of larger data
+_MAX_CELLS = 2**17  # the search sees a sample of larger data, since it visits every cell
+_LEAST_ROWS = 1000  # in that sample, so that a feature of one row in fifty shows
 # A feature of pure noise gains half the square of √rows + √columns (Marchenko and Pastur 1967).
 _MARGIN = 1.2
 _TRACE = 0.15  # of the share of a row that a feature usually has; a smaller share is a trace
@@ -86,7 +87,8 @@ class _Fit(NamedTuple):
         return sorted(found, key=lambda each: each[0])
 
     def without(self, k: int, mixture: Matrix) -> "_Fit":
-        H, A = np.delete(self.H, k, 1), np.delete(self.A, k, 0)
+        H = np.delete(self.H, k, 1)
+        A = np.delete(self.A, k, 0)
         # A multiplicative update cannot leave zero.
         H = H + np.outer(self.H[:, k], mixture)
         H[:, :-1] += 0.02 * H[:, :-1].mean(0)
@@ -100,7 +102,8 @@ class _Fit(NamedTuple):
         for k in np.argsort(H[:, :-1].sum(0) * self.A[:-1].sum(1)):
             less = np.maximum(rate - np.outer(H[:, k], self.A[k]), 1e-6 * rate)
             idle = (self.terms(rate) - self.terms(less)).sum(1) < 1.5
-            H[idle, k], rate[idle] = 0, less[idle]
+            H[idle, k] = 0
+            rate[idle] = less[idle]
         return self._replace(H=H)
 
 

@@ -42,6 +42,11 @@ def test_at_least_half_the_draws_are_made_and_enough_effective_ones():
     assert not steadiness.steady(chains(150), planned=250)
 
 
+def test_chains_that_have_settled_apart_need_fewer_draws():
+    assert steadiness.steady(chains(100, log_likelihood=10 * MODES), planned=500)
+    assert not steadiness.steady(chains(50, log_likelihood=10 * MODES), planned=500)
+
+
 def test_a_default_fit_ends_early_and_its_checkpoint_holds_the_end(tmp_path):
     X = cases.blocks(0).X
     first, again = (quiet(X, checkpoint=tmp_path / "run", checkpoint_seconds=0) for _ in range(2))
