@@ -32,7 +32,7 @@ def log_joint(trace: Trace) -> Array:
     total = jnp.zeros(())
     for site in sites.sample_sites(trace).values():
         if sites.is_counted(site):
-            total += Counted.start(site["fn"], site["value"].sum(0)).log_density()
+            total += Counted.start(site["fn"], site["value"]).log_density()
         else:
             total += sites.log_prob(site)
     return total
