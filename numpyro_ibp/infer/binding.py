@@ -1,4 +1,4 @@
-"""A warning from inside a compiled run, since `MCMC` calls nothing of a kernel's when it ends."""
+"""Warnings from inside a compiled run, since `MCMC` and `SVI` call nothing of ours when it ends."""
 
 import warnings
 from collections.abc import Collection
@@ -11,12 +11,13 @@ from jax.typing import ArrayLike
 
 from numpyro_ibp.core.checks import is_traced
 from numpyro_ibp.distributions import BinaryMatrix
+from numpyro_ibp.plans.starts import can_call_back
 from numpyro_ibp.plans.state import IBPGibbsState
 from numpyro_ibp.tracing import sites
 from numpyro_ibp.tracing.program import Trace, Values
 
-_MEMORY = 20  # iterations, over which one passing feature does not keep the slots full
-MOSTLY = 0.5  # the share of the time in which full slots, or a prior that wants more, is a fault
+_MEMORY = 20  # iterations, over which one passing feature or one bad draw makes no fault
+MOSTLY = 0.5  # the share of the time above which either is one
 
 
 def count_slots(trace: Trace) -> int:
@@ -46,7 +47,8 @@ def _warn(now: ArrayLike, slots: ArrayLike) -> None:
 def warn_if_full(trace: Trace, chosen: Collection[str] = ()) -> None:
     """Of each matrix that stands for a process with more slots, but for those that a user chose."""
     for name in sites.matrix_sites(trace):
-        fn, Z = sites.unmask(trace[name]["fn"]), trace[name]["value"]
+        fn = sites.unmask(trace[name]["fn"])
+        Z = trace[name]["value"]
         if isinstance(fn, BinaryMatrix) and fn.buffet() and name not in chosen and not is_traced(Z):
             _warn(np.asarray(Z).any(-2).all(), fn.truncation)
 
@@ -69,3 +71,22 @@ def watched(old: Array, new: IBPGibbsState, slots: int) -> Array:
     now = ((level > MOSTLY) & (wait <= 0)).any()
     lax.cond(now, lambda: jax.debug.callback(_warn, now, slots), lambda: None)
     return jnp.stack([level, jnp.where(now, jnp.inf, wait)], -1).astype(old.dtype)
+
+
+def _warn_of_gradient(now: ArrayLike, failed: Values) -> None:
+    if now:
+        warnings.warn(
+            f"In most steps the gradient of {[k for k, x in failed.items() if x]} is not finite, "
+            "so those entries are not being trained. Keep rates and scales above 0 and "
+            "probabilities below 1, replace NaN in masked cells, or lower the step size.",
+            stacklevel=2,
+        )
+
+
+def watched_gradient(old: Array, failed: Values) -> Array:
+    """The recent share of steps in which some slope `failed`. It warns as that becomes a fault."""
+    share = old + (jnp.any(jnp.array(list(failed.values()), bool)) - old) / _MEMORY
+    if can_call_back():
+        now = (share > MOSTLY) & (old <= MOSTLY)
+        lax.cond(now, lambda: jax.debug.callback(_warn_of_gradient, now, failed), lambda: None)
+    return share

@@ -8,12 +8,14 @@ Where rows touch their own terms alone, one run of the model gives it for a whol
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.flatten_util import ravel_pytree
 from numpyro import handlers
 from numpyro.distributions import Distribution, biject_to
 from numpyro.infer import ELBO
@@ -21,32 +23,17 @@ from numpyro.infer import ELBO
 from numpyro_ibp.core.checks import check_count
 from numpyro_ibp.distributions import BernoulliProcess, BinaryMatrix
 from numpyro_ibp.distributions.supports import StickLogitsTransform
-from numpyro_ibp.infer.guide import DEPENDENTS
+from numpyro_ibp.infer import binding
 from numpyro_ibp.infer.guide_families import Entries
-from numpyro_ibp.infer.guide_layout import Dependents
-from numpyro_ibp.tracing.program import Model, Site, Trace, Values
+from numpyro_ibp.infer.guide_layout import DEPENDENTS, Dependents
+from numpyro_ibp.infer.guide_moves import Training
+from numpyro_ibp.plans.starts import can_call_back
+from numpyro_ibp.tracing.program import Model, Program, Site, Trace, Values
 from numpyro_ibp.tracing.sites import entry_support, is_latent, log_prob, unwrap
 from numpyro_ibp.tracing.terms import Owners, all_terms, site_terms
 
 # An impossible value must push its probability down without making the gradient infinite.
 _LARGEST_CHANGE = 1e12
-
-
-@jax.custom_vjp
-def _guarded(params: Values) -> Values:
-    """The same, but a derivative that is not finite counts as zero.
-
-    A rare draw of Z may put a rate at 0 or a probability at 1. That step's NaN would last for ever.
-    """
-    return params
-
-
-def _finite(slope: Array) -> Array:
-    inexact = jnp.issubdtype(slope.dtype, jnp.inexact)
-    return jnp.where(jnp.isfinite(slope), slope, 0) if inexact else slope
-
-
-_guarded.defvjp(lambda params: (params, None), lambda _, slopes: (jax.tree.map(_finite, slopes),))
 
 
 class IBP_ELBO(ELBO):
@@ -55,6 +42,9 @@ class IBP_ELBO(ELBO):
     So is its gradient, if the probes of the model found every coupling between rows or `coupled`
     is true, and but for one term: a row that is alone in a slot also pays for the slot's feature,
     as it would if the features of empty slots followed their prior.
+
+    A rare draw of Z may put a rate at 0 or a probability at 1, so a derivative that is not finite
+    counts as zero. If most steps have one, it warns.
 
     :param num_particles: draws of the guide in each step.
     :param slots_per_step: how many slots of each matrix get a gradient in a step, chosen at
@@ -96,14 +86,63 @@ class IBP_ELBO(ELBO):
         **kwargs: Any,
     ) -> dict:
         """Of several particles, the first one's state is kept."""
-        param_map = _guarded(param_map)
-
-        def traced(program: Model, values: Values, key: Array) -> Trace:
-            # Each run gets its own containers, since it changes mutable state in place.
-            seeded = handlers.seed(
-                handlers.substitute(program, jax.tree.map(lambda x: x, values)), key
+        name = next((k for k, x in param_map.items() if isinstance(x, Training)), None)
+        params = lax.stop_gradient({k: x for k, x in param_map.items() if k != name})
+        gradient = partial(self.gradient, Program(model, args, kwargs), guide)
+        if name is None:
+            loss, slopes, state, _ = gradient(rng_key, params)
+        else:
+            training = cast(Training, param_map[name]).tried(
+                jax.random.fold_in(rng_key, 1),
+                lambda key, own, first: gradient(key, params | own, first)[:2],
+                params,
             )
-            return handlers.trace(seeded).get_trace(*args, **kwargs)
+            loss, slopes, state, failed = gradient(rng_key, training.ahead(params))
+            training, slopes = training.pulled(params, slopes)
+            failures = binding.watched_gradient(training.failures, failed)
+            state[name] = replace(training, failures=failures)
+            if not can_call_back():  # nothing else can tell the user
+                loss = jnp.where(failures > binding.MOSTLY, jnp.nan, loss)
+        # This adds nothing to the loss, and gives it those slopes.
+        terms = jax.tree.map(
+            lambda slope, x: (slope * (x - lax.stop_gradient(x))).sum(),
+            slopes,
+            {k: param_map[k] for k in slopes},
+        )
+        return {"loss": loss + sum(jax.tree.leaves(terms)), "mutable_state": state or None}
+
+    def gradient(
+        self,
+        program: Program,
+        guide: Model,
+        key: Array,
+        params: Values,
+        first: Values | None = None,
+    ) -> tuple[Array, Values, dict[str, object], Values]:
+        """The loss, its finite slopes, the mutable state, and which slopes were not all finite.
+
+        :param first: for some matrices, a priority for each slot, in place of a random choice.
+        """
+        real = {
+            name: x
+            for name, x in params.items()
+            if all(jnp.issubdtype(jnp.result_type(y), jnp.inexact) for y in jax.tree.leaves(x))
+        }
+        (loss, state), slopes = jax.value_and_grad(
+            lambda x: self._loss(program, guide, key, params | x, first or {}), has_aux=True
+        )(real)
+        failed = {name: ~jnp.isfinite(ravel_pytree(x)[0]).all() for name, x in slopes.items()}
+        return loss, jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), slopes), state, failed
+
+    def _loss(
+        self, program: Program, guide: Model, rng_key: Array, param_map: Values, first: Values
+    ) -> tuple[Array, dict[str, object]]:
+        model = program.model
+
+        def traced(fn: Model, values: Values, key: Array) -> Trace:
+            # Each run gets its own containers, since it changes mutable state in place.
+            seeded = handlers.seed(handlers.substitute(fn, jax.tree.map(lambda x: x, values)), key)
+            return handlers.trace(seeded).get_trace(*program.args, **program.kwargs)
 
         def particle(key: Array) -> tuple[Array, Values]:
             guide_key, model_key, key = jax.random.split(key, 3)
@@ -114,7 +153,7 @@ class IBP_ELBO(ELBO):
             trace = traced(model, values, model_key)
             state = {k: s["value"] for k, s in (draws | trace).items() if s["type"] == "mutable"}
             run = partial(traced, model, key=model_key)
-            return self._bound(key, run, values, trace, draws), state
+            return self._bound(key, run, values, trace, draws, first), state
 
         if self.num_particles == 1:
             bound, state = particle(rng_key)
@@ -122,10 +161,16 @@ class IBP_ELBO(ELBO):
             bounds, states = jax.vmap(particle)(jax.random.split(rng_key, self.num_particles))
             bound = bounds.mean()
             state = jax.tree.map(lambda x: x[0], states)
-        return {"loss": -bound, "mutable_state": state or None}
+        return -bound, state
 
     def _bound(
-        self, key: Array, run: Callable[[Values], Trace], values: Values, trace: Trace, draws: Trace
+        self,
+        key: Array,
+        run: Callable[[Values], Trace],
+        values: Values,
+        trace: Trace,
+        draws: Trace,
+        first: Values,
     ) -> Array:
         _check_match(trace, draws)
         discrete = [
@@ -140,8 +185,10 @@ class IBP_ELBO(ELBO):
         fixed = lax.stop_gradient(values)
         for name, site_key in zip(discrete, jax.random.split(key, len(discrete)), strict=True):
             stick_key, other_key, slot_key = jax.random.split(site_key, 3)
-            site, draw = trace[name], draws[name]
-            law, value = draw["fn"], draw["value"]
+            site = trace[name]
+            draw = draws[name]
+            law = draw["fn"]
+            value = draw["value"]
             prior, prior_terms = _prior(stick_key, site, draw)
             log_q = lax.stop_gradient(_scaled(draw, law.entry_log_probs(value)))
             total += prior_terms - log_q.sum()
@@ -151,7 +198,9 @@ class IBP_ELBO(ELBO):
             # Inside a scan, an entry may also bear on the site's later ones.
             chained = name in cast(Dependents, draw["infer"][DEPENDENTS]).site.terms
             own = None if chained else _own_change(prior, value, other)
-            change, weight = self._rest_change(slot_key, run, fixed, draw, other, own is None)
+            change, weight = self._rest_change(
+                slot_key, run, fixed, draw, other, own is None, first.get(name)
+            )
             change += weight * (log_q - _scaled(draw, other_log_probs))
             if own is not None:
                 change += weight * _scaled(site, own)
@@ -171,6 +220,7 @@ class IBP_ELBO(ELBO):
         draw: Site,
         other: Array,
         with_own: bool,
+        priority: Array | None,
     ) -> tuple[Array, Array]:
         """For each entry, an unbiased estimate of how the other sites change if it alone does.
 
@@ -178,7 +228,8 @@ class IBP_ELBO(ELBO):
         is a weight of mean 1 that is zero in the same places. With it on the entry's own terms
         too, the two cancel at the optimum in every step, and not only on average.
         """
-        name, value = draw["name"], draw["value"]
+        name = draw["name"]
+        value = draw["value"]
         site = cast(Dependents, draw["infer"][DEPENDENTS]).site
         sites = tuple(dict.fromkeys([*site.terms, *[name] * with_own]))
         axes = site.row_axes
@@ -189,7 +240,10 @@ class IBP_ELBO(ELBO):
         rows, count = old.shape
         slots = site.matrix(value).shape[1] if site.along else (value.shape or (1,))[-1]
         share = min(self.slots_per_step / slots, 1) if value.ndim > 1 else 1
-        chosen = jax.random.permutation(key, count)[: math.ceil(share * count)]
+        order = jax.random.permutation(key, count)
+        if priority is not None:
+            order = order[jnp.argsort(-priority[order % slots])]
+        chosen = order[: math.ceil(share * count)]
         plain = {k: x for k in sites if apart and isinstance(x := axes[k], int)}
         index = {k: _row_index(trace, k, axis, rows) for k, axis in plain.items()}
 
@@ -285,7 +339,8 @@ def _feature_change(trace: Trace, draws: Trace, name: str) -> Array | float:
     # In a minibatch of Z, a row may only seem to be alone.
     whole = all(trace[x.name]["args"][0] == x.size for x in trace[name]["cond_indep_stack"])
     for feature, axis in cast(Dependents, draws[name]["infer"][DEPENDENTS]).features:
-        site, draw = trace[feature], draws[feature]
+        site = trace[feature]
+        draw = draws[feature]
         if whole and not unwrap(site["fn"]).event_shape:
             transform = biject_to(entry_support(site))
             x = draw["value"]

@@ -1,5 +1,6 @@
 """`AutoIBP`: a mean-field guide that keeps Z binary."""
 
+import inspect
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, cast
@@ -14,20 +15,24 @@ from jax.scipy.special import ndtri
 from jax.typing import ArrayLike
 from numpyro import handlers
 from numpyro.distributions import Distribution, biject_to, constraints
+from numpyro.infer import SVI
 from numpyro.infer.autoguide import AutoGuide
-from numpyro.primitives import Messenger
+from numpyro.primitives import Messenger, mutable
 
 from numpyro_ibp.core.checks import check_between, check_positive, is_traced
 from numpyro_ibp.infer import binding
 from numpyro_ibp.infer import encoder as encoding
-from numpyro_ibp.infer.guide_families import Bits, Entries, Levels
+from numpyro_ibp.infer.elbo import IBP_ELBO
+from numpyro_ibp.infer.guide_families import Bits, Entries, Levels, log_odds
 from numpyro_ibp.infer.guide_layout import (
+    DEPENDENTS,
     PARAMETERS,
     Layout,
     check_same_rows,
     label,
     read_layout,
 )
+from numpyro_ibp.infer.guide_moves import Matrix, Training
 from numpyro_ibp.infer.guide_start import initial_parameters
 from numpyro_ibp.tracing import sites
 from numpyro_ibp.tracing.program import (
@@ -42,7 +47,16 @@ from numpyro_ibp.tracing.program import (
     with_params,
 )
 
-DEPENDENTS = "ibp_dependents"  # the key, in a discrete site's `infer`, that `IBP_ELBO` reads
+
+def _is_starting_svi() -> bool:
+    """Whether `SVI.init` is calling, for `IBP_ELBO`. Only the caller shows the loss.
+
+    Some others fail on mutable state before the guide could name the fix.
+    """
+    frame = inspect.currentframe()
+    while frame and frame.f_code is not SVI.init.__code__:
+        frame = frame.f_back
+    return frame is not None and isinstance(frame.f_locals["self"].loss, IBP_ELBO)
 
 
 class _MeanField(Messenger):
@@ -61,7 +75,9 @@ class _MeanField(Messenger):
         level: float | None = None,
     ) -> None:
         """`encode(event_dim)` gives the log odds of the rows. A `level` asks for quantiles."""
-        self.layout, self.parameters, self.encode = layout, parameters, encode
+        self.layout = layout
+        self.parameters = parameters
+        self.encode = encode
         self.hide = hide
         self.level = level
         self.sizes: dict[str, int] = {}
@@ -122,13 +138,13 @@ class _MeanField(Messenger):
             msg["value"] = sites.neutral_value(msg, own["loc"] + own["scale"] * ndtri(self.level))
         # A minibatch scales the guide's terms too. Any other scale is the model's alone.
         factor = math.prod(self.sizes[f.name] / f.size for f in msg["cond_indep_stack"])
-        msg["fn"], msg["scale"] = law, None if factor == 1 else factor
+        msg["fn"] = law
+        msg["scale"] = None if factor == 1 else factor
         msg["kwargs"]["sample_shape"] = ()
 
 
 def _discrete_law(site: Site, kind: str, own: Values) -> Entries:
-    # An entry must be sure to 1 in 100 N, yet able to change sides in a few hundred steps.
-    logits = jnp.sinh(jnp.clip(own["odds"], -10, 10))
+    logits = log_odds(own["odds"])
     event_dim = site["fn"].event_dim
     if kind == "levels":
         support = sites.entry_support(site)
@@ -143,7 +159,8 @@ class AutoIBP(AutoGuide):
     """A guide for a model with binary matrix sites. Train it with `IBP_ELBO`.
 
     Each entry of a discrete site is independent, and each continuous site is a diagonal Normal
-    on its unconstrained scale. Training starts from a search for the features.
+    on its unconstrained scale. Training starts from a search for the features, and now and then
+    tries the birth, the merger and the death of one.
 
     :param model: a NumPyro model.
     :param prefix: goes into the name of each parameter.
@@ -218,6 +235,20 @@ class AutoIBP(AutoGuide):
 
         return self._parameters(layout, declare)
 
+    def _training(self, layout: Layout, parameters: dict[str, Values]) -> Training:
+        def normal(name: str) -> tuple[str, str]:
+            return label(name, self.prefix, "loc"), label(name, self.prefix, "scale")
+
+        odds = {k: label(k, self.prefix, "odds") for k, own in parameters.items() if "odds" in own}
+        matrices = tuple(
+            Matrix(name, odds[name], tuple((*normal(k), axis) for k, axis in axes))
+            for name, axes in layout.slots.items()
+            if name in odds
+        )
+        normals = tuple(normal(name) for name, own in parameters.items() if "loc" in own)
+        targets = {param: parameters[name]["odds"] for name, param in odds.items()}
+        return Training(np.int32(0), np.float32(0), np.False_, targets, matrices, normals)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Values:
         if not args and not kwargs:
             args = self._arguments[0]
@@ -243,6 +274,8 @@ class AutoIBP(AutoGuide):
                 )
                 own["encoder"] = cast(Array, taught)
             parameters = self._declare(layout, initial)
+        if _is_starting_svi():
+            mutable(f"{self.prefix}_training", self._training(layout, parameters))
         encode = self._encode(layout, parameters, args, kwargs)
         values = _MeanField(layout, parameters, encode, hide=True).run(self.model, args, kwargs)
         return {name: values[name] for name in parameters}

@@ -1,5 +1,7 @@
 """The laws that `AutoIBP` gives to discrete sites. Every entry is independent."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -7,6 +9,16 @@ from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.util import sum_rightmost
 
 from numpyro_ibp.distributions.arguments import check_key
+
+
+def log_odds(odds: Array) -> Array:
+    """Of the parameter. An entry must be `sure`, yet able to change sides in hundreds of steps."""
+    return jnp.sinh(jnp.clip(odds, -10, 10))
+
+
+def sure(shape: tuple[int, ...]) -> float:
+    """Log odds at which under one draw in a hundred has a wrong entry along the longest axis."""
+    return math.log(max(shape, default=1)) + 5
 
 
 @jax.custom_jvp

@@ -36,6 +36,7 @@ from numpyro_ibp.tracing.sites import (
 from numpyro_ibp.tracing.structure import DiscreteSite, slot_axes
 from numpyro_ibp.tracing.terms import Probe
 
+DEPENDENTS = "ibp_dependents"  # the key, in a discrete site's `infer`, that `IBP_ELBO` reads
 # Each kind of site has these parameters.
 PARAMETERS = {
     "continuous": ("loc", "scale"),
@@ -60,6 +61,7 @@ class Dependents(NamedTuple):
 class Layout(NamedTuple):
     kinds: dict[str, str]
     dependents: dict[str, Dependents]
+    slots: dict[str, list[tuple[str, int]]]  # of each matrix, the sites with a slot axis, and that
     data: dict[str, tuple[tuple, Matrix]]  # observed sites that are arguments: which, and its value
     scanned: dict[str, Distribution]  # stand-ins for the sites inside `scan` or `cond`
     matrix: str  # the one that an encoder gives
@@ -172,10 +174,13 @@ def _read_layout(model: Model, args: Args, kwargs: Kwargs) -> Layout:
     # A scale changes no dependence, but would hide a matrix distribution from the probe.
     probe = Probe(replace(program, model=_Unscaled(program.model)))
     dependents = {}
+    slots = {}
     for name in probe.discrete:
         along, axes = probe.rows(name, name in matrix_sites(trace))
         others = (k for k in probe.shapes if k not in (*probe.discrete, *probe.parents[name]))
-        found = ((k, x) for k in others for x in slot_axes(probe, [name], k))
+        found = [(k, x) for k in others for x in slot_axes(probe, [name], k)]
+        if name in matrix_sites(trace) and len(shape := probe.shapes[name].shape) == 2:
+            slots |= {name: [(k, x.axis) for k, x in found]} if min(shape) > 1 else {}
         features = tuple(
             (k, x.axis) for k, x in found if not x.by_entry and kinds[name] != "levels"
         )
@@ -195,7 +200,7 @@ def _read_layout(model: Model, args: Args, kwargs: Kwargs) -> Layout:
     matrix = next(iter(matrix_sites(trace)), probe.discrete[0])
     sizes = {size for name, x in probe.shapes.items() if name != matrix for size in x.shape}
     by_row = bool(sizes & set(probe.shapes[matrix].shape[:1]))
-    return Layout(kinds, dependents, data, scanned, matrix, by_row)
+    return Layout(kinds, dependents, slots, data, scanned, matrix, by_row)
 
 
 def check_same_rows(layout: Layout, args: Args, kwargs: Kwargs) -> None:

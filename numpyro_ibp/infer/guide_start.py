@@ -15,6 +15,7 @@ from numpyro_ibp.core.checks import is_traced
 from numpyro_ibp.distributions.supports import StickLogitsTransform
 from numpyro_ibp.families.base import NotTunable
 from numpyro_ibp.infer import binding
+from numpyro_ibp.infer.guide_families import sure
 from numpyro_ibp.infer.reparam_sites import weights_near
 from numpyro_ibp.plans.starts import checked_values, compiled
 from numpyro_ibp.plans.tunable import tuned_plan
@@ -49,7 +50,7 @@ def _num_levels(site: Site) -> int:
 def _odds(site: Site, kind: str, known: bool) -> Array:
     """Log odds that keep nearly all the rows at a known value, and else say little."""
     value = site["value"]
-    confidence = known * (math.log(max(np.shape(value), default=1)) + 5)
+    confidence = known * sure(np.shape(value))
     if kind != "levels":
         return confidence * (2.0 * value - 1)
     low = sites.entry_support(site).lower_bound

@@ -1,6 +1,7 @@
 """`AutoIBP` as a user meets it: training, reading the result, and misuse."""
 
 import pickle
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -95,6 +96,47 @@ def test_training_mends_a_bad_start_and_switches_spare_features_off(batch):
     assert recovery(BLOCKS, guide, params) == (4, 4)
     # The best rule, with the true features, errs on about 1% of entries.
     assert (guide.median(params)["Z"][:, :4] != BLOCKS.Z).mean() < 0.04
+
+
+@pytest.mark.parametrize(
+    "faults",
+    [
+        "missing split spurious",
+        *(pytest.param(x, marks=slow) for x in ("missing", "split", "twin")),
+    ],
+)
+def test_training_moves_whole_features(faults):
+    case = cases.flat(0, rows=120, columns=30, features=4, share=0.3)
+    half = np.random.default_rng(0).random(120) < 0.5
+    first, second, *rest = case.Z.T > 0
+    held = [first] * ("missing" not in faults) + rest
+    held += [second & half, second & ~half] if "split" in faults else [second]
+    held += [second] * ("twin" in faults) + [half[::-1]] * ("spurious" in faults)
+    Z = np.pad(np.transpose(held), ((0, 0), (0, 8 - len(held))))
+    guide, params = train(textbook.model, case.X, 8, steps=1000, rate=0.01, init_values={"Z": Z})
+    assert recovery(case, guide, params) == (4, 4)
+    assert abs(guide.median(params)["sigma"] / cases.NOISE - 1) < 0.05
+
+
+def test_a_gradient_that_is_seldom_finite_is_not_silent():
+    def model(share):
+        Z = numpyro.sample("Z", dist.Bernoulli(0.5))
+        size = numpyro.param("size", 1.0)
+        rare = jax.random.uniform(numpyro.prng_key()) < share
+        numpyro.factor("root", -Z - jnp.sqrt(jnp.where(rare, 0, 1) * size**2))
+
+    svi = SVI(model, AutoIBP(model), numpyro.optim.Adam(0.001), IBP_ELBO())
+    state = svi.init(KEY, 0.0)
+
+    @jax.jit
+    def size(share):
+        run = svi.run(KEY, 200, share, init_state=state, progress_bar=False)
+        return run.params["size"]
+
+    with warnings.catch_warnings(action="error"):
+        assert 0.7 < size(0.1) < 0.9
+    with pytest.warns(UserWarning, match=r"gradient of \['size'\] is not finite"):
+        assert size(1.0) == 1
 
 
 @pytest.mark.parametrize(("size", "kept"), [(0.0, False), (1.0, True)])
