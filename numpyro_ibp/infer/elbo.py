@@ -22,12 +22,14 @@ from numpyro.infer import ELBO
 
 from numpyro_ibp.core.checks import check_count
 from numpyro_ibp.distributions import BernoulliProcess, BinaryMatrix
+from numpyro_ibp.distributions.network import NetworkLinks
 from numpyro_ibp.distributions.supports import StickLogitsTransform
 from numpyro_ibp.infer import binding
 from numpyro_ibp.infer.guide_families import Entries
 from numpyro_ibp.infer.guide_layout import DEPENDENTS, Dependents
 from numpyro_ibp.infer.guide_moves import Training
 from numpyro_ibp.plans.starts import can_call_back
+from numpyro_ibp.tracing.handlers import ForInference
 from numpyro_ibp.tracing.program import Model, Program, Site, Trace, Values
 from numpyro_ibp.tracing.sites import entry_support, is_latent, log_prob, unwrap
 from numpyro_ibp.tracing.terms import Owners, all_terms, site_terms
@@ -137,7 +139,7 @@ class IBP_ELBO(ELBO):
     def _loss(
         self, program: Program, guide: Model, rng_key: Array, param_map: Values, first: Values
     ) -> tuple[Array, dict[str, object]]:
-        model = program.model
+        model = ForInference(program.model)
 
         def traced(fn: Model, values: Values, key: Array) -> Trace:
             # Each run gets its own containers, since it changes mutable state in place.
@@ -234,8 +236,14 @@ class IBP_ELBO(ELBO):
         sites = tuple(dict.fromkeys([*site.terms, *[name] * with_own]))
         axes = site.row_axes
         trace = run(values)
-        apart = axes is not None and not self.coupled and all(k in axes for k in sites)
+        # A network's rows are coupled, but its law knows what each one's change would do alone.
+        linked = [k for k in sites if _links(trace[k], trace[name]["value"])]
         axes = axes or {}
+        apart = (
+            bool(axes or linked)
+            and not self.coupled
+            and all(k in axes or k in linked for k in sites)
+        )
         old, new = (site.matrix(x) if apart else x.reshape(1, -1) for x in (value, other))
         rows, count = old.shape
         slots = site.matrix(value).shape[1] if site.along else (value.shape or (1,))[-1]
@@ -244,7 +252,7 @@ class IBP_ELBO(ELBO):
         if priority is not None:
             order = order[jnp.argsort(-priority[order % slots])]
         chosen = order[: math.ceil(share * count)]
-        plain = {k: x for k in sites if apart and isinstance(x := axes[k], int)}
+        plain = {k: x for k in sites if apart and isinstance(x := axes.get(k), int)}
         index = {k: _row_index(trace, k, axis, rows) for k, axis in plain.items()}
 
         def shaped(Z: Array) -> Array:
@@ -256,6 +264,9 @@ class IBP_ELBO(ELBO):
                 return (all_terms(moved, sites) - all_terms(trace, sites)).sum(keepdims=True)
             total = jnp.zeros(rows)
             for k in sites:
+                if k in linked:
+                    total += trace[k]["fn"].row_changes(trace[k]["value"], moved[k]["fn"])
+                    continue
                 axis = plain.get(k, 0)
                 terms = site_terms(moved[k], axis) - site_terms(trace[k], axis)
                 if isinstance(owners := axes[k], Owners):
@@ -271,6 +282,10 @@ class IBP_ELBO(ELBO):
         if index and (batch := index.get(sites[0])) is not None:
             weight *= jnp.zeros((rows, 1)).at[batch].add(rows / len(batch))
         return shaped(changes), shaped(weight)
+
+
+def _links(site: Site, Z: Array) -> bool:
+    return type(site["fn"]) is NetworkLinks and site["fn"].Z is Z and site["scale"] is None
 
 
 def _check_match(trace: Trace, draws: Trace) -> None:

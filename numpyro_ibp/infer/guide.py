@@ -59,6 +59,10 @@ def _is_starting_svi() -> bool:
     return frame is not None and isinstance(frame.f_locals["self"].loss, IBP_ELBO)
 
 
+def _has_data(args: Args, kwargs: Kwargs) -> bool:
+    return any(getattr(x, "shape", ()) for x in jax.tree.leaves((args, kwargs)))
+
+
 class _MeanField(Messenger):
     """Runs the model with the guide's law at each latent site.
 
@@ -250,7 +254,9 @@ class AutoIBP(AutoGuide):
         return Training(np.int32(0), np.float32(0), np.False_, targets, matrices, normals)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Values:
-        if not args and not kwargs:
+        starting = _is_starting_svi()
+        left_out = _has_data(*self._arguments) and not _has_data(args, kwargs) and not starting
+        if left_out or not (args or kwargs):
             args = self._arguments[0]
             kwargs = dict(self._arguments[1])
         known = self._layout
@@ -274,7 +280,7 @@ class AutoIBP(AutoGuide):
                 )
                 own["encoder"] = cast(Array, taught)
             parameters = self._declare(layout, initial)
-        if _is_starting_svi():
+        if starting:
             mutable(f"{self.prefix}_training", self._training(layout, parameters))
         encode = self._encode(layout, parameters, args, kwargs)
         values = _MeanField(layout, parameters, encode, hide=True).run(self.model, args, kwargs)

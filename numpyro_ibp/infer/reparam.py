@@ -1,6 +1,5 @@
 """`IBPReparam`: a continuous relaxation, for plain NUTS and the stock autoguides."""
 
-import contextlib
 from collections.abc import Mapping
 
 import jax
@@ -9,10 +8,10 @@ import numpy as np
 from jax import Array
 from numpyro.distributions import Distribution
 from numpyro.infer.reparam import Reparam
-from numpyro.primitives import apply_stack
 
 from numpyro_ibp.core.checks import check_between, check_positive
 from numpyro_ibp.infer.reparam_sites import ROLES, SHARP, is_relaxable, sample_margins
+from numpyro_ibp.tracing.handlers import outer_data
 from numpyro_ibp.tracing.program import Values
 from numpyro_ibp.tracing.sites import unwrap
 
@@ -93,12 +92,7 @@ def rounded(draws: Array) -> Array:
 
 def _refuse_outer_condition(name: str) -> None:
     """`condition` passes over a site once it is deterministic, and says nothing."""
-    # NumPyro's `scan` collects the handlers' data with this message. A plate refuses it.
-    found: list[tuple[str, object]] = []
-    kwargs = {"substitute_stack": found, "rng_key": None}
-    with contextlib.suppress(NotImplementedError):
-        apply_stack({"type": "control_flow", "value": (), "args": (), "kwargs": kwargs})
-    for kind, data in found:
+    for kind, data in outer_data():
         if kind != "condition" or not isinstance(data, Mapping):
             continue
         if name in data and f"{name}_entries" not in data:

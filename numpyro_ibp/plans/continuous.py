@@ -15,6 +15,7 @@ from numpyro.primitives import Messenger
 
 from numpyro_ibp.distributions.counted import Counted
 from numpyro_ibp.samplers import metric
+from numpyro_ibp.tracing.handlers import ForInference
 from numpyro_ibp.tracing.program import Keyed, Kwargs, Model, Program, Site, Trace, Values
 from numpyro_ibp.tracing.sites import latent_values, unconstrain
 
@@ -41,7 +42,7 @@ def _held(model: Model, *args: Any, **kwargs: Any) -> None:
     # HMC would keep the parameters of its first run, whose values may be traced.
     own = handlers.block(hide_fn=lambda site: site["type"] in ("param", "mutable"))
     with hold, handlers.condition(data=values), own:
-        Keyed(model)(*args, **kwargs)
+        Keyed(ForInference(model))(*args, **kwargs)
     for name, log_kernel in hold.log_kernels.items():
         factor(f"_{name}_log_kernel", log_kernel)
 
@@ -118,14 +119,14 @@ class Continuous:
     ) -> HMCAdaptState:
         """Overwrite the diagonal blocks. Dense ones, which a user may ask for, stay NumPyro's."""
         inverse = dict(adapt_state.inverse_mass_matrix)
-        root, inverse_root = (
-            dict(adapt_state.mass_matrix_sqrt),
-            dict(adapt_state.mass_matrix_sqrt_inv),
-        )
+        root = dict(adapt_state.mass_matrix_sqrt)
+        inverse_root = dict(adapt_state.mass_matrix_sqrt_inv)
         for names, block in adapt_state.inverse_mass_matrix.items():
             if block.ndim == 1:
                 mass = jnp.concatenate([state.precisions[k].at(holders[k]).ravel() for k in names])
-                inverse[names], root[names], inverse_root[names] = 1 / mass, mass**0.5, mass**-0.5
+                inverse[names] = 1 / mass
+                root[names] = mass**0.5
+                inverse_root[names] = mass**-0.5
         return adapt_state._replace(
             inverse_mass_matrix=inverse, mass_matrix_sqrt=root, mass_matrix_sqrt_inv=inverse_root
         )
