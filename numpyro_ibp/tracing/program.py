@@ -26,6 +26,7 @@ from numpyro_ibp.core.checks import is_traced
 from numpyro_ibp.core.memory import check_memory
 from numpyro_ibp.distributions import BinaryMatrix
 from numpyro_ibp.tracing import sites
+from numpyro_ibp.tracing.handlers import ForInference
 from numpyro_ibp.tracing.sites import Site, Trace, Values
 
 Model = Callable[..., object]
@@ -95,7 +96,7 @@ class Program:
 
         # What follows from the arguments alone stays concrete, and so is computed only once.
         with jax.ensure_compile_time_eval():
-            model = handlers.substitute(Keyed(self.model), substitute_fn=substitute)
+            model = handlers.substitute(Keyed(ForInference(self.model)), substitute_fn=substitute)
             trace = handlers.trace(model).get_trace(*self.args, **self.kwargs)
         return {k: site for k, site in trace.items() if site["type"] in ("sample", "deterministic")}
 
