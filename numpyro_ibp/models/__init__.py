@@ -1,5 +1,8 @@
 """Templates: ordinary NumPyro models of a matrix `X`, which `fit` runs by name.
 
+The site `X` is a batch of cells. With X None it is drawn, in the shape of a posterior's sites or
+of `shape=(rows, columns)`, or with the shape, units and kinds of the data in `like`.
+
 >>> import numpy as np, numpyro
 >>> from numpyro_ibp import models
 >>> list(numpyro.handlers.trace(numpyro.handlers.seed(models.gaussian, 0)).get_trace(np.eye(3)))
