@@ -11,10 +11,12 @@ from numpyro_ibp.data.cells import check_binary
 from numpyro_ibp.data.observed import Observed, Units
 from numpyro_ibp.families.probit import PROBIT
 from numpyro_ibp.models import scaling
+from numpyro_ibp.models.observing import template
 from numpyro_ibp.models.priors import Prior, entries, feature_scale, sample_matrix, with_effects
 from numpyro_ibp.models.template import Template
 
 
+@template()
 def binary(
     X: Matrix, *, prior: Prior = "ibp", truncation: int = 32, covariates: ArrayLike | None = None
 ) -> None:

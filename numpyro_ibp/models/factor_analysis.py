@@ -17,11 +17,13 @@ from numpyro_ibp.distributions.robust import RobustFactors
 from numpyro_ibp.families.robust import ROBUST
 from numpyro_ibp.models import scaling
 from numpyro_ibp.models.noise import is_robust, robust_noise
+from numpyro_ibp.models.observing import template
 from numpyro_ibp.models.priors import Prior, entries, feature_scale, sample_matrix, with_effects
 from numpyro_ibp.models.template import Template, with_robust
 from numpyro_ibp.tracing.program import Kwargs
 
 
+@template(lambda columns, rows: (rows, columns))
 def factor_analysis(
     X: Matrix,
     *,

@@ -14,10 +14,12 @@ from numpyro_ibp.families.normal import NOISE_FLOOR
 from numpyro_ibp.families.robust import ROBUST
 from numpyro_ibp.models import scaling
 from numpyro_ibp.models.noise import is_robust, robust_noise
+from numpyro_ibp.models.observing import template
 from numpyro_ibp.models.priors import Prior, entries, feature_scale, sample_matrix, with_effects
 from numpyro_ibp.models.template import Template, with_robust
 
 
+@template()
 def gaussian(
     X: Matrix,
     *,

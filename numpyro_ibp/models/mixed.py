@@ -18,6 +18,7 @@ from numpyro_ibp.distributions.mixed import MixedFactors, ViewFeatures
 from numpyro_ibp.families.mixed import MIXED
 from numpyro_ibp.likelihoods.mixed import Curve
 from numpyro_ibp.models import scaling
+from numpyro_ibp.models.observing import template
 from numpyro_ibp.models.priors import Prior, entries, feature_scale, sample_matrix, with_effects
 from numpyro_ibp.models.template import Template
 from numpyro_ibp.tracing.program import Kwargs
@@ -28,6 +29,7 @@ _LEAST_NOISE = 0.01  # of a column's deviation
 _FARTHEST = 1e9
 
 
+@template(needs=["layout"])
 def mixed(
     X: Table,
     *,

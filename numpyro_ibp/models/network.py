@@ -12,6 +12,7 @@ from numpyro_ibp.data.tables import Labels, Table
 from numpyro_ibp.distributions.network import NetworkLinks
 from numpyro_ibp.families.network import NETWORK
 from numpyro_ibp.models.noise import row_factors
+from numpyro_ibp.models.observing import template
 from numpyro_ibp.models.priors import Prior, entries, feature_scale, sample_matrix
 from numpyro_ibp.models.template import Template
 from numpyro_ibp.search import weights
@@ -22,6 +23,7 @@ _WITHIN = 0.5
 _BETWEEN = 0.15
 
 
+@template(lambda nodes, _: (nodes, nodes), needs=["directed", "counted"], density=0.01)
 def network(
     X: Table,
     *,
@@ -42,7 +44,8 @@ def network(
     :param X: an adjacency matrix, with NaN in unknown pairs, or a NetworkX graph. Weights become
         counts, as `search.weights` says.
     :param directed: by default, whether X is not symmetric.
-    :param counted: `fit`'s own, as is `density`, the unit of the priors, once it has read X.
+    :param counted: whether links are counts. It and `density`, the unit of the priors, are read
+        from X unless both are given.
     """
     if counted is None or density is None:
         directed = graphs.directions(X, directed)  # type: ignore[assignment]
@@ -51,7 +54,9 @@ def network(
         directed = directed or found["directed"]
         counted = found["counted"]
         density = found["density"]
-    nodes = np.shape(X)[0]
+    nodes, columns = np.shape(X)
+    if nodes != columns:
+        raise ValueError(f"A network's shape must be square, but it is {np.shape(X)}.")
 
     Z = sample_matrix(prior, nodes, truncation)
     shape = numpyro.sample("weight_shape", dist.LogUniform(0.5, 20.0))
@@ -82,6 +87,11 @@ class _Network(Template):
     reads_matrix = False
 
     def defaults(self, X: Table, options: Kwargs) -> Kwargs:
+        if options.get("covariates") is not None:
+            raise ValueError(
+                "covariates act on each column of their own row, but a link belongs to two rows. "
+                'Drop them, or fit the adjacency matrix with "binary" or "poisson".'
+            )
         directed = graphs.directions(X, options.get("directed"))
         return options if directed is None else {**options, "directed": directed}
 

@@ -10,10 +10,12 @@ from numpyro_ibp.distributions import BernoulliProcess
 from numpyro_ibp.distributions.factors import SparseFactors
 from numpyro_ibp.families.parts import PARTS
 from numpyro_ibp.models import scaling
+from numpyro_ibp.models.observing import template
 from numpyro_ibp.models.priors import Prior, entries, feature_scale, sample_matrix, with_effects
 from numpyro_ibp.models.template import Template
 
 
+@template()
 def parts(
     X: Matrix,
     *,

@@ -23,6 +23,7 @@ from numpyro_ibp.families.varied_counts import VARIED
 from numpyro_ibp.likelihoods.poisson import split
 from numpyro_ibp.models import scaling
 from numpyro_ibp.models.noise import is_robust, row_factors
+from numpyro_ibp.models.observing import template
 from numpyro_ibp.models.priors import Prior, entries, feature_scale, sample_matrix, with_effects
 from numpyro_ibp.models.template import Template, with_robust
 
@@ -41,6 +42,7 @@ def _rates(counts: AnyArray, exposure: AnyArray) -> AnyArray:
     return (counts + 0.5) / (exposure + 0.5 * (exposure.sum() + 1e-30) / (counts.sum() + 0.5))
 
 
+@template(column_rates=1.0)
 def poisson(
     X: Matrix,
     *,

@@ -16,6 +16,7 @@ from numpyro_ibp.distributions import BernoulliProcess
 from numpyro_ibp.distributions.ratings import RatingFactors
 from numpyro_ibp.families.normal import NOISE_FLOOR
 from numpyro_ibp.models import scaling
+from numpyro_ibp.models.observing import template
 from numpyro_ibp.models.priors import Prior, entries, feature_scale, sample_matrix, with_effects
 from numpyro_ibp.models.template import Template
 
@@ -27,6 +28,7 @@ def _overall(X: Matrix) -> tuple[AnyArray, AnyArray]:
     return location[0], scale
 
 
+@template()
 def ratings(
     X: Matrix,
     *,
