@@ -67,11 +67,6 @@ def _refusal(template: Template, method: str, options: Kwargs) -> Exception | No
         return ValueError(
             f'method={method!r} covers only model="gaussian", not {model!r}. Use method="gibbs".'
         )
-    if method == "svi" and not template.reads_matrix:
-        return ValueError(
-            f'method="svi" does not cover {model!r}, on whose sparse priors its steps diverge. Use '
-            '"gibbs" or "nuts".'
-        )
     return None
 
 
