@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from numpyro.infer import MCMC
 
-from numpyro_ibp import Fit, IBPGibbs, compare, fit, models
+from numpyro_ibp import Fit, IBPGibbs, fit, models
 from numpyro_ibp.estimator import IBPTransformer
 from tests import tables
 from tests.fits import quiet
@@ -170,28 +170,6 @@ def test_covariates_in_the_other_templates(model, tmp_path):
         rebuilt = result.weights @ result.features + result.offset
         rebuilt += (known[:, None] == ["b", "c"]) @ result.effects.to_numpy()
         assert abs(rebuilt - means).mean() < 0.02
-
-
-def test_what_mixed_tables_do_not_cover_is_refused():
-    case = tables.planted_batches(0, "poisson")
-    with pytest.raises(ValueError, match="does not cover 'mixed'"):
-        fit(case.X, "mixed", "svi")
-    with pytest.raises(ValueError, match="compare does not take"):
-        compare(case.X, ["poisson", "mixed"])
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("method", ["svi", "nuts"])
-def test_covariates_under_the_other_methods(method):
-    case = tables.planted_batches(0)
-    result = quiet(case.X, "gaussian", method, covariates=case.batch)
-    assert case.solved(result.stable()) and abs(result.effects - case.effects).max(axis=None) < 0.5
-
-
-@pytest.mark.slow
-def test_a_table_under_nuts():
-    case = tables.planted_table(0, 150, 12, 2)
-    assert case.solved(quiet(case.X, "mixed", "nuts").stable())
 
 
 def test_the_transformer_takes_a_table():

@@ -118,7 +118,6 @@ def test_containers_give_the_same_matrix():
         (np.eye(3), {}, "no link"),
         (np.roll(np.eye(3), 1, 0), {"directed": False}, "not symmetric"),
         (np.ones((3, 3)), {"devices": 1}, "cannot be sharded"),
-        (np.ones((3, 3)), {"method": "svi"}, "does not cover 'network'"),
     ],
 )
 def test_a_bad_network_is_refused_with_its_cause(X, options, message):

@@ -24,7 +24,12 @@ from numpyro_ibp.tracing.sites import log_prob, sample_sites
 # A draw's scalars under the template; and its Z, V and description.
 Record = tuple[Values, tuple[Array, Array | None, Description[Array]]]
 
-_AXES = {"V": 1, "A": 0, "effects": 0}  # along which the entries of these parts share cells
+_AXES = {
+    "V": 1,
+    "A": 0,
+    "effects": 0,
+    "between": 0,
+}  # along which the entries of these parts share cells
 _ONE_COLOUR = "offset", "row_offset", "dispersion", "row_factor"
 
 

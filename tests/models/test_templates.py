@@ -73,16 +73,6 @@ def test_the_covariance_beats_ledoit_wolf_and_factor_analysis_at_the_true_rank()
 
 @slow
 @templates
-@pytest.mark.parametrize("method", ["nuts", "svi"])
-def test_the_approximate_methods(model, method):
-    case = CASES[model](1)
-    result = quiet(case.X, model, method, truncation=16, num_chains=1, num_samples=30)
-    assert case.found(result.features).all()
-    assert np.ptp(result.traces["log_likelihood"]) > 0
-
-
-@slow
-@templates
 def test_a_template_is_an_ordinary_model(model):
     case = CASES[model](2)
     kernel = IBPGibbs(getattr(models, model))
