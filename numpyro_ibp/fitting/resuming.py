@@ -5,14 +5,13 @@ from functools import partial
 import numpy as np
 from tqdm.auto import tqdm
 
-from numpyro_ibp.fitting import exact
+from numpyro_ibp.fitting import exact, halves
 from numpyro_ibp.fitting.fingerprint import fingerprint, same_model
 from numpyro_ibp.fitting.job import Job
 from numpyro_ibp.fitting.methods import METHODS
 from numpyro_ibp.fitting.placement import Devices, check_shardable, place
 from numpyro_ibp.fitting.replication import Replication, with_support
 from numpyro_ibp.models.priors import Prior
-from numpyro_ibp.results import halves
 from numpyro_ibp.results.alignment import align
 from numpyro_ibp.results.posterior import Posterior, Summary, summarise
 from numpyro_ibp.results.run import Origin, Progress
