@@ -10,16 +10,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from numpyro_ibp.data import groups
+from numpyro_ibp.data.observed import Observed
+from numpyro_ibp.fitting import splits
 from numpyro_ibp.infer.guide_start import starter
 from numpyro_ibp.plans.starts import compiled
-from numpyro_ibp.results import external, records, support
+from numpyro_ibp.results import external, records
 from numpyro_ibp.results.draws import scalars
 from numpyro_ibp.results.posterior import Posterior, Summary
 from numpyro_ibp.results.sites import Run
 from numpyro_ibp.results.support import Found
 from numpyro_ibp.tracing.program import Program, Values, full_precision
-
-_SPLITS = 4  # as in `fit`
 
 
 def _cut(run: Run, size: int, rows: np.ndarray, counts: bool) -> Program:
@@ -94,20 +94,20 @@ def scores(
     units = groups.together(X, None)
     if units.max() < 3:
         return None
-    parts = groups.halves(np.random.default_rng(0), units, _SPLITS)
+    plan = splits.of_rows(np.random.default_rng(0), Observed(X), units)
+    parts = plan.rows or []
     counts = next((x for x in (False, True) if _is_cut(posterior, run, parts[0], x)), None)
     if counts is None:
         return None
     whole = Found.of(posterior.form, summary.parameters.A, summary.held)
     halves = [_cut(run, X.shape[0], rows, counts) for rows in parts]
-    matches = []
+    fits = []
     for rows, half, values in zip(parts, halves, _searched(run, halves), strict=True):
         used = [np.count_nonzero(values[run.matrix], axis=0) > 0]
         cells = {k: x.on(rows) for k, x in run.records.items()}
         own = run._replace(program=half, draws=[values], used=used, records=cells)
         reader, (draw,) = external.packed(own, [0])
-        found = Found.of(reader.form, draw.A, draw.held())
-        matches.append(support.matches(whole.on(rows), found))
-        if len(matches) == 4 and enough(support.scores(whole.features, np.array(matches))):
+        fits.append(Found.of(reader.form, draw.A, draw.held()))
+        if len(fits) == 4 and enough(plan.scores(whole, fits)):
             break
-    return support.scores(whole.features, np.array(matches))
+    return plan.scores(whole, fits)
