@@ -1,6 +1,7 @@
 """The package keeps to the architecture that the manual describes."""
 
 import ast
+import graphlib
 import re
 from pathlib import Path
 
@@ -38,6 +39,23 @@ def test_a_folder_imports_only_from_those_above_it(layer):
     assert {path.name: set(imported(path)) - allowed for path in files} == {
         path.name: set() for path in files
     }
+
+
+def modules_imported(path):
+    """The package's files that a file imports from, in functions and for types too."""
+    for node in nodes(path):
+        for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+            name = ROOT.joinpath(*f"{getattr(node, 'module', '')}.{alias.name}".split("."))
+            files = (
+                y for x in (name, name.parent) for y in (x.with_suffix(".py"), x / "__init__.py")
+            )
+            yield from list(filter(Path.is_file, files))[:1]
+
+
+def test_no_files_import_each_other_in_a_circle():
+    graph = {path: set(modules_imported(path)) - {path} for path in SOURCES}
+    assert ROOT / "numpyro_ibp/data/labels.py" in graph[ROOT / "numpyro_ibp/data/tables.py"]
+    graphlib.TopologicalSorter(graph).prepare()
 
 
 def test_nothing_switches_on_the_class_of_a_prior():

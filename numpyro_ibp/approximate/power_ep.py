@@ -40,7 +40,8 @@ class State(NamedTuple):
 @jax.jit
 def init(problem: Problem, beliefs: Beliefs) -> State:
     """The sites that mean field would give these beliefs."""
-    probs, mean, variance = beliefs.probs.T[..., None], *(x[:, None] for x in beliefs[1:3])
+    probs = beliefs.probs.T[..., None]
+    mean, variance = (x[:, None] for x in beliefs[1:3])
     target = problem.X - dot(beliefs.probs, beliefs.mean) + probs * mean
     weight = problem.observed / beliefs.noise**2
     logit = weight * (target * mean - (mean**2 + variance) / 2)
@@ -67,7 +68,8 @@ def step(
 ) -> State:
     """Each slot in turn, all its sites at once."""
     beliefs, sites = state
-    X, observed = (problem.X, problem.observed)
+    X = problem.X
+    observed = problem.observed
     slots = problem.slots_of(beliefs.probs).shape[1]
     a = problem.alpha * problem.beta / slots
     b = problem.beta

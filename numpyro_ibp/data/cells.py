@@ -7,9 +7,9 @@ from scipy import sparse
 
 from numpyro_ibp.core.axes import Matrix
 from numpyro_ibp.core.checks import is_traced
-from numpyro_ibp.data.tables import Names
+from numpyro_ibp.data.labels import Names
 
-_MOST_COUNTS = 10**9  # float32 rounds a rate of this size by a thousandth of its noise
+MOST_COUNTS = 10**9  # float32 rounds a rate of this size by a thousandth of its noise
 _FEWEST_NUMBERED = 20  # rows; with fewer, measurements are consecutive by chance too often
 
 
@@ -55,8 +55,8 @@ def check_counts(name: str, X: Matrix) -> None:
     fix = "Counts must be whole numbers from 0 up, or NaN if missing. Round them, or use a "
     fix += 'Gaussian model such as "sparse_coding".'
     refuse_cells(name, X, lambda x: (x < 0) | (x % 1 > 0), "{}", fix)
-    fix = f'The largest count is {_MOST_COUNTS:,}. Use "sparse_coding", or count in larger units.'
-    refuse_cells(name, X, lambda x: x > _MOST_COUNTS, "{}", fix)
+    fix = f'The largest count is {MOST_COUNTS:,}. Use "sparse_coding", or count in larger units.'
+    refuse_cells(name, X, lambda x: x > MOST_COUNTS, "{}", fix)
 
 
 def check_binary(name: str, X: Matrix) -> None:

@@ -11,27 +11,11 @@ import numpy as np
 from scipy import sparse
 
 from numpyro_ibp.data.containers import as_matrix, unmasked
-from numpyro_ibp.data.tables import (
-    Labelled,
-    Labels,
-    Table,
-    as_narwhals,
-    check_names,
-    is_anndata,
-    labels_of,
-)
+from numpyro_ibp.data.labels import Labelled, Labels, Type, names_of
+from numpyro_ibp.data.tables import Table, as_narwhals, check_names, is_anndata, labels_of
 
 if TYPE_CHECKING:
     from pandas import Series
-
-
-class Type(NamedTuple):
-    """How a column is held, in its own package's words."""
-
-    dtype: str
-    whole: bool = False  # whether it can hold only whole numbers
-    categories: Sequence[object] | None = None  # if it declares them
-    ordered: bool = False
 
 
 def fractional(held: Type) -> Type:
@@ -154,7 +138,8 @@ def _from_array(name: str, X: Table, layer: str | None) -> list[Column]:
 
 def read_columns(name: str, X: Table, layer: str | None = None) -> tuple[list[Column], Labels]:
     """Each column of a table or an array, and their labels."""
-    labels, table = labels_of(X), as_narwhals(X)
+    labels = labels_of(X)
+    table = as_narwhals(X)
     if not isinstance(labels.columns, list | None):
         check_names(name, labels.columns)
     if layer is None and nw.dependencies.is_pandas_dataframe(X):
@@ -175,10 +160,6 @@ def read_columns(name: str, X: Table, layer: str | None = None) -> tuple[list[Co
             )
     columns = [x._replace(values=np.asarray(x.values, float)) for x in columns]
     return columns, labels._replace(layer=layer)
-
-
-def names_of(labels: Labels, count: int) -> list[object]:
-    return list(range(count) if labels.columns is None else labels.columns)
 
 
 def _plain(column: Column) -> np.ndarray:

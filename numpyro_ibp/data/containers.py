@@ -8,7 +8,8 @@ from scipy import sparse
 from numpyro_ibp.core.axes import Matrix
 from numpyro_ibp.core.checks import is_traced
 from numpyro_ibp.data.cells import check_data, refuse_cells
-from numpyro_ibp.data.tables import Labels, NotNumbers, Table, has_text, read_table
+from numpyro_ibp.data.labels import Labels
+from numpyro_ibp.data.tables import NotNumbers, Table, has_text, read_table
 
 
 def unmasked(X: Table) -> Table:

@@ -5,8 +5,6 @@ So no result depends on their units, or on which level of a category is the refe
 
 import itertools
 import warnings
-from collections.abc import Sequence
-from typing import NamedTuple
 
 import narwhals.stable.v2 as nw
 import numpy as np
@@ -14,40 +12,17 @@ from scipy import linalg, sparse
 
 from numpyro_ibp.core.axes import Matrix
 from numpyro_ibp.data.codes import numbers_in_text
-from numpyro_ibp.data.columns import Column, names_of, read_columns
+from numpyro_ibp.data.columns import Column, read_columns
 from numpyro_ibp.data.joining import in_columns, row_order
 from numpyro_ibp.data.kinds import MOST_LEVELS, checked_numbers, coded
-from numpyro_ibp.data.tables import Labels, Table, is_data_array
+from numpyro_ibp.data.labels import Design, Labels, contrasts, names_of
+from numpyro_ibp.data.tables import Table, is_data_array
 
 _COLLINEAR = 1e-9  # an eigenvalue of the correlations, within the rounding of float32 data
-_MOST_BATCHES, _BATCH_ROWS = 50, 5  # whole numbers may be labels if so few, with so many rows each
+_BATCH_ROWS = 5  # for each whole number that may be a label: the usual least count of a cell
+_MOST_BATCHES = 50  # each is a term, and a finer grid of whole numbers is an amount, such as an age
 _PERMUTATIONS = 199  # so that a true slope is taken for labels once in 200 times
-_SAMPLE = 2000, 200  # rows and columns of X that this test sees
-
-
-def _contrasts(levels: Sequence[object]) -> Sequence[object]:
-    return levels[1:] or levels
-
-
-class Design(NamedTuple):
-    """A number is one term. A category has a term for each level but its first, the reference.
-
-    A constant is one term, whose effect is zero.
-    """
-
-    labels: Labels  # of the covariates' columns
-    levels: list[list[object] | None]
-    mean: np.ndarray  # (terms,)
-    whitener: np.ndarray  # (terms, terms)
-
-    @property
-    def terms(self) -> list[str]:
-        pairs = zip(names_of(self.labels, len(self.levels)), self.levels, strict=True)
-        return [
-            str(name) if levels is None else f"{name}={level}"
-            for name, levels in pairs
-            for level in _contrasts(levels or [None])
-        ]
+_SAMPLE = 2000, 200  # rows and columns that this test sees: 40 rows for each of the most batches
 
 
 def read_by_row(name: str, covariates: Table, X: Labels, rows: int) -> tuple[list[Column], Labels]:
@@ -109,7 +84,7 @@ def _terms(columns: list[Column], design: Design) -> np.ndarray:
         if levels is None:
             found.append(checked_numbers(title, column, "real"))
         else:
-            found.append(coded(title, column, levels)[:, None] == _contrasts(range(len(levels))))
+            found.append(coded(title, column, levels)[:, None] == contrasts(range(len(levels))))
     return np.column_stack(found).astype(float)
 
 

@@ -11,7 +11,8 @@ from numpyro_ibp.core.checks import optional
 from numpyro_ibp.data.cells import refuse_cells
 from numpyro_ibp.data.containers import as_matrix
 from numpyro_ibp.data.joining import counts_from, positions
-from numpyro_ibp.data.tables import Labels, Table, read_table
+from numpyro_ibp.data.labels import Labels
+from numpyro_ibp.data.tables import Table, read_table
 
 
 def check_links(name: str, X: Matrix) -> None:

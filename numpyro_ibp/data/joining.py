@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from numpyro_ibp.core.axes import Matrix
-from numpyro_ibp.data.tables import Labelled, Labels, Names, is_data_array, labels_of
+from numpyro_ibp.data.labels import Labelled, Labels, Names
+from numpyro_ibp.data.tables import is_data_array, labels_of
 
 
 def positions(wanted: Iterable[object], held: Iterable[object]) -> list[int]:

@@ -2,34 +2,21 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from numpyro_ibp.data import codes
-from numpyro_ibp.data.columns import Column, Type
+from numpyro_ibp.data.cells import MOST_COUNTS
+from numpyro_ibp.data.columns import Column
 from numpyro_ibp.data.joining import positions
+from numpyro_ibp.data.labels import Variable
 
 KINDS = ("real", "positive", "count", "binary", "ordinal", "nominal")
 MOST_LEVELS = 100  # each level of a nominal column costs as much as a column
-_MOST_COUNTS = 1e9
-_SKEWED = 1.5  # times as far from the median to the 95% quantile as to the 5% one
+_SKEWED = 1.5  # of the 95% and 5% quantiles' distances from the median: a lognormal's at σ = ¼
 _WIDE = 4  # the ratio of those two quantiles below which a logarithm is much like a line
 _SMALL = 10  # among whole numbers that reach below this, the rounding and the bound at zero matter
 _FEWEST_DISTINCT = 8  # cells of text; fewer may all differ by chance
-
-
-class Variable(NamedTuple):
-    """A column, as the model takes it."""
-
-    kind: str  # one of `KINDS`, or "constant" if it has fewer than two values
-    levels: list[object] | None  # its labels, in the model's order
-    type: Type
-    codes: Sequence[object] = ()  # values that were set aside as missing
-
-    @property
-    def width(self) -> int:
-        return len(self.levels or ()) if self.kind == "nominal" else 1
 
 
 def guess(column: Column) -> str:
@@ -44,7 +31,7 @@ def guess(column: Column) -> str:
     low, middle, high = np.quantile(x, [0.05, 0.5, 0.95])
     wide = high > _WIDE * low
     # Heights and dates are whole too, but far from zero a count is as good as a real number.
-    if not (x % 1).any() and x.max() <= _MOST_COUNTS and (wide or low < _SMALL):
+    if not (x % 1).any() and x.max() <= MOST_COUNTS and (wide or low < _SMALL):
         return "count"
     skewed = high - middle > _SKEWED * (middle - low)
     return "positive" if low == 0 or (skewed and wide) else "real"
@@ -58,9 +45,9 @@ def checked_numbers(name: str, column: Column, kind: str) -> np.ndarray:
         )
     wrong = np.zeros(len(x), bool) if kind in ("real", "constant") else x < 0
     if kind == "count":
-        wrong |= (x % 1 > 0) | (x > _MOST_COUNTS)
+        wrong |= (x % 1 > 0) | (x > MOST_COUNTS)
     if wrong.any():
-        rule = f"a whole number from 0 to {_MOST_COUNTS:,.0f}" if kind == "count" else "0 or more"
+        rule = f"a whole number from 0 to {MOST_COUNTS:,.0f}" if kind == "count" else "0 or more"
         raise ValueError(
             f"{name} is {kind}, so each cell must be {rule}, but row {wrong.argmax()} has "
             f'{x[wrong.argmax()]}. Correct it, mark it missing, or fit the column as "real".'

@@ -6,13 +6,14 @@ from scipy import sparse
 from numpyro_ibp.core.axes import Matrix
 from numpyro_ibp.core.memory import chunks
 from numpyro_ibp.data import codes, graphs, kinds
-from numpyro_ibp.data.columns import Column, Type
+from numpyro_ibp.data.columns import Column
 from numpyro_ibp.data.containers import as_matrix
 from numpyro_ibp.data.joining import counts_from
-from numpyro_ibp.data.tables import Labels, NotNumbers, Table
+from numpyro_ibp.data.labels import Labels, Type
+from numpyro_ibp.data.tables import NotNumbers, Table
 from numpyro_ibp.data.views import views_of
 
-_ROWS, _COLUMNS = 2000, 200  # whose kinds are looked at; what every cell must be is checked in all
+_SAMPLE = 2000, 200  # rows and columns whose kinds are looked at: `_SOME` is then 40 and 4 of them
 _CHANCE = 1e-4  # below this, an empty diagonal is no accident
 _LONGEST_SCALE = 10  # the top of a rating scale, as in "from 0 to 10"
 _AT_THE_TOP = 0.02  # of the answers. Counts thin out, so far fewer equal the largest
@@ -56,7 +57,7 @@ def _every_cell(X: Matrix) -> tuple[bool, float]:
 
 def _sample(X: Matrix) -> list[np.ndarray]:
     """The observed cells of evenly spaced rows, in each of some columns that vary."""
-    steps = [1 + (size - 1) // most for size, most in zip(X.shape, (_ROWS, _COLUMNS), strict=True)]
+    steps = [1 + (size - 1) // most for size, most in zip(X.shape, _SAMPLE, strict=True)]
     part = (X.tocsr() if sparse.issparse(X) else X)[:: steps[0], :: steps[1]]
     columns = (x[~np.isnan(x)] for x in (part.toarray() if sparse.issparse(part) else part).T)
     return [x.astype(float) for x in columns if len(x) and np.ptp(x)]

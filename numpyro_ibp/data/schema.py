@@ -2,129 +2,30 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from numpyro_ibp.core.memory import check_memory
 from numpyro_ibp.data.cells import doubts
-from numpyro_ibp.data.columns import Column, fractional, names_of, read_columns, write_columns
+from numpyro_ibp.data.columns import Column, fractional, read_columns, write_columns
 from numpyro_ibp.data.joining import in_columns
-from numpyro_ibp.data.kinds import Variable, classify, conform
-from numpyro_ibp.data.tables import Labelled, Labels, Table
+from numpyro_ibp.data.kinds import classify, conform
+from numpyro_ibp.data.labels import Labelled, Labels, Schema, View, names_of
+from numpyro_ibp.data.tables import Table
 from numpyro_ibp.data.views import Read, read_views, views_of
 
 _CELL_BYTES = 100.0  # a rough peak over the copies that reading and fitting make
 
 
-@dataclass(frozen=True)
-class View:
-    name: str | None  # None for a table that came alone
-    labels: Labels
-    variables: list[Variable]
-
-    @property
-    def names(self) -> list[object]:
-        return names_of(self.labels, len(self.variables))
-
-    def title(self, column: object, name: str) -> str:
-        return (
-            f"Column {column!r} of {'' if self.name is None else f'view {self.name!r} of '}{name}"
-        )
-
-
-@dataclass(frozen=True, eq=False)
-class Schema:
-    views: list[View]
-    cells: np.ndarray  # (rows, columns of all views): numbers, or places among the levels
-    # (2, count): the rows and columns of the cells that held codes, and are missing above
-    set_aside: np.ndarray = field(default_factory=lambda: np.zeros((2, 0), int))
-
-    @property
-    def several(self) -> bool:
-        """Whether X was a dict of views, even of one."""
-        return self.views[0].name is not None
-
-    def columns(self) -> Iterator[tuple[View, object, Variable]]:
-        return ((x, *pair) for x in self.views for pair in zip(x.names, x.variables, strict=True))
-
-    @property
-    def names(self) -> list[object]:
-        """Of the columns: with views, pairs of a view and a column."""
-        return [k if view.name is None else (view.name, k) for view, k, _ in self.columns()]
-
-    @property
-    def variables(self) -> list[Variable]:
-        return [variable for view in self.views for variable in view.variables]
-
-    @property
-    def kinds(self) -> dict:
-        found = {
-            view.name: {k: x.kind for k, x in zip(view.names, view.variables, strict=True)}
-            for view in self.views
-        }
-        return found if self.several else found[None]
-
-    @property
-    def starts(self) -> np.ndarray:
-        """Each column's first hidden one, and then the number of those."""
-        return np.cumsum([0, *(x.width for x in self.variables)])
-
-    def matrix(self) -> np.ndarray:
-        """With 1 under a nominal cell's level, and 0 under its others."""
-        widths = np.diff(self.starts)
-        X = np.repeat(self.cells, widths, axis=1)
-        wide = np.repeat(widths > 1, widths)
-        level = np.arange(widths.sum()) - np.repeat(self.starts[:-1], widths)
-        X[:, wide] = np.where(np.isnan(X[:, wide]), np.nan, X[:, wide] == level[wide])
-        counts = np.repeat([x.kind == "count" for x in self.variables], widths)
-        X[:, counts] = X[:, counts].round()  # a new row's need not be whole
-        return X
-
-    def from_matrix(self, X: np.ndarray) -> np.ndarray:
-        """The reverse. A nominal cell gets the level with the largest entry."""
-        starts = self.starts
-        cells = X[:, self.starts[:-1]]
-        for j in np.flatnonzero(np.diff(starts) > 1):
-            cells[:, j] = X[:, starts[j] : starts[j + 1]].argmax(1)
-        return cells
-
-    def tables(self, cells: np.ndarray) -> Labelled:
-        """Cells like its own, in the containers and types that X came in."""
-        values = iter(cells.T)
-        found = {}
-        for view in self.views:
-            columns = [Column(next(values), x.levels, x.type) for x in view.variables]
-            found[view.name] = write_columns(columns, view.labels)
-        return found if self.several else found[None]
-
-    def without_rows(self) -> "Schema":
-        """For other rows, which have no labels."""
-        return replace(
-            self, views=[replace(x, labels=x.labels._replace(rows=None)) for x in self.views]
-        )
-
-    def labels(self) -> Labels:
-        """Of the matrix. With views its columns are pairs in pandas, and else joined by a colon."""
-        first = self.views[0].labels
-        kinds = {view.labels.kind for view in self.views}
-        rows = next((x.labels.rows for x in self.views if x.labels.rows is not None), None)
-        if kinds == {None} or not (self.several or self.starts[-1] > len(self.variables)):
-            return first._replace(schema=self)
-        pairs = [
-            (view.name, f"{name}={level}" if x.kind == "nominal" else name)
-            for view, name, x in self.columns()
-            for level in (x.levels or () if x.kind == "nominal" else [None])
-        ]
-        if len(kinds) == 1 and rows is None and first.kind != "xarray":
-            texts = [str(name) if view is None else f"{view}: {name}" for view, name in pairs]
-            return Labels(None, texts, first.kind, schema=self)
-        import pandas
-
-        names = pandas.MultiIndex.from_tuples(pairs, names=["view", "column"])
-        columns = names if self.several else pandas.Index([name for _, name in pairs])
-        return Labels(rows, columns, "pandas", schema=self)
+def as_tables(schema: Schema, cells: np.ndarray) -> Labelled:
+    """Cells like the schema's own, in the containers and types that X came in."""
+    values = iter(cells.T)
+    found = {}
+    for view in schema.views:
+        columns = [Column(next(values), x.levels, x.type) for x in view.variables]
+        found[view.name] = write_columns(columns, view.labels)
+    return found if schema.several else found[None]
 
 
 def _read(

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
-from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias, TypeGuard
+from typing import TYPE_CHECKING, TypeAlias, TypeGuard
 
 import narwhals.stable.v2 as nw
 import numpy as np
@@ -11,7 +11,10 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 
 from numpyro_ibp.core.axes import Matrix
-from numpyro_ibp.core.checks import optional
+from numpyro_ibp.data.labels import Axis as Axis
+from numpyro_ibp.data.labels import Labelled as Labelled
+from numpyro_ibp.data.labels import Labels
+from numpyro_ibp.data.labels import Names as Names
 
 if TYPE_CHECKING:
     from anndata import AnnData
@@ -19,13 +22,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame, Index, Series
     from xarray import DataArray
 
-    from numpyro_ibp.data.covariates import Design
-    from numpyro_ibp.data.schema import Schema
-
 Table: TypeAlias = "ArrayLike | Matrix | DataFrame | DataArray | AnnData | nw.DataFrame"
-Labelled: TypeAlias = "np.ndarray | DataFrame | Series"  # a result, in X's kind of table if any
-Names: TypeAlias = "Index | list[str] | None"
-Axis = Literal["row", "column", "feature"]
 _CONVERT = (
     'Use fit(X, "mixed"), which takes text and categories. Or else convert or drop them, or keep a '
     "column of labels apart, as in pandas' set_index."
@@ -34,58 +31,6 @@ _CONVERT = (
 
 class NotNumbers(TypeError):
     """A table holds text or categories, where numbers were needed."""
-
-
-class Labels(NamedTuple):
-    """What a table has besides its numbers."""
-
-    rows: Names = None
-    columns: Names = None
-    kind: str | None = None  # the table's package
-    dims: tuple[str, str] = ("row", "column")  # xarray's names for the axes
-    layer: str | None = None  # of an AnnData
-    schema: "Schema | None" = None  # of a mixed table, whose hidden columns these are
-    design: "Design | None" = None  # of the covariates
-    weights: Matrix | None = None  # of a network's links, which the model sees as counts
-
-    def along(self, axis: Axis) -> Names:
-        return {"row": self.rows, "column": self.columns, "feature": None}[axis]
-
-    def on(self, values: Matrix, *axes: Axis) -> Labelled:
-        """A result with these axes, in the same kind of table."""
-        names = [self.along(axis) for axis in axes]
-        if self.kind is None:
-            return values
-        if self.kind == "pandas":
-            import pandas
-
-            return (pandas.Series if len(axes) == 1 else pandas.DataFrame)(values, *names)
-        if self.kind == "xarray":
-            return self._data_array(values, axes)
-        if len(axes) == 1:
-            return nw.Series.from_numpy("", values, backend=self.kind).to_native()  # type: ignore[arg-type]
-        if not values.shape[1]:  # a table keeps its rows only if its last column is dropped
-            blank = nw.from_numpy(np.zeros((len(values), 1)), ["none"], backend=self.kind)  # type: ignore[arg-type]
-            return blank.drop("none").to_native()
-        schema = names[1] or [f"feature_{k}" for k in range(values.shape[1])]
-        return nw.from_numpy(values, schema, backend=self.kind).to_native()  # type: ignore[arg-type]
-
-    def table(self, columns: dict[str, ArrayLike], index: str) -> Labelled:
-        """A table of mixed columns: Polars' or Arrow's if X was, else pandas' on this index."""
-        if self.kind in (None, "pandas", "xarray"):
-            return optional("pandas", "pandas").DataFrame(columns).set_index(index)
-        return nw.from_dict(columns, backend=self.kind).to_native()  # type: ignore[arg-type]
-
-    def _data_array(self, values: np.ndarray, axes: tuple[Axis, ...]) -> Labelled:
-        import xarray
-
-        dims: list[str] = []
-        for axis in axes:
-            dim = {"row": self.dims[0], "column": self.dims[1], "feature": "feature"}[axis]
-            dims.append(f"{dim}_2" if dim in dims else dim)
-        names = {dim: self.along(axis) for dim, axis in zip(dims, axes, strict=True)}
-        coords = {dim: np.asarray(x) for dim, x in names.items() if x is not None}
-        return xarray.DataArray(values, coords, dims)
 
 
 def is_data_array(X: object) -> TypeGuard["DataArray"]:

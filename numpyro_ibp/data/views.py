@@ -8,7 +8,8 @@ from scipy import sparse
 
 from numpyro_ibp.data.columns import Column, read_columns
 from numpyro_ibp.data.joining import check_joinable
-from numpyro_ibp.data.tables import Labels, Table, is_anndata, is_mudata, stored_index
+from numpyro_ibp.data.labels import Labels
+from numpyro_ibp.data.tables import Table, is_anndata, is_mudata, stored_index
 
 if TYPE_CHECKING:
     from pandas import Index

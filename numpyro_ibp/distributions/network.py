@@ -85,7 +85,7 @@ class NetworkLinks(Distribution):
         outward = dot(H, ways.T)
         inward = dot(H, ways)
 
-        def add(total: Array, block: tuple[Array, Array]) -> tuple[Array, None]:
+        def add(total: Array, block: tuple) -> tuple[Array, None]:
             (i, j), x = block
             old = (H[i] * outward[j]).sum(1)
 

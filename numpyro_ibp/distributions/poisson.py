@@ -44,7 +44,8 @@ class PoissonFactors(Factors):
         overdispersion: ArrayLike | None = None,
         validate_args: bool | None = None,
     ) -> None:
-        background, self.exposure = as_array(background), as_array(exposure)
+        background = as_array(background)
+        self.exposure = as_array(exposure)
         self.overdispersion = None if overdispersion is None else as_array(overdispersion)
         self.row_factor: Array | None = None  # the rows' depths, which the template alone sets
         check_positive("background", background)

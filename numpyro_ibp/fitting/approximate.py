@@ -49,7 +49,8 @@ class Task(NamedTuple):
         return jax.random.key(self.generator.integers(2**31))
 
     def starts(self) -> list[dict[str, np.ndarray]]:
-        plan, program = self.job.plan(self.truncation), self.job.program(self.truncation)
+        plan = self.job.plan(self.truncation)
+        program = self.job.program(self.truncation)
         found = [start_values(plan, program, state) for state in self.states]
         return [x | {plan.roles.Z: x[plan.roles.Z].astype(jnp.result_type(int))} for x in found]
 
@@ -75,7 +76,8 @@ class Shared:
     @classmethod
     def of(cls, job: Job, truncation: int) -> tuple[Self, Array | None]:
         """With the data to pass to its `program`."""
-        program, plan = job.program(truncation), job.plan(truncation)
+        program = job.program(truncation)
+        plan = job.plan(truncation)
         if sparse.issparse(job.X) or any(map(np.ndim, job.arguments.values())):
             return cls(object(), plan, program), None
         X = jnp.asarray(job.X, float)

@@ -13,9 +13,10 @@ from numpyro_ibp.data import graphs
 from numpyro_ibp.data.containers import as_matrix
 from numpyro_ibp.data.covariates import read_by_row, read_design
 from numpyro_ibp.data.joining import in_rows
+from numpyro_ibp.data.labels import Labelled, Labels, Schema
 from numpyro_ibp.data.observed import Units
-from numpyro_ibp.data.schema import Schema, read_like, read_schema
-from numpyro_ibp.data.tables import Labelled, Labels, Table
+from numpyro_ibp.data.schema import as_tables, read_like, read_schema
+from numpyro_ibp.data.tables import Table
 from numpyro_ibp.families.mixed import Mixed
 from numpyro_ibp.families.probit import Bernoulli
 from numpyro_ibp.fitting.fit import fit
@@ -50,7 +51,9 @@ def _hide(
     values = (X.tocsr() if sparse.issparse(X) else X)[i, j].astype(float)
     gone = (np.append(i, j), np.append(j, i)) if paired else (i, j)
     if sparse.issparse(X):
-        kept = ~np.isin(*(np.ravel_multi_index(x, X.shape) for x in (X.coords, gone)))
+        kept = ~np.isin(
+            np.ravel_multi_index(X.coords, X.shape), np.ravel_multi_index(gone, X.shape)
+        )
         cells = tuple(np.append(x[kept], more) for x, more in zip(X.coords, gone, strict=True))
         blanks = np.full(len(gone[0]), np.nan)
         X = sparse.coo_array((np.append(X.data[kept], blanks), cells), X.shape)
@@ -68,7 +71,7 @@ def _in_table(
     law = posterior.form.law
     assert fitted and isinstance(law, Mixed)
     with warnings.catch_warnings(action="ignore"):  # of labels that only hidden cells have
-        truth = read_like("X", whole.tables(whole.cells), fitted, None)
+        truth = read_like("X", as_tables(whole, whole.cells), fitted, None)
     rows, i = np.unique(hidden.rows, return_inverse=True)
     j = hidden.columns
     starts = fitted.starts[:-1]
@@ -201,7 +204,7 @@ def compare(
             cells[hidden.rows, hidden.columns] = np.nan
             if paired:
                 cells[hidden.columns, hidden.rows] = np.nan
-            shown = whole.tables(cells)
+            shown = as_tables(whole, cells)
         with warnings.catch_warnings(record=True) as caught:
             result = fit(shown, **{"seed": seed, **call})
         for warning in caught:

@@ -138,7 +138,9 @@ def _start(problem: Problem, values: dict[str, np.ndarray], nonnegative: bool) -
     offset = values["offset"]
     if nonnegative:
         flip = A.sum(1) < 0
-        Z, A, offset = Z ^ flip, np.where(flip[:, None], -A, A), offset + flip @ A
+        Z = Z ^ flip
+        offset = offset + flip @ A
+        A = np.where(flip[:, None], -A, A)
     noise = values["noise_scale"]
     feature = np.maximum(values["feature_scale"], NOISE_FLOOR)
     probs = jnp.asarray(np.column_stack([Z, np.ones(len(Z))]), float)

@@ -16,13 +16,11 @@ from numpyro.infer.hmc import HMCState, hmc
 
 from numpyro_ibp.fitting import approximate
 from numpyro_ibp.fitting.approximate import Record, Shared, Task
-from numpyro_ibp.infer.reparam import SharpGates, rounded
+from numpyro_ibp.infer.reparam import TEMPERATURE, SharpGates, rounded
 from numpyro_ibp.infer.reparam_sites import TREE_DEPTH, values_for, wall_masses
 from numpyro_ibp.results.draws import Chain
 from numpyro_ibp.tracing.program import Program, Values
 from numpyro_ibp.tracing.sites import is_latent, unconstrain
-
-_TEMPERATURE = 0.1  # docs/your_model.md has its bias; a lower one needs smaller steps
 
 
 @lru_cache(maxsize=2)
@@ -30,7 +28,7 @@ def _compiled(shared: Shared, num_warmup: int) -> tuple[Wrapped, Wrapped]:
     plan = shared.plan
     sites = list(shared.fixed.shapes())
     matrices = list(filter(None, (plan.roles.Z, plan.roles.Y)))
-    config = dict.fromkeys(matrices, SharpGates(_TEMPERATURE))
+    config = dict.fromkeys(matrices, SharpGates(TEMPERATURE))
 
     def relaxed(X: Array | None) -> Program:
         return replace(shared.program(X), model=handlers.reparam(shared.fixed.model, config=config))
@@ -47,9 +45,9 @@ def _compiled(shared: Shared, num_warmup: int) -> tuple[Wrapped, Wrapped]:
         values = approximate.completed(keys[0], plan, program, values)
         trace = program.trace(values)
         for name, key in zip(matrices, keys[2:], strict=False):
-            values |= values_for(key, name, trace[name]["fn"], values[name], _TEMPERATURE)
+            values |= values_for(key, name, trace[name]["fn"], values[name], TEMPERATURE)
         free = {k: unconstrain(s) for k, s in relaxed(X).trace(values).items() if is_latent(s)}
-        walled = {k: x for name in matrices for k, x in wall_masses(name, _TEMPERATURE).items()}
+        walled = {k: x for name in matrices for k, x in wall_masses(name, TEMPERATURE).items()}
         flat = {k: jnp.full_like(x, walled[k]) for k, x in free.items() if k in walled}
         rest = {name: x for name, x in free.items() if name not in flat}
         masses = flat | approximate.curvatures(plan, lambda x: potential(X)(free | x), rest)

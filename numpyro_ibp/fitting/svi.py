@@ -24,8 +24,7 @@ from numpyro_ibp.tracing.sites import entry_support, unconstrain
 
 _BySite = dict[str, Values]
 # Adam's steps, in posterior deviations: first enough to leave the start, and at last to settle.
-_FIRST_RATE = 0.1
-_LAST_RATE = 0.005
+_RATES = 0.1, 0.005
 # Of a positive site's log. The templates' widest prior, a gamma of shape 0.15, needs 1 / √0.15.
 # Adam discounts the rare large slopes that hold it there, and wider draws would underflow.
 _WIDEST = 3.0
@@ -48,7 +47,8 @@ def _compiled(shared: Shared, num_steps: int) -> tuple[Wrapped, Wrapped, Wrapped
     elbo = IBP_ELBO()
 
     def rate(step: Array) -> Array:
-        return _FIRST_RATE * (_LAST_RATE / _FIRST_RATE) ** (step / max(num_steps, 1))
+        first, last = _RATES
+        return first * (last / first) ** (step / max(num_steps, 1))
 
     # The first gradients are huge where the noise is faint. Remembering them would stall the rest.
     adam = Adam(rate, b2=0.9)

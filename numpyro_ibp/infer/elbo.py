@@ -138,7 +138,7 @@ class IBP_ELBO(ELBO):
 
     def _loss(
         self, program: Program, guide: Model, rng_key: Array, param_map: Values, first: Values
-    ) -> tuple[Array, dict[str, object]]:
+    ) -> tuple[Array, Values]:
         model = ForInference(program.model)
 
         def traced(fn: Model, values: Values, key: Array) -> Trace:

@@ -10,9 +10,7 @@ from jax import Array, lax
 from numpyro_ibp.core.checks import is_traced
 from numpyro_ibp.tracing.program import Args
 
-_STEPS = 1000
-_BATCH = 128
-_RATE = 0.003
+_BATCHES = 1000, 128  # steps and rows of Adam at its usual scale. SVI refines the result
 _DOUBT = 0.02  # of the search's Z. Sure odds would get no gradient from the bound
 
 
@@ -46,7 +44,7 @@ def taught(key: Array, encoder: Encoder, X: Array, Z: Array) -> object:
     import optax  # it would double this package's import time
 
     variables = encoder.init(key, X[:2])
-    adam = optax.adam(_RATE)
+    adam = optax.adam(3e-3)
     shape = len(X), *encoder.apply(variables, X[:2]).shape[1:]
     if shape != Z.shape:
         raise ValueError(
@@ -62,5 +60,5 @@ def taught(key: Array, encoder: Encoder, X: Array, Z: Array) -> object:
         change, state = adam.update(jax.grad(loss)(carry[0], rows), carry[1])
         return (optax.apply_updates(carry[0], change), state), None
 
-    batches = jax.random.randint(key, (_STEPS, _BATCH), 0, len(X))
+    batches = jax.random.randint(key, _BATCHES, 0, len(X))
     return lax.scan(step, (variables, adam.init(variables)), batches)[0][0]

@@ -43,9 +43,6 @@ from numpyro_ibp.tracing.program import (
 from numpyro_ibp.tracing.sites import log_prob
 from numpyro_ibp.tracing.structure import analyse
 
-# A jackknife of fewer effective weights than this cannot see how heavy their tail is.
-_LEAST_EFFECTIVE_SHARE = 0.2
-_LEAST_EFFECTIVE = 8
 _Chain = tuple[Array, Values]  # a key, and the latent sites
 
 
@@ -129,7 +126,8 @@ def _general(program: Program) -> _Kernel:
         return start, unravel, log_density
 
     def step(key: Array, values: Values, power: Array, scale: Array) -> Values:
-        seeds, at_power = rng.stream(rng.split(key)[1]), tempered(power)
+        seeds = rng.stream(rng.split(key)[1])
+        at_power = tempered(power)
         for site in discrete:
             trace = at_power.trace(values)
             name = site.name
@@ -240,7 +238,8 @@ def log_evidence(
     _check_weights(weights)
 
     value, error, effective = annealing.summarise(weights)
-    reliable = effective >= max(_LEAST_EFFECTIVE_SHARE * num_chains, _LEAST_EFFECTIVE)
+    # A jackknife of fewer effective weights cannot see how heavy their tail is.
+    reliable = effective >= max(num_chains / 5, 8)
     if not reliable:
         warnings.warn(
             f"log_evidence is unreliable: only {effective:.1f} of its {num_chains} chains carry "

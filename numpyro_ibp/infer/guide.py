@@ -111,7 +111,8 @@ class _MeanField(Messenger):
             self.values[msg["name"]] = msg["value"]
 
     def _replace(self, msg: Site) -> None:
-        name, fn = msg["name"], msg["fn"]
+        name = msg["name"]
+        fn = msg["fn"]
         kind = self.layout.kinds[name]
         shape = sites.free_shape(msg)
         batch_ndim = len(fn.batch_shape) + len(msg["kwargs"]["sample_shape"])
@@ -251,7 +252,7 @@ class AutoIBP(AutoGuide):
         )
         normals = tuple(normal(name) for name, own in parameters.items() if "loc" in own)
         targets = {param: parameters[name]["odds"] for name, param in odds.items()}
-        return Training(np.int32(0), np.float32(0), np.False_, targets, matrices, normals)
+        return Training(jnp.array(0), jnp.zeros(()), jnp.array(False), targets, matrices, normals)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Values:
         starting = _is_starting_svi()

@@ -165,7 +165,8 @@ def read_layout(model: Model, args: Args, kwargs: Kwargs) -> Layout:
 def _read_layout(model: Model, args: Args, kwargs: Kwargs) -> Layout:
     _check_minibatches(Program(model, args, kwargs))
     program = whole(model, args, kwargs)
-    trace, kinds = _survey(program), site_kinds(program)
+    trace = _survey(program)
+    kinds = site_kinds(program)
     if set(kinds.values()) <= {"continuous"}:
         raise ValueError(
             "The model has no discrete latent site, so AutoIBP has nothing to do. Use AutoNormal. "
@@ -174,7 +175,7 @@ def _read_layout(model: Model, args: Args, kwargs: Kwargs) -> Layout:
     # A scale changes no dependence, but would hide a matrix distribution from the probe.
     probe = Probe(replace(program, model=_Unscaled(program.model)))
     dependents = {}
-    slots = {}
+    slots: dict[str, list[tuple[str, int]]] = {}
     for name in probe.discrete:
         along, axes = probe.rows(name, name in matrix_sites(trace))
         others = (k for k in probe.shapes if k not in (*probe.discrete, *probe.parents[name]))

@@ -13,7 +13,7 @@ from numpyro.infer import HMC, NUTS
 
 from numpyro_ibp.infer.guide_start import starter
 from numpyro_ibp.infer.kernel import IBPGibbs
-from numpyro_ibp.infer.reparam import SharpGates, rounded
+from numpyro_ibp.infer.reparam import TEMPERATURE, SharpGates, rounded
 from numpyro_ibp.infer.reparam_sites import TREE_DEPTH, is_relaxable, values_for, wall_masses
 from numpyro_ibp.plans import general
 from numpyro_ibp.plans.continuous import Continuous, ContinuousState
@@ -26,7 +26,6 @@ from numpyro_ibp.tracing.structure import analyse, holders
 from numpyro_ibp.tracing.terms import all_terms
 
 _SETTINGS = "_ibp_relaxed"  # the model keyword through which the temperatures travel
-_WARMEST, _COOLING = 2.0, 0.5  # times the final temperature; and the share of warm-up to reach that
 
 
 def _relaxed(model: Model, *args: Any, **kwargs: Any) -> None:
@@ -65,7 +64,7 @@ class _Auxiliary(NamedTuple):
     relaxed: Values
     continuous: ContinuousState
     holders: Values  # they shape the metric, so they are fixed when it is
-    cooling: Array  # iterations
+    annealing: Array  # iterations
 
 
 class _Plan:
@@ -116,22 +115,22 @@ class _Plan:
         else:
             values = warm_start(start_key, program, self._structure, given, search)
         trace = program.trace(values)
-        cooling = int(_COOLING * num_warmup)
-        temperature = self._temperature * (_WARMEST if cooling else 1)
+        annealing = num_warmup // 2
+        temperature = self._temperature * (2.0 if annealing else 1)
         for name, own in zip(self._names, keys, strict=True):
             values |= values_for(own, name, trace[name]["fn"], values[name], temperature)
         relaxed = self._at(program, temperature)
         start = relaxed.trace(values)
         holders = self._holders(sites.latent_values(start), trace)
         state = self._continuous.init(hmc_key, num_warmup, relaxed, start, {}, holders)
-        auxiliary = _Auxiliary(sites.latent_values(start), state, holders, jnp.array(cooling))
+        auxiliary = _Auxiliary(sites.latent_values(start), state, holders, jnp.array(annealing))
         return self._state(key, trace, auxiliary, {})
 
     def step(self, state: IBPGibbsState, program: Program) -> IBPGibbsState:
         key, hmc_key = jax.random.split(state.rng_key)
-        values, inner, holders, cooling = state.auxiliary
-        left = jnp.maximum(cooling - inner.hmc.i, 0) / jnp.maximum(cooling, 1)
-        temperature = self._temperature * _WARMEST**left
+        values, inner, holders, annealing = state.auxiliary
+        left = jnp.maximum(annealing - inner.hmc.i, 0) / jnp.maximum(annealing, 1)
+        temperature = self._temperature * 2.0**left
         masses = {k: x for name in self._names for k, x in wall_masses(name, temperature).items()}
         walled = {
             name: metric.Precision(jnp.full_like(x.base, masses[name]), x.rate)
@@ -152,7 +151,7 @@ class _Plan:
         adapting = partial(jnp.where, inner.hmc.i < inner.adapt_until)
         holders = jax.tree.map(adapting, self._holders(values, trace), holders)
         flips = {name: x != state.z[name] for name, x in hard.items()}
-        return self._state(key, trace, _Auxiliary(values, inner, holders, cooling), flips)
+        return self._state(key, trace, _Auxiliary(values, inner, holders, annealing), flips)
 
     def _state(
         self, key: Array, trace: Trace, auxiliary: _Auxiliary, flips: Values
@@ -168,7 +167,7 @@ class _Plan:
 class IBPNUTS(IBPGibbs):
     """NUTS on the relaxation of `IBPReparam`, for `numpyro.infer.MCMC`. It is approximate.
 
-    It starts from the search, and halves the temperature to its final value early in warm-up. Its
+    It starts from the search, and halves the temperature to its final value by mid warm-up. Its
     draws are of the model's own sites, with Z rounded.
 
     :param model: a NumPyro model whose discrete sites are all binary, or a `NUTS` or `HMC` kernel
@@ -182,7 +181,7 @@ class IBPNUTS(IBPGibbs):
     """
 
     def __init__(
-        self, model: Model | HMC, *, temperature: float = 0.1, search: bool = True
+        self, model: Model | HMC, *, temperature: float = TEMPERATURE, search: bool = True
     ) -> None:
         if callable(model):
             model = NUTS(model, step_size=0.1, adapt_mass_matrix=False, max_tree_depth=TREE_DEPTH)

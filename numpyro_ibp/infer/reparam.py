@@ -15,6 +15,8 @@ from numpyro_ibp.tracing.handlers import outer_data
 from numpyro_ibp.tracing.program import Values
 from numpyro_ibp.tracing.sites import unwrap
 
+TEMPERATURE = 0.1  # docs/your_model.md has its bias; a lower one needs smaller steps
+
 
 class IBPReparam(Reparam):
     """Relax a binary site to values between 0 and 1, for `numpyro.handlers.reparam`.
@@ -31,7 +33,7 @@ class IBPReparam(Reparam):
 
     _sharpness = 1.0
 
-    def __init__(self, temperature: float = 0.1) -> None:
+    def __init__(self, temperature: float = TEMPERATURE) -> None:
         check_positive("temperature", temperature)
         if np.ndim(temperature):
             raise ValueError(

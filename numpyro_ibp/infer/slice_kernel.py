@@ -61,7 +61,8 @@ class _Plan(GeneralPlan):
         self.name = "slice"
         self.reason = "; ".join(site.reason for site in structure.discrete)
         # The general plan for the other sites. It shares this one's continuous kernel.
-        self._sliced, self._rest = sliced, copy.copy(self)
+        self._sliced = sliced
+        self._rest = copy.copy(self)
         others = tuple(site for site in structure.discrete if site not in sliced)
         self._rest._structure = structure._replace(discrete=others)
 
@@ -119,7 +120,8 @@ class SliceSampler(IBPGibbs):
 
 class _FeaturesOnly(Gaussian):
     def sweep(self, seed: Seed, data: Prepared, parts: Parts[Array], given: Conditions) -> Sweep:
-        old, scales = data.factors(parts), data.scales(given)
+        old = data.factors(parts)
+        scales = data.scales(given)
         parts = data.parts(parts, gaussian.draw_features(seed, data.data, old, scales, given.shard))
         return parts, given.counts, self.summarise(data, parts, given)
 

@@ -10,10 +10,10 @@ from scipy import special
 from numpyro_ibp.core.axes import Matrix
 from numpyro_ibp.core.layout import Layout, Link, layout_of
 from numpyro_ibp.core.shard import Gather
-from numpyro_ibp.data.kinds import Variable
+from numpyro_ibp.data.labels import Labels, Schema, Variable
 from numpyro_ibp.data.observed import Observed, Units
-from numpyro_ibp.data.schema import Schema, read_schema
-from numpyro_ibp.data.tables import Labels, Table
+from numpyro_ibp.data.schema import read_schema
+from numpyro_ibp.data.tables import Table
 from numpyro_ibp.distributions.mixed import MixedFactors, ViewFeatures
 from numpyro_ibp.families.mixed import MIXED
 from numpyro_ibp.likelihoods.mixed import Curve
@@ -23,10 +23,9 @@ from numpyro_ibp.models.priors import Prior, entries, feature_scale, sample_matr
 from numpyro_ibp.models.template import Template
 from numpyro_ibp.tracing.program import Kwargs
 
-_SHARES = np.array([30.0, 1.0, 0.5, 0.5])  # the prior's counts of each size of noise
-_LOGITS = np.arange(-4.0, 9.0)[:, None]  # of the bends that are tried
-_LEAST_NOISE = 0.01  # of a column's deviation
-_FARTHEST = 1e9
+_SHARES = np.array([30.0, 1.0, 0.5, 0.5])  # of each size of noise: about one cell in 16 is loud
+_LOGITS = np.arange(-4.0, 9.0)[:, None]  # of the bends that are tried: from a line to a log
+_LEAST_NOISE = 0.01  # of a column's deviation: about what three digits show
 
 
 @template(needs=["layout"])
@@ -58,7 +57,8 @@ def mixed(
     if layout is None:
         schema = read_schema(X, kinds)
         X, _, found = standardised(schema.matrix(), schema)
-        layout, noise_floor = found["layout"], found["noise_floor"]
+        layout = found["layout"]
+        noise_floor = found["noise_floor"]
     known = layout_of(layout)
     rows, columns = np.shape(X)
 
@@ -125,7 +125,7 @@ def standardised(X: np.ndarray, schema: Schema) -> tuple[Matrix, Units, Kwargs]:
     location[idle] = np.nan_to_num(np.fmax.reduce(X[:, idle]))
     floor = np.where(layout.kind == "real", scaling.rounding(X, scale), 0.05).clip(_LEAST_NOISE)
     units = Units(location, scale)
-    X = units.remove(X, jnp.result_type(float), _FARTHEST)
+    X = units.remove(X, jnp.result_type(float), scaling.FARTHEST)
     X[:, idle] = np.nan
     return X, units, {"layout": layout.text, "noise_floor": floor}
 

@@ -7,8 +7,9 @@ import numpyro.distributions as dist
 from numpyro_ibp.core.axes import Matrix
 from numpyro_ibp.core.shard import Gather
 from numpyro_ibp.data import graphs
+from numpyro_ibp.data.labels import Labels
 from numpyro_ibp.data.observed import Observed, Units
-from numpyro_ibp.data.tables import Labels, Table
+from numpyro_ibp.data.tables import Table
 from numpyro_ibp.distributions.network import NetworkLinks
 from numpyro_ibp.families.network import NETWORK
 from numpyro_ibp.models.noise import row_factors
@@ -18,9 +19,9 @@ from numpyro_ibp.models.template import Template
 from numpyro_ibp.search import weights
 from numpyro_ibp.tracing.program import Kwargs
 
-# The shapes of the affinities' priors. Most pairs of features have next to none.
-_WITHIN = 0.5
-_BETWEEN = 0.15
+# The shapes of the affinities' priors.
+_WITHIN = 0.5  # below 1, so that a feature's holders need not link to each other
+_BETWEEN = 0.15  # most pairs have next to none. Under a smaller shape, draws would underflow
 
 
 @template(lambda nodes, _: (nodes, nodes), needs=["directed", "counted"], density=0.01)

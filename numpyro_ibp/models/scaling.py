@@ -23,7 +23,7 @@ Arguments = dict[str, AnyArray | float]  # of a model, in place of what it would
 # The matrix that the sampler sees, its units, and the model's arguments for it.
 Scaling = Callable[[Observed, Gather], tuple[Matrix, Units, Arguments]]
 AT_UNIT_SCALE: Arguments = {"location": 0, "scale": 1.0}
-_FARTHEST = 1e9  # deviations. A cell beyond is a gross error all the same, and would overflow
+FARTHEST = 1e9  # deviations. A cell beyond is a gross error all the same, and would overflow
 _Pair = tuple[AnyArray, AnyArray]
 
 
@@ -158,7 +158,8 @@ SCALINGS: dict[str, Scaling] = {
 
 def typical(X: Matrix, by_column: bool = False) -> _Pair:
     """As `location_and_scale`, but unmoved by gross errors or by a few very noisy columns."""
-    xp, X = _xp(X), sample_of(X)
+    xp = _xp(X)
+    X = sample_of(X)
     # A last row of zeros gives an empty column something to have quantiles of.
     filled = xp.vstack([X, xp.where(xp.isnan(X).all(0), 0, xp.nan)])
     low, middle, high = xp.nanquantile(filled, np.array([0.1, 0.5, 0.9]), axis=0)
@@ -178,5 +179,5 @@ def robust(
     """`with_floor`, in `typical` units."""
     sample = np.concatenate(gather(np.asarray(sample_of(observed.X))))
     units = Units(*typical(sample, by_column))
-    X = units.remove(observed.X, jnp.result_type(float), _FARTHEST)
+    X = units.remove(observed.X, jnp.result_type(float), FARTHEST)
     return X, units, AT_UNIT_SCALE | {"noise_floor": rounding(sample, units.scale)}

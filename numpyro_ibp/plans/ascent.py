@@ -13,7 +13,8 @@ from numpyro_ibp.tracing import sites
 from numpyro_ibp.tracing.program import Program, Trace, Values
 
 _STEPS = 300  # a step can grow by a fifth each time, so this reaches any scale and then settles
-_PATIENCE, _PROGRESS = 12, 0.5  # it ends after so many steps that gain fewer nats in all
+_PROGRESS = 0.5  # nats: the cost of being one posterior deviation off in one coordinate
+_PATIENCE = 12  # steps without it. Turning slopes would have halved a step about as often
 
 
 class _Ascent(NamedTuple):

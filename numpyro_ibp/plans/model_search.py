@@ -135,7 +135,8 @@ class ModelSearch:
     def _evidence(self, best: _Fit) -> scores.Evidence[Array]:
         slots = self.slots
         spare = best.Z.sum(0).argmin()
-        Z, off = best.Z.at[:, spare].set(1), best.Z.at[:, spare].set(0)
+        Z = best.Z.at[:, spare].set(1)
+        off = best.Z.at[:, spare].set(0)
         free = best.free | {
             k: best.free[k].at[:, spare].set(self.fresh[k][:, 0]) for k in self.supports
         }

@@ -24,7 +24,8 @@ from numpyro_ibp.tracing.program import Program, Site, Values
 from numpyro_ibp.tracing.structure import DiscreteSite, Structure, holders
 
 # In posterior deviations. Together a quarter period, in which a Gaussian forgets its start.
-_LEAPFROGS, _STEP = 5, 0.3
+_LEAPFROGS = 5
+_STEP = 0.3
 # Entry by entry, a scan ends once it has evaluated so many cells of data: about 10 ms of work. On
 # large data the relaxed fits then do most of the search, since they move all entries at once.
 _CELLS = 2**20

@@ -129,7 +129,8 @@ def warm_start(
     by_density = bool(search and flat and unread and structure.searchable)
     alone = len(readable) == len(matrices) == 1
     if alone or (by_density and not readable):
-        chosen, fitted = empty, free
+        chosen = empty
+        fitted = free
     else:
         chosen, fitted = _best(program, values, free, guesses, search)
     for each in readable:

@@ -8,15 +8,15 @@ from collections.abc import Iterator
 import numpy as np
 from scipy import special
 
-from numpyro_ibp.data.tables import Names
+from numpyro_ibp.data.labels import Names
 from numpyro_ibp.families.stock import UNKNOWN
 from numpyro_ibp.results.posterior import Posterior, spaced
 from numpyro_ibp.results.through_model import like_the_data
 
-_DRAWS = 40
-_CELLS = 2**17
+_DRAWS = 40  # replicates, which give a statistic's deviation to within a ninth
+_CELLS = 2**17  # bounds the time on large data, whose rows are sampled
 _FALSE_ALARMS = 1e-4  # the chance of one for each statistic, were its law Gaussian
-_MOST_NAMED = 5
+_MOST_NAMED = 5  # so that a message fits a line
 _MOST_PAIRED = 256  # columns; of more, evenly spaced ones are paired
 # The least difference worth a word, and the words for too much and for too little.
 _WORDS = {

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from numpyro_ibp.core.checks import optional
-from numpyro_ibp.data.tables import Names
+from numpyro_ibp.data.labels import Names
 from numpyro_ibp.families.stock import UNKNOWN
 from numpyro_ibp.results import effects, through_model
 from numpyro_ibp.results.posterior import Posterior
@@ -57,7 +57,8 @@ def _pointwise(posterior: Posterior, unit: str) -> tuple[tuple[str, ...], np.nda
 def to_arviz(posterior: Posterior, pointwise: str | None) -> "DataTree":
     if pointwise not in ("cell", "row", None):
         raise ValueError(f'pointwise must be "cell", "row" or None, but got {pointwise!r}.')
-    arviz, xarray = optional("arviz", "arviz"), optional("xarray", "arviz")
+    arviz = optional("arviz", "arviz")
+    xarray = optional("xarray", "arviz")
     chains = posterior.chains
     draws = posterior.draws
     members = posterior.alignment.members

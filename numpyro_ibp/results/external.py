@@ -18,8 +18,8 @@ from numpyro import handlers
 from scipy import sparse
 
 from numpyro_ibp.core.axes import AnyArray, Matrix
+from numpyro_ibp.data.labels import Labels
 from numpyro_ibp.data.observed import Observed, Units
-from numpyro_ibp.data.tables import Labels
 from numpyro_ibp.families.base import NotTunable
 from numpyro_ibp.families.law import Description
 from numpyro_ibp.families.stock import UNKNOWN, read_law
@@ -198,7 +198,8 @@ def read_run(program: Program, draws: list[Values], Z: str | None = None) -> Run
     """As seen from the matrix Z: by default, the first that feeds the data."""
     trace = program.trace(draws[-1])
     probe = Probe(program)
-    matrices, data = sites.matrix_sites(trace), named.observed(trace)
+    matrices = sites.matrix_sites(trace)
+    data = named.observed(trace)
     flat = [name for name in matrices if draws[-1][name].ndim == 2]
     if not flat:
         raise ValueError(

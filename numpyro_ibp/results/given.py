@@ -28,12 +28,11 @@ from numpyro_ibp.tracing.structure import analyse
 from numpyro_ibp.tracing.terms import Probe
 
 _HELD = "_ibp_given"  # the model keyword through which a draw travels
-_HELD_DRAWS = 4
-# For each held draw. The likelihood is cooled from a power at which no feature stands out.
-_COOLING = 30
-_WARMUP = 50
-_KEPT = 25
-_HOTTEST = 1e-3
+_HELD_DRAWS = 4  # one chain for each, as `fit` has four
+_KEPT = 25  # of each chain, which makes a hundred draws, as `Fit.from_svi` takes
+# The likelihood's powers in warm-up. At the first no feature stands out, and each is a quarter more
+# than the last. NUTS then adapts its step at full power.
+_TEMPERING = np.append(np.geomspace(1e-3, 1, 30), np.ones(20))
 
 
 class _NewRows(Messenger):
@@ -166,12 +165,11 @@ def _sample(run: Run, new: Program, local: list[str], parents: np.ndarray) -> li
     def program(held: tuple[Values, Values], power: Array) -> Program:
         return Program(model, new.args, {**new.kwargs, _HELD: (*held, power)})
 
-    model, held = partial(_held, new.model), [hold(run.draws[i]) for i in parents]
+    model = partial(_held, new.model)
+    held = [hold(run.draws[i]) for i in parents]
     kernel = NUTS(model, adapt_mass_matrix=False, max_tree_depth=5)
     plan = GeneralPlan(analyse(program(held[0], jnp.ones(()))), kernel, "")
-    powers = jnp.asarray(
-        np.append(np.geomspace(_HOTTEST, 1, _COOLING), np.ones(_WARMUP + _KEPT - _COOLING))
-    )
+    powers = jnp.asarray(np.append(_TEMPERING, np.ones(_KEPT)))
 
     @partial(jit_for, (new.args, new.kwargs))
     def chain(key: Array, held: tuple[Values, Values]) -> tuple[Values, Array]:
@@ -179,9 +177,9 @@ def _sample(run: Run, new: Program, local: list[str], parents: np.ndarray) -> li
             state = plan.step(state, program(held, power))
             return state, state.z
 
-        start = plan.init(key, _WARMUP, program(held, powers[0]), {}, search=False)
+        start = plan.init(key, len(_TEMPERING), program(held, powers[0]), {}, search=False)
         end, draws = lax.scan(step, start, powers)
-        return {name: x[_WARMUP:] for name, x in draws.items()}, end.log_density
+        return {name: x[-_KEPT:] for name, x in draws.items()}, end.log_density
 
     chains, densities = zip(*(chain(jax.random.key(i), x) for i, x in enumerate(held)), strict=True)
     if not np.isfinite(densities).all():

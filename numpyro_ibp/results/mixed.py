@@ -4,13 +4,14 @@ import numpy as np
 
 from numpyro_ibp.core.memory import chunks
 from numpyro_ibp.data.joining import positions
-from numpyro_ibp.data.schema import Schema
-from numpyro_ibp.data.tables import Labelled, Labels
+from numpyro_ibp.data.labels import Labelled, Labels, Schema
+from numpyro_ibp.data.schema import as_tables
 from numpyro_ibp.families.mixed import Mixed
 from numpyro_ibp.results import prediction
 from numpyro_ibp.results.posterior import Posterior, Summary, spaced
 
-_CELLS, _FEWEST_DRAWS = 2**25, 12  # a cell's law is costly, so a large table uses fewer draws
+_CELLS = 2**25  # over all draws. A cell's law is costly, so a large table uses fewer draws
+_FEWEST_DRAWS = 12  # their mean is within a third of a posterior deviation
 
 
 def _parts(posterior: Posterior) -> tuple[Schema, Mixed]:
@@ -71,7 +72,7 @@ def impute(posterior: Posterior) -> Labelled:
     cells = schema.cells.copy()
     rows = np.flatnonzero(np.isnan(schema.cells).any(1))
     cells[rows] = np.where(np.isnan(cells[rows]), _best(posterior, rows), cells[rows])
-    return schema.tables(cells)
+    return as_tables(schema, cells)
 
 
 def predict(posterior: Posterior, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
@@ -132,7 +133,7 @@ def intervals(posterior: Posterior, probability: float) -> tuple[Labelled, Label
     bounds = prediction.intervals(posterior, probability)
     unordered = np.array([x.kind == "nominal" for x in schema.variables])
     low, high = (np.where(unordered, np.nan, _drawn(posterior, x)) for x in bounds)
-    return schema.tables(low), schema.tables(high)
+    return as_tables(schema, low), as_tables(schema, high)
 
 
 def tables(posterior: Posterior, draws: np.ndarray, new: bool, completing: bool) -> list[Labelled]:
@@ -141,7 +142,7 @@ def tables(posterior: Posterior, draws: np.ndarray, new: bool, completing: bool)
     found = (_drawn(posterior, x) for x in draws)
     if completing:
         found = (np.where(np.isnan(schema.cells), x, schema.cells) for x in found)
-    return list(map((schema.without_rows() if new else schema).tables, found))
+    return [as_tables(schema.without_rows() if new else schema, x) for x in found]
 
 
 def words(posterior: Posterior, summary: Summary, top: int) -> list[str]:

@@ -4,7 +4,7 @@ import numpy as np
 
 from numpyro_ibp.core.memory import chunks
 from numpyro_ibp.data.graphs import split
-from numpyro_ibp.data.tables import Labelled
+from numpyro_ibp.data.labels import Labelled
 from numpyro_ibp.families.network import Network
 from numpyro_ibp.results import prediction
 from numpyro_ibp.results.posterior import Posterior, Summary, spaced

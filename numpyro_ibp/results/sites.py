@@ -135,7 +135,8 @@ def aligned(
     for i in kept:
         values = jax.device_get(run.draws[i] | (read(run.draws[i]) if read else {}))
         for name, each in axes.items():
-            x, seen = values[name], np.ones(())
+            x = values[name]
+            seen = np.ones(())
             for matrix, axis, _ in each:
                 used = np.flatnonzero(
                     run.used[i] if matrix == run.matrix else values[matrix].any(0)

@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from numpyro.distributions import Distribution
 
 from numpyro_ibp.data.joining import cells_at
-from numpyro_ibp.data.tables import Labelled, Labels
+from numpyro_ibp.data.labels import Labelled, Labels
 from numpyro_ibp.families.stock import UNKNOWN
 from numpyro_ibp.results import records
 from numpyro_ibp.results.posterior import Posterior

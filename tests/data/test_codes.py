@@ -6,7 +6,7 @@ import polars as pl
 import pytest
 
 from numpyro_ibp.data.codes import far_values
-from numpyro_ibp.data.schema import read_like, read_schema
+from numpyro_ibp.data.schema import as_tables, read_like, read_schema
 
 RNG, ROWS = np.random.default_rng(0), 120
 CLEAN = pd.DataFrame(
@@ -76,7 +76,7 @@ def test_text_among_numbers_is_set_aside_and_named(name, form):
     np.testing.assert_array_equal(found.cells, expected.cells)
     assert found.kinds == expected.kinds
     np.testing.assert_array_equal(
-        found.tables(found.cells).to_numpy(), expected.tables(expected.cells)
+        as_tables(found, found.cells).to_numpy(), as_tables(expected, expected.cells)
     )
 
 
@@ -84,7 +84,7 @@ def test_labels_that_look_like_numbers_stay_text():
     table = CLEAN.assign(site=CLEAN.answer.astype(str), code=[f"0{i % 30}" for i in range(ROWS)])
     schema = read_schema(table)
     assert schema.kinds["site"] == schema.kinds["code"] == "nominal"
-    assert schema.tables(schema.cells).equals(table)
+    assert as_tables(schema, schema.cells).equals(table)
 
 
 def test_one_new_cell_does_not_cost_a_batch():
@@ -111,4 +111,4 @@ def test_one_new_cell_does_not_cost_a_batch():
     with pytest.warns(UserWarning, match=r"\[2\] in 'flag'.*\['grave'\] in 'grade', \['d'\] in"):
         found = read_like("X_new", new, fitted, None)
     np.testing.assert_array_equal(found.cells, read_like("X_new", expected, fitted, None).cells)
-    assert found.tables(found.cells).age[0] == 37.5 and found.matrix()[0, 6] == 38
+    assert as_tables(found, found.cells).age[0] == 37.5 and found.matrix()[0, 6] == 38

@@ -18,7 +18,7 @@ from numpyro_ibp.data import graphs
 from numpyro_ibp.data.containers import as_data, as_matrix
 from numpyro_ibp.data.covariates import like, read_design
 from numpyro_ibp.data.joining import cells_at, in_rows
-from numpyro_ibp.data.schema import read_like, read_schema
+from numpyro_ibp.data.schema import as_tables, read_like, read_schema
 from numpyro_ibp.data.tables import Labels
 from numpyro_ibp.models import TEMPLATES
 from numpyro_ibp.results import archive
@@ -133,7 +133,7 @@ def test_arrows_dictionaries_come_back_as_they_were():
     table = pd.DataFrame({"grade": grade, "site": pd.Categorical([7, 3, 5, 3])})
     schema = read_schema(pa.Table.from_pandas(table))
     assert schema.variables[0][:2] == ("ordinal", ["lo", "mid", "hi"])
-    pd.testing.assert_frame_equal(schema.tables(schema.cells).to_pandas(), table)
+    pd.testing.assert_frame_equal(as_tables(schema, schema.cells).to_pandas(), table)
 
 
 def test_results_keep_their_shape_in_polars_and_arrow():
@@ -183,5 +183,5 @@ def test_categories_keep_their_type_in_a_file(levels, tmp_path):
     schema = read_schema(table)
     archive.write(tmp_path / "file", "fit", write_tables(schema.labels()) | {"labels": None})
     loaded = archive.read(tmp_path / "file", "fit", read_tables).schema
-    assert loaded.tables(loaded.cells).equals(table)
+    assert as_tables(loaded, loaded.cells).equals(table)
     np.testing.assert_array_equal(read_like("X_new", table, loaded, None).cells, schema.cells)

@@ -10,7 +10,7 @@ import pytest
 
 from numpyro_ibp import fit
 from numpyro_ibp.data.covariates import like, read_design
-from numpyro_ibp.data.schema import read_like, read_schema
+from numpyro_ibp.data.schema import as_tables, read_like, read_schema
 from numpyro_ibp.data.tables import Labels
 from numpyro_ibp.models.mixed import standardised
 from tests.tables import planted_table
@@ -65,7 +65,7 @@ def test_a_table_comes_back_in_its_own_types(make):
         else TYPED
     )
     schema = read_schema(table)
-    back = schema.tables(schema.cells)
+    back = as_tables(schema, schema.cells)
     if isinstance(table, pa.Table):
         assert (
             back.to_pydict() == table.to_pydict()
@@ -99,7 +99,8 @@ def test_views_are_joined_by_label_and_a_mudata_is_its_views():
         data = mudata.MuData({k: anndata.AnnData(x) for k, x in views.items()})
     np.testing.assert_array_equal((schema := read_schema(data)).cells, expected)
     assert (
-        list(back := schema.tables(schema.cells)) == ["a", "b"] and list(back["b"].index) == names
+        list(back := as_tables(schema, schema.cells)) == ["a", "b"]
+        and list(back["b"].index) == names
     )
     new = read_like("X_new", {"b": b.iloc[:2, ::-1]}, schema, None).cells
     assert np.isnan(new[:, :3]).all() and (new[:, 3:] == b.iloc[:2]).all(axis=None)
