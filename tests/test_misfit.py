@@ -149,7 +149,11 @@ def test_a_chain_far_behind_is_left_out_with_a_word():
 @pytest.mark.slow
 def test_compare_ranks_templates_on_one_scale():
     X = pl.DataFrame(fitted("poisson")[0].X[:150, :30], orient="row")
-    table = compare(X, ["gaussian", "poisson"], noise="plain", progress_bar=False, **SHORT)
+    plain = {name: {"model": name, "noise": "plain"} for name in ("gaussian", "poisson")}
+    tables = {kind: {"model": "mixed", "kinds": kind} for kind in ("count", "real")}
+    table = compare(X, plain | tables, progress_bar=False, **SHORT)
+    assert table["model"].to_list()[:2] == ["poisson", "count"] and table["log_density"][3] > -4
+    table = table.filter(pl.col("model").is_in(list(plain)))
     assert table["model"].to_list() == ["poisson", "gaussian"] and table["difference"][0] == 0
     assert table["difference"][1] < -3 * table["difference_error"][1]
     assert -4 < table["log_density"][1] < table["log_density"][0] < -1
@@ -163,6 +167,7 @@ def test_compare_ranks_templates_on_one_scale():
         (lambda X: fit(abs(X).round(), "poisson", noise="robust", overdispersed=True), "its own"),
         (lambda X: compare(X, "gaussian"), "must be a list"),
         (lambda X: compare(X, ["gaussian", "poisson"]), "Counts must be whole"),
+        (lambda X: compare(abs(X.T @ X), ["network", "gaussian"]), "a unit of its own"),
         (lambda X: compare(X[:2, :2], ["gaussian"]), "too few observed cells"),
     ],
 )

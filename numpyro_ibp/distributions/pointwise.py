@@ -1,6 +1,5 @@
 """A matrix's likelihood as a batch of cells, which `log_likelihood` and ArviZ's `loo` need."""
 
-import numpy as np
 from jax import Array
 from numpyro.distributions import Distribution, constraints
 
@@ -24,11 +23,18 @@ class Pointwise(Distribution):
     def mean(self) -> Array:
         return self.base_dist.mean
 
+    @property
+    def variance(self) -> Array:
+        return self.base_dist.variance
+
     def sample(self, key: Array | None, sample_shape: Shape = ()) -> Array:
         return self.base_dist.sample(key, sample_shape)
 
     def log_prob(self, value: Matrix) -> Array:
         return self.base_dist.cell_log_prob(value)
 
-    def densified(self, value: Matrix) -> np.ndarray:
-        return self.base_dist.densified(value)
+    def __getattr__(self, name: str) -> object:
+        """The likelihood's own parameters and methods."""
+        if name == "base_dist" or name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.base_dist, name)

@@ -37,12 +37,16 @@ def _statistics(
     size = abs(noise).sum(0) / cells
     own = noise / (size + 1e-12)  # so that a column's shape is judged apart from its size
     bounded = np.clip(own, -3, 3)
+    central = np.clip(noise / np.maximum(size, 1), -3, 3)
     together = np.maximum(1.0 * seen[:, paired].T @ seen[:, paired], 1)
-    products = bounded[:, paired].T @ bounded[:, paired] / together / (np.pi / 2)
+    centred = (bounded - seen * bounded.sum(0) / cells)[:, paired]
+    products = centred.T @ centred / together / (np.pi / 2)
     return {
         "size": np.log(size + 1e-3),
         "tails": np.sqrt((own**2).sum(0) / cells + 1e-6).clip(max=2),
-        "skew": -np.sign(noise - seen * noise.sum(0) / cells).sum(0) / cells,
+        # A soft sign about the mean. With a hard one, a rare event among many equal cells would
+        # move the mean past them all.
+        "skew": -np.tanh(2 * (central - seen * central.sum(0) / cells)).sum(0) / cells,
         "zeros": (seen & (x == 0)).sum(0) / cells,
         "rows": np.log((abs(noise).sum(1) + 1) / (seen.sum(1) + 1)),
         "pairs": products[np.triu_indices(len(paired), 1)],

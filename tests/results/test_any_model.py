@@ -158,3 +158,27 @@ def test_given_after_fit_agrees_with_the_fits_own_rows(name, noise):
     np.testing.assert_allclose(new.features, result.features, rtol=1e-5)
     for own, old in ((new.weights, result.weights), (new.impute(), result.impute())):
         assert np.corrcoef(own.ravel(), old[:60].ravel())[0, 1] > 0.95
+
+
+def test_rare_events_are_no_misfit_but_skewed_or_shared_noise_is():
+    rng = np.random.default_rng(0)
+    held, W = 1 * (rng.random((100, 4)) < 0.3), rng.random((4, 200)) < 0.25
+
+    def problems(law, X):
+        def model(X):
+            Z = numpyro.sample("Z", IBP(1.0, num_rows=100, truncation=4))
+            numpyro.sample("X", law(Z @ W), obs=X)
+
+        return Fit(from_draws(model, {"Z": np.tile(held, (1, 4, 1, 1))}, (X,), {})).check()
+
+    def noisy_or(causes):
+        return dist.Bernoulli(1 - 0.97 * 0.1**causes)
+
+    assert problems(noisy_or, 1 * (rng.random((100, 200)) < noisy_or(held @ W).probs)) == []
+    skewed = held @ W + rng.exponential(size=(100, 200)) - 1
+    assert any("skewed upward" in x for x in problems(lambda x: dist.Normal(1.0 * x), skewed))
+    shared = held @ W + rng.normal(size=(100, 200))
+    shared[:, 1] = (held @ W)[:, 1] + (shared - held @ W)[:, 0]
+    assert problems(lambda x: dist.Normal(1.0 * x), shared) == [
+        "column pair (0, 1) has noise that is correlated"
+    ]
