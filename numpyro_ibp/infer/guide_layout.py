@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpyro import handlers
@@ -34,7 +35,7 @@ from numpyro_ibp.tracing.sites import (
     unwrap,
 )
 from numpyro_ibp.tracing.structure import DiscreteSite, slot_axes
-from numpyro_ibp.tracing.terms import Probe
+from numpyro_ibp.tracing.terms import Owners, Probe
 
 DEPENDENTS = "ibp_dependents"  # the key, in a discrete site's `infer`, that `IBP_ELBO` reads
 # Each kind of site has these parameters.
@@ -152,17 +153,22 @@ def site_kinds(program: Program) -> dict[str, str]:
 def read_layout(model: Model, args: Args, kwargs: Kwargs) -> Layout:
     """This works under `jit` too: the layout needs the arguments' shapes, not their values."""
     traced = {path for path, x in jax.tree.leaves_with_path((args, kwargs)) if is_traced(x)}
+    blind = any(
+        is_traced(x) and jnp.issubdtype(x.dtype, jnp.integer)
+        for x in jax.tree.leaves((args, kwargs))
+    )
     args, kwargs = jax.tree.map(
         lambda x: np.ones(x.shape, x.dtype) if is_traced(x) else x, (args, kwargs)
     )
     with jax.core.eval_context():
-        layout = _read_layout(model, args, kwargs)
+        layout = _read_layout(model, args, kwargs, blind)
     return layout._replace(
         data={k: each for k, each in layout.data.items() if each[0] not in traced}
     )
 
 
-def _read_layout(model: Model, args: Args, kwargs: Kwargs) -> Layout:
+def _read_layout(model: Model, args: Args, kwargs: Kwargs, blind: bool) -> Layout:
+    """:param blind: whether ones stand in for integers, which may be the indices of rows."""
     _check_minibatches(Program(model, args, kwargs))
     program = whole(model, args, kwargs)
     trace = _survey(program)
@@ -186,6 +192,8 @@ def _read_layout(model: Model, args: Args, kwargs: Kwargs) -> Layout:
             (k, x.axis) for k, x in found if not x.by_entry and kinds[name] != "levels"
         )
         row_axes = None if isinstance(axes, str) else axes
+        if blind and any(isinstance(x, Owners) for x in (row_axes or {}).values()):
+            row_axes = None
         site = DiscreteSite(name, False, tuple(probe.children(name)), row_axes, "", along)
         dependents[name] = Dependents(site, features)
 

@@ -24,6 +24,7 @@ from numpyro_ibp import (
     StickBreaking,
     StickBreakingIBP,
 )
+from numpyro_ibp.infer.guide_layout import read_layout
 from tests import cases
 from tests.approximate import textbook, tiny
 from tests.approximate.textbook import recovery, train
@@ -286,6 +287,19 @@ def test_a_matrix_over_columns_may_share_the_minibatchs_size():
 
     guide, params = train(model, BLOCKS.X, steps=5)
     assert guide.median(params)["F"].shape == (100, 4)
+
+
+def test_traced_indices_are_not_taken_to_show_each_terms_row():
+    def model(rows):
+        Z = numpyro.sample("Z", IBP(1.0, num_rows=3, truncation=2))
+        numpyro.sample("y", dist.Normal(Z[rows].sum(1)), obs=np.ones(5))
+
+    def check(rows):
+        site = read_layout(model, (rows,), {}).dependents["Z"].site
+        assert (site.row_axes is None) == isinstance(rows, jax.core.Tracer)
+
+    check(rows := np.array([0, 2, 1, 2, 0]))
+    jax.eval_shape(check, rows)
 
 
 def test_models_that_it_cannot_fit_are_refused():
