@@ -52,6 +52,8 @@ class Training:
     matrices: tuple[Matrix, ...] = field(metadata={"static": True})
     normals: tuple[tuple[str, str], ...] = field(metadata={"static": True})  # locations and scales
 
+    shape = ()  # NumPyro's `scan` asks for that of every site's value
+
     def tried(self, key: Array, gradient: Gradient, params: Values) -> "Training":
         """With the target of any moves that raise the bound, if it is time to try some."""
         names = [*self.targets, *(name for pair in self.normals for name in pair)]
