@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpyro import handlers
@@ -34,8 +35,9 @@ from numpyro_ibp.tracing.sites import (
     unwrap,
 )
 from numpyro_ibp.tracing.structure import DiscreteSite, slot_axes
-from numpyro_ibp.tracing.terms import Probe
+from numpyro_ibp.tracing.terms import Owners, Probe
 
+DEPENDENTS = "ibp_dependents"  # the key, in a discrete site's `infer`, that `IBP_ELBO` reads
 # Each kind of site has these parameters.
 PARAMETERS = {
     "continuous": ("loc", "scale"),
@@ -60,6 +62,7 @@ class Dependents(NamedTuple):
 class Layout(NamedTuple):
     kinds: dict[str, str]
     dependents: dict[str, Dependents]
+    slots: dict[str, list[tuple[str, int]]]  # of each matrix, the sites with a slot axis, and that
     data: dict[str, tuple[tuple, Matrix]]  # observed sites that are arguments: which, and its value
     scanned: dict[str, Distribution]  # stand-ins for the sites inside `scan` or `cond`
     matrix: str  # the one that an encoder gives
@@ -150,20 +153,26 @@ def site_kinds(program: Program) -> dict[str, str]:
 def read_layout(model: Model, args: Args, kwargs: Kwargs) -> Layout:
     """This works under `jit` too: the layout needs the arguments' shapes, not their values."""
     traced = {path for path, x in jax.tree.leaves_with_path((args, kwargs)) if is_traced(x)}
+    blind = any(
+        is_traced(x) and jnp.issubdtype(x.dtype, jnp.integer)
+        for x in jax.tree.leaves((args, kwargs))
+    )
     args, kwargs = jax.tree.map(
         lambda x: np.ones(x.shape, x.dtype) if is_traced(x) else x, (args, kwargs)
     )
     with jax.core.eval_context():
-        layout = _read_layout(model, args, kwargs)
+        layout = _read_layout(model, args, kwargs, blind)
     return layout._replace(
         data={k: each for k, each in layout.data.items() if each[0] not in traced}
     )
 
 
-def _read_layout(model: Model, args: Args, kwargs: Kwargs) -> Layout:
+def _read_layout(model: Model, args: Args, kwargs: Kwargs, blind: bool) -> Layout:
+    """:param blind: whether ones stand in for integers, which may be the indices of rows."""
     _check_minibatches(Program(model, args, kwargs))
     program = whole(model, args, kwargs)
-    trace, kinds = _survey(program), site_kinds(program)
+    trace = _survey(program)
+    kinds = site_kinds(program)
     if set(kinds.values()) <= {"continuous"}:
         raise ValueError(
             "The model has no discrete latent site, so AutoIBP has nothing to do. Use AutoNormal. "
@@ -172,14 +181,19 @@ def _read_layout(model: Model, args: Args, kwargs: Kwargs) -> Layout:
     # A scale changes no dependence, but would hide a matrix distribution from the probe.
     probe = Probe(replace(program, model=_Unscaled(program.model)))
     dependents = {}
+    slots: dict[str, list[tuple[str, int]]] = {}
     for name in probe.discrete:
         along, axes = probe.rows(name, name in matrix_sites(trace))
         others = (k for k in probe.shapes if k not in (*probe.discrete, *probe.parents[name]))
-        found = ((k, x) for k in others for x in slot_axes(probe, [name], k))
+        found = [(k, x) for k in others for x in slot_axes(probe, [name], k)]
+        if name in matrix_sites(trace) and len(shape := probe.shapes[name].shape) == 2:
+            slots |= {name: [(k, x.axis) for k, x in found]} if min(shape) > 1 else {}
         features = tuple(
             (k, x.axis) for k, x in found if not x.by_entry and kinds[name] != "levels"
         )
         row_axes = None if isinstance(axes, str) else axes
+        if blind and any(isinstance(x, Owners) for x in (row_axes or {}).values()):
+            row_axes = None
         site = DiscreteSite(name, False, tuple(probe.children(name)), row_axes, "", along)
         dependents[name] = Dependents(site, features)
 
@@ -195,7 +209,7 @@ def _read_layout(model: Model, args: Args, kwargs: Kwargs) -> Layout:
     matrix = next(iter(matrix_sites(trace)), probe.discrete[0])
     sizes = {size for name, x in probe.shapes.items() if name != matrix for size in x.shape}
     by_row = bool(sizes & set(probe.shapes[matrix].shape[:1]))
-    return Layout(kinds, dependents, data, scanned, matrix, by_row)
+    return Layout(kinds, dependents, slots, data, scanned, matrix, by_row)
 
 
 def check_same_rows(layout: Layout, args: Args, kwargs: Kwargs) -> None:

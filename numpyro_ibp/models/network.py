@@ -7,21 +7,24 @@ import numpyro.distributions as dist
 from numpyro_ibp.core.axes import Matrix
 from numpyro_ibp.core.shard import Gather
 from numpyro_ibp.data import graphs
+from numpyro_ibp.data.labels import Labels
 from numpyro_ibp.data.observed import Observed, Units
-from numpyro_ibp.data.tables import Labels, Table
+from numpyro_ibp.data.tables import Table
 from numpyro_ibp.distributions.network import NetworkLinks
 from numpyro_ibp.families.network import NETWORK
 from numpyro_ibp.models.noise import row_factors
+from numpyro_ibp.models.observing import template
 from numpyro_ibp.models.priors import Prior, entries, feature_scale, sample_matrix
 from numpyro_ibp.models.template import Template
 from numpyro_ibp.search import weights
 from numpyro_ibp.tracing.program import Kwargs
 
-# The shapes of the affinities' priors. Most pairs of features have next to none.
-_WITHIN = 0.5
-_BETWEEN = 0.15
+# The shapes of the affinities' priors.
+_WITHIN = 0.5  # below 1, so that a feature's holders need not link to each other
+_BETWEEN = 0.15  # most pairs have next to none. Under a smaller shape, draws would underflow
 
 
+@template(lambda nodes, _: (nodes, nodes), needs=["directed", "counted"], density=0.01)
 def network(
     X: Table,
     *,
@@ -42,7 +45,8 @@ def network(
     :param X: an adjacency matrix, with NaN in unknown pairs, or a NetworkX graph. Weights become
         counts, as `search.weights` says.
     :param directed: by default, whether X is not symmetric.
-    :param counted: `fit`'s own, as is `density`, the unit of the priors, once it has read X.
+    :param counted: whether links are counts. It and `density`, the unit of the priors, are read
+        from X unless both are given.
     """
     if counted is None or density is None:
         directed = graphs.directions(X, directed)  # type: ignore[assignment]
@@ -51,7 +55,9 @@ def network(
         directed = directed or found["directed"]
         counted = found["counted"]
         density = found["density"]
-    nodes = np.shape(X)[0]
+    nodes, columns = np.shape(X)
+    if nodes != columns:
+        raise ValueError(f"A network's shape must be square, but it is {np.shape(X)}.")
 
     Z = sample_matrix(prior, nodes, truncation)
     shape = numpyro.sample("weight_shape", dist.LogUniform(0.5, 20.0))
@@ -82,6 +88,11 @@ class _Network(Template):
     reads_matrix = False
 
     def defaults(self, X: Table, options: Kwargs) -> Kwargs:
+        if options.get("covariates") is not None:
+            raise ValueError(
+                "covariates act on each column of their own row, but a link belongs to two rows. "
+                'Drop them, or fit the adjacency matrix with "binary" or "poisson".'
+            )
         directed = graphs.directions(X, options.get("directed"))
         return options if directed is None else {**options, "directed": directed}
 
