@@ -49,6 +49,21 @@ def test_the_table_has_each_item_under_its_factor(stable, tmp_path):
     pd.testing.assert_frame_equal(Fit.load(tmp_path / "fit").loadings(), table)
 
 
+def test_ordered_categories_are_evenly_spaced_numbers(stable, tmp_path):
+    words = dict(zip(np.unique(CASE.X), "fedcba", strict=True))
+    text = TABLE.map(words.get)
+    table = text.astype(pd.CategoricalDtype(list(words.values()), ordered=True))
+    result = quiet(table, "factor_analysis", num_warmup=100, num_samples=100, num_chains=2)
+    np.testing.assert_allclose(result.stable().communalities, stable.communalities, atol=0.01)
+    result.save(tmp_path / "fit")
+    new = Fit.load(tmp_path / "fit").transform(text.iloc[:3, ::-1])
+    pd.testing.assert_frame_equal(new, result.transform(table[:3]))
+    with pytest.raises(ValueError, match="labels other than the fit's"):
+        result.transform(text[:3] + "?")
+    with pytest.raises(TypeError, match="labels with no order"):
+        quiet(text, "factor_analysis")
+
+
 def test_mistakes_are_named():
     with pytest.raises(ValueError, match="loadings is for the template"):
         fitted("gaussian")[1].loadings()

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 from numpyro.infer import MCMC, SVI
 
-from numpyro_ibp import IBP_ELBO, AutoIBP, Fit, IBPGibbs, MarkovIBP
+from numpyro_ibp import IBP_ELBO, IBPNUTS, AutoIBP, Fit, IBPGibbs, MarkovIBP
 from numpyro_ibp.results.forecast import simulate
 from tests.fits import quiet
 from tests.series import lasting, paths, wrong_steps
@@ -112,7 +112,7 @@ def by_hand(X):
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["gibbs", "svi"])
 def test_a_model_written_by_hand(how):
-    X, Z, _ = lasting(1, 1000, count=3)
+    (X, X_new), (Z, Z_new) = (np.split(x, [1000]) for x in lasting(1, 1400, count=3)[:2])
     if how == "gibbs":
         mcmc = MCMC(IBPGibbs(by_hand), num_warmup=100, num_samples=100, progress_bar=False)
         mcmc.run(jax.random.key(0), X)
@@ -127,6 +127,18 @@ def test_a_model_written_by_hand(how):
     assert wrong_steps(result.assignments, Z).max() < 0.06
     assert result.stable().num_features == 3
     assert np.isfinite(result.forecast(2).mean).all()
+    assert wrong_steps(result.given(X_new).assignments, Z_new).mean() < 0.05
+
+
+@pytest.mark.slow
+def test_fit_by_svi():
+    result = quiet(X[:1000], method="svi", prior="markov", num_chains=1)
+    assert wrong_steps(result.assignments, Z[:1000]).max() < 0.06
+
+
+def test_nuts_is_refused():
+    with pytest.raises(ValueError, match="Use IBPGibbs"):
+        MCMC(IBPNUTS(by_hand), num_warmup=1, num_samples=1).run(jax.random.key(0), X[:20])
 
 
 def of_kind(model, rng, Z):

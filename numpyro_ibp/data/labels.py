@@ -33,6 +33,7 @@ class Labels(NamedTuple):
     schema: "Schema | None" = None  # of a mixed table, whose hidden columns these are
     design: "Design | None" = None  # of the covariates
     weights: Matrix | None = None  # of a network's links, which the model sees as counts
+    scales: list[list[object] | None] | None = None  # each column's ordered categories, if any has
 
     def along(self, axis: Axis) -> Names:
         return {"row": self.rows, "column": self.columns, "feature": None}[axis]

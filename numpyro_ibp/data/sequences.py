@@ -1,6 +1,7 @@
 """Rows in order: the lengths of their sequences, and their index of times."""
 
 import warnings
+from typing import TYPE_CHECKING
 
 import narwhals.stable.v2 as nw
 import numpy as np
@@ -8,6 +9,9 @@ import numpy as np
 from numpyro_ibp.core.checks import check_lengths
 from numpyro_ibp.data.groups import read_groups
 from numpyro_ibp.data.tables import Labels, Names, Table
+
+if TYPE_CHECKING:
+    from pandas import Index
 
 
 def read_sequences(sequences: "Table | None", X: Labels, rows: int) -> tuple[int, ...]:
@@ -26,17 +30,16 @@ def read_sequences(sequences: "Table | None", X: Labels, rows: int) -> tuple[int
     return tuple(np.diff(firsts, append=rows).tolist())
 
 
-def _times(index: Names) -> Names:
+def _times(index: Names) -> "Index | None":
     """A pandas index of times or numbers, which in a MultiIndex is the last level. Else None."""
     if not nw.dependencies.is_pandas_index(index):
         return None
-    index = index.get_level_values(-1)
-    return index if index.dtype.kind in "iufmM" or hasattr(index, "to_timestamp") else None
+    last = index.get_level_values(-1)
+    return last if last.dtype.kind in "iufmM" or hasattr(last, "to_timestamp") else None
 
 
-def _step(times: Names) -> object:
+def _step(times: "Index") -> object:
     """From one row to the next: a difference, or a rule of the calendar. None if it varies."""
-    assert nw.dependencies.is_pandas_index(times)
     if len(times) < 2:
         return getattr(times, "freq", None)
     if hasattr(times, "to_timestamp"):

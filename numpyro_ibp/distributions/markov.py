@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -11,6 +12,7 @@ from numpyro_ibp.core import rng
 from numpyro_ibp.core.axes import BySlot
 from numpyro_ibp.core.checks import check_count, check_lengths
 from numpyro_ibp.distributions.arguments import positive_parameters
+from numpyro_ibp.distributions.bernoulli_process import finite_logits
 from numpyro_ibp.distributions.binary_matrix import BinaryMatrix
 from numpyro_ibp.process import markov
 from numpyro_ibp.process.buffet import NextRow
@@ -97,3 +99,36 @@ class MarkovIBP(BinaryMatrix):
 
     def entry_odds(self, Z: Array) -> Array:
         return markov.entry_odds(Z, self.sequences, *self._parameters)
+
+    def chances(self, Z: Array) -> Array:
+        """(2, slots): the mean chances of switching on and of staying on, given these paths."""
+        counts = self.count(Z)
+        onsets = counts[:, 0, 1] / (counts[:, 0].sum(1) + 1)
+        total = counts[:, 1].sum(1) + self.stay_on + self.switch_off
+        return jnp.stack([onsets, (counts[:, 1, 1] + self.stay_on) / total])
+
+
+class KnownChains(BinaryMatrix):
+    """Paths over the rows of `like`, under known `MarkovIBP.chances`."""
+
+    arg_constraints = {"logits": constraints.independent(constraints.real, 2)}
+    pytree_aux_fields = ("sequences",)
+    is_ordered = True
+    count = MarkovIBP.count
+
+    def __init__(self, chances: Array, like: MarkovIBP) -> None:
+        self.logits = finite_logits(chances, False)
+        self.sequences = like.sequences
+        super().__init__((), *like.event_shape)
+
+    def log_prob_of_counts(self, counts: Array) -> Array:
+        moves = jax.nn.log_sigmoid(self.logits.T[..., None] * jnp.array([-1, 1]))
+        return (counts * moves).sum((-3, -2, -1))
+
+    def slot_odds(self, key: Array, counts: Array) -> SlotOdds:
+        onsets, stays = self.logits
+        starts = jnp.asarray(markov.starts_of(self.sequences))
+        return SlotOdds(onsets, onsets, stays=stays, starts=starts)
+
+    def next_row(self, counts: BySlot) -> NextRow:
+        return super().next_row(counts)

@@ -19,6 +19,7 @@ from numpyro_ibp.results.draws import scalars
 from numpyro_ibp.results.posterior import Posterior, Summary
 from numpyro_ibp.results.sites import Run
 from numpyro_ibp.results.support import Found
+from numpyro_ibp.search.start import stretches
 from numpyro_ibp.tracing.program import Program, Values, full_precision
 
 
@@ -91,7 +92,7 @@ def scores(
     # Learned parameters have seen both halves, and the rows of a square X may be its columns too.
     if run is None or not run.outputs or run.program.has_params() or X.shape[0] == X.shape[1]:
         return None
-    units = groups.together(X, None)
+    units = stretches(X.shape[0]) if posterior.ordered else groups.together(X, None)
     if units.max() < 3:
         return None
     plan = splits.of_rows(np.random.default_rng(0), Observed(X), units)
@@ -108,6 +109,6 @@ def scores(
         own = run._replace(program=half, draws=[values], used=used, records=cells)
         reader, (draw,) = external.packed(own, [0])
         fits.append(Found.of(reader.form, draw.A, draw.held()))
-        if len(fits) == 4 and enough(plan.scores(whole, fits)):
+        if len(fits) == splits.FIRST_PARTS and enough(plan.scores(whole, fits)):
             break
     return plan.scores(whole, fits)

@@ -10,6 +10,7 @@ from numpyro_ibp.data.cells import nothing_observed, refuse_cells
 from numpyro_ibp.data.containers import as_matrix
 from numpyro_ibp.data.joining import in_columns, in_rows
 from numpyro_ibp.data.observed import Observed, checked_exposure, checked_offset
+from numpyro_ibp.data.scales import read_scales
 from numpyro_ibp.data.schema import read_like
 from numpyro_ibp.data.sequences import check_times, read_sequences
 from numpyro_ibp.data.tables import Labels, Table, is_anndata
@@ -84,6 +85,8 @@ def read(
         X, labels = in_columns("X_new", as_matrix("X_new", X_new)[0], own, fitted)
     elif fitted.schema:
         X, labels = _mixed(posterior, X_new, layer)
+    elif fitted.scales:
+        X, labels = in_columns("X_new", *read_scales("X_new", X_new, fitted), fitted)
     else:
         X, labels = in_columns("X_new", *as_matrix("X_new", X_new, True, law.absent, layer), fitted)
     if X.shape[1] != (width := posterior.observed.X.shape[1]):

@@ -25,7 +25,6 @@ from numpyro_ibp.results.posterior import Coarse, Posterior, Summary, summarise
 from numpyro_ibp.results.support import FEW_ROWS, STABLE, Found
 from numpyro_ibp.search.start import Start, stretches
 
-_FIRST_SPLITS = 2  # are searched; there are more only if these leave a doubt
 # The run on a half only finishes its search, and gives a mean of the features.
 _WARMUP = 60
 _DRAWS = 10
@@ -158,10 +157,10 @@ class Replication:
             return bool((shown & (judged(scores) <= level)).any())
 
         # Where the search alone finds every feature again, no sampler need be compiled.
-        starts = searched(tasks[: 2 * _FIRST_SPLITS])
+        starts = searched(tasks[: splits.FIRST_PARTS])
         found = scores([Found.of(form, x.A, x.held) for x in starts])
         if doubted(found, 3):
-            starts += searched(tasks[2 * _FIRST_SPLITS :])
+            starts += searched(tasks[splits.FIRST_PARTS :])
             found = scores([Found.of(form, x.A, x.held) for x in starts])
         if doubted(found, FEW_ROWS) and not form.law.coupled:
             found = np.maximum(found, scores(_sampled(self._rng, jobs, starts, limit, bar)))

@@ -13,6 +13,7 @@ from numpyro_ibp.results import support
 from numpyro_ibp.results.support import Found
 
 _SPLITS = 4  # the best three count, so one may fail
+FIRST_PARTS = 4  # of two splits, which are searched; the others only if these leave a doubt
 _SMALL = 2**13  # cells, below which a half's fit fails so often that there are two more splits
 _FOLDS = 5  # half of a node's links may not show its community, so a part lacks only a fifth
 _FEW_ROWS = 100  # a half of fewer has under ten rows of a feature that a fifth of them hold

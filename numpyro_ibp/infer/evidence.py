@@ -113,7 +113,7 @@ def _general(program: Program) -> _Kernel:
         values: Values, power: Array
     ) -> tuple[Array, Callable[[Array], Values], Callable[[Array], Array]]:
         trace = program.trace(values)
-        priors = {k: Counted(trace[k]["fn"], values[k].sum(0)) for k in counted}
+        priors = {k: Counted.at(trace[k]["fn"], values[k]) for k in counted}
         start, unravel = ravel_pytree({name: sites.unconstrain(trace[name]) for name in continuous})
 
         def log_density(x: Array) -> Array:
@@ -131,7 +131,7 @@ def _general(program: Program) -> _Kernel:
         for site in discrete:
             trace = at_power.trace(values)
             name = site.name
-            prior = Counted(trace[name]["fn"], values[name].sum(0)) if site.counted else None
+            prior = Counted.at(trace[name]["fn"], values[name]) if site.counted else None
             values = values | {name: general.sweep(next(seeds), at_power, trace, site, prior)}
         if not continuous:
             return values

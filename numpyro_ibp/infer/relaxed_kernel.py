@@ -84,9 +84,9 @@ class _Plan:
         others = program.read(lambda trace: [k for k in self._names if not suits(trace[k])])
         if others or not self._names:
             raise ValueError(
-                "IBPNUTS needs discrete sites that are all Bernoulli, or matrix priors that are "
-                f"not batched or masked, but {others or 'the model has none, so they'} are not. "
-                "Use IBPGibbs, or plain NUTS if every site is continuous."
+                "IBPNUTS needs discrete sites that are all Bernoulli, or exchangeable matrix "
+                f"priors not batched or masked, but {others or 'the model has none, so they'} are "
+                "not. Use IBPGibbs, or plain NUTS if every site is continuous."
             )
         laws = program.read(lambda trace: {k: trace[k]["fn"] for k in self._structure.matrices})
         self._independent = {

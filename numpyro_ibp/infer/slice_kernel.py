@@ -171,4 +171,4 @@ class _GaussianPlan(TunedPlan):
 
 
 def variant(plan: TunedPlan) -> TunedPlan:
-    return _GaussianPlan(_FEATURES_ONLY, plan.X, plan.roles, plan.sliced, plan.transposed)
+    return _GaussianPlan(_FEATURES_ONLY, plan.X, plan.roles, plan.sliced, plan.transposed, False)

@@ -8,7 +8,8 @@ from jax.typing import ArrayLike
 
 from numpyro_ibp.core.axes import Matrix
 from numpyro_ibp.core.checks import check_flag
-from numpyro_ibp.data.tables import Table
+from numpyro_ibp.data.scales import read_scales
+from numpyro_ibp.data.tables import Labels, NotNumbers, Table
 from numpyro_ibp.distributions import GaussianFactors
 from numpyro_ibp.distributions.arguments import as_array
 from numpyro_ibp.distributions.correlated import CorrelatedFactors
@@ -80,6 +81,14 @@ def factor_analysis(
 class _FactorAnalysis(Template):
     def defaults(self, X: Table, options: Kwargs) -> Kwargs:
         return {"correlated": True, **options}  # so that files record it
+
+    def table(
+        self, X: Table, layer: str | None, options: Kwargs, max_memory: float | None = None
+    ) -> tuple[Table, Labels]:
+        try:
+            return super().table(X, layer, options)
+        except NotNumbers:
+            return read_scales("X", X)
 
 
 FACTOR_ANALYSIS = with_robust(

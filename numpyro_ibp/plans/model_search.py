@@ -13,10 +13,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.scipy.special import betaln
 from numpyro.distributions import biject_to, constraints
 
 from numpyro_ibp.plans import ascent
 from numpyro_ibp.plans.starts import on_host, repeat
+from numpyro_ibp.process import markov
+from numpyro_ibp.samplers import paths
 from numpyro_ibp.search import scores
 from numpyro_ibp.tracing import sites
 from numpyro_ibp.tracing.program import Program, Trace, Values
@@ -25,6 +28,7 @@ from numpyro_ibp.tracing.terms import row_terms
 
 _ROUNDS = 8  # the search ends once a round gains nothing, so this only bounds the time
 _TURNS = 4  # between the continuous sites and the rows, for one proposal
+_SHARP = 4  # a power of the law of paths, under which a draw is nearly the likeliest one
 _ENDS = 0.0, -8.0, 8.0  # unconstrained values, at one of which a site makes its slot negligible
 
 
@@ -50,6 +54,7 @@ class ModelSearch:
             for name, support in self.supports.items()
         }
         self.width = sum(slots.widths(free))
+        self.ordered = getattr(trace[slots.matrix]["fn"], "is_ordered", False)
 
     def _trace(self, Z: Array, free: Values) -> Trace:
         return self.program.constrain(self.values | {self.slots.matrix: Z}, free)[0]
@@ -90,15 +95,12 @@ class ModelSearch:
 
         def visit(Z: Array, k: Array) -> tuple[Array, Array]:
             off, on = lax.map(lambda x: self._terms(Z.at[:, k].set(x), free), jnp.arange(2))
-            count = Z[:, k].sum()
             gain = on - off
             # A weight that is off has not been fitted, and one that is on owes its Occam factor.
             owed = len(self.slots.weights) * jnp.log1p(2 * abs(gain).mean(where=Z[:, k] > 0)) / 2
-            keep = gain > jnp.log((len(Z) - count + 1) / count) + jnp.nan_to_num(owed)
-            new = jnp.where(jnp.isnan(gain), Z[:, k], keep).astype(Z.dtype)
+            net = jnp.where(jnp.isnan(gain), (Z[:, k] - 0.5) * jnp.inf, gain - jnp.nan_to_num(owed))
+            new, choice = (_path if self.ordered else _rows)(net, Z[:, k])
             total = jnp.nan_to_num(gain.sum(where=new > 0), posinf=1e20)
-            m = new.sum()
-            choice = -jax.scipy.special.betaln(m + 0.5, len(Z) - m + 1.0)
             pays = total > self._costs(new[:, None], total)[0] + choice
             return Z.at[:, k].set(new * pays), total * pays
 
@@ -216,6 +218,24 @@ class ModelSearch:
             return jnp.where(seen | ~seen.any(), x, drawn)
 
         return best.free | {k: refill(best.free[k], x) for k, x in self._seen(best.Z).items()}
+
+
+def _rows(gains: Array, old: Array) -> tuple[Array, Array]:
+    """The likeliest holders of a slot, under the share that it had, and their cost in prior."""
+    new = (gains > jnp.log((len(old) - old.sum() + 1) / old.sum())).astype(old.dtype)
+    return new, -betaln(new.sum() + 0.5, len(new) - new.sum() + 1.0)
+
+
+def _path(gains: Array, old: Array) -> tuple[Array, Array]:
+    """The same for rows in order."""
+
+    def counts(path: Array) -> Array:
+        return markov.transitions(path[:, None], [len(path)])[0] + jnp.array(0.5)
+
+    moves = counts(old) / counts(old).sum(1, keepdims=True)
+    states = _SHARP * jnp.stack([-gains, gains]).clip(max=0)
+    new = paths.draw(jnp.zeros(2, "uint32"), states, moves**_SHARP, jnp.arange(len(old)) == 0)
+    return new.astype(old.dtype), -betaln(*counts(new).T).sum()
 
 
 def _jacobian(function: Callable[[Array], Array], x: Array) -> Array:

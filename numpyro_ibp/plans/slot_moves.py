@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numpyro_ibp.search.scores import sparse_rotation
+from numpyro_ibp.search.scores import cauchy_rotation
 
 Arrays = dict[str, np.ndarray]
 
@@ -136,7 +136,7 @@ def rounded(
         gaps = sizes[:-1] / (sizes[1:] + 1e-9)
         rank = 1 + gaps.argmax() if len(gaps) and rng.random() < 0.5 else len(sizes)
         own = directions.T.copy()
-        own[:, :rank] = own[:, :rank] @ sparse_rotation(W @ own[:, :rank])
+        own[:, :rank] = own[:, :rank] @ cauchy_rotation(W @ own[:, :rank])
         W = W @ own * (np.arange(len(own)) < rank)
         rotation = np.eye(len(loose))
         rotation[np.ix_(loose, loose)] = own

@@ -13,7 +13,7 @@ from numpyro_ibp.core.axes import T, U
 from numpyro_ibp.core.checks import is_traced
 from numpyro_ibp.core.compilation import jit_for
 from numpyro_ibp.core.parts import Parts, in_slots
-from numpyro_ibp.search import linear, one_blas_thread
+from numpyro_ibp.search import linear, one_blas_thread, series
 from numpyro_ibp.tracing.program import Program, Site, Values
 from numpyro_ibp.tracing.sites import is_latent, neutral_value
 
@@ -78,10 +78,12 @@ def on_host(key: Array, find: Callable[[np.random.Generator, T], object], inputs
     return jax.tree.map(lambda x, y: x.view(y.dtype).reshape(y.shape), raw, like)
 
 
-def search_slots(key: Array, X: Array, slots: int, offset: bool) -> Array:
+def search_slots(key: Array, X: Array, slots: int, offset: bool, ordered: bool) -> Array:
     """Z from the linear-Gaussian search, with the features in the first slots."""
 
     def find(generator: np.random.Generator, X: Array) -> Parts[np.ndarray]:
+        if ordered and offset:
+            return in_slots(series.find(generator, np.asarray(X), slots).parts(), slots)
         return in_slots(linear.find(generator, np.asarray(X), offset, slots).parts(), slots)
 
     like = Parts(jnp.zeros((len(X), slots), jnp.int32), jnp.zeros((slots, X.shape[1])))

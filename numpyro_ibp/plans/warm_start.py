@@ -45,7 +45,8 @@ def _searches(key: Array, program: Program, trace: Trace, matrices: list[str]) -
             for (child, axes), names in groups.items():
                 ends = np.cumsum([trace[name]["value"].shape[1] for name in names])
                 X = observed_cells(trace[child], axes[turn % len(axes)])
-                Z = search_slots(key, X, int(ends[-1]), offset).astype(int)
+                ordered = any(getattr(trace[name]["fn"], "is_ordered", False) for name in names)
+                Z = search_slots(key, X, int(ends[-1]), offset, ordered).astype(int)
                 guess |= dict(zip(names, jnp.split(Z, ends[:-1], axis=1), strict=True))
             guesses.append(guess)
     return guesses

@@ -43,7 +43,8 @@ def _onward(rng: np.random.Generator, posterior: Posterior, draw: Draw, steps: i
     V = None
     if given.V_prior is not None:
         V = posterior.form.law.draw_weights(rng, given.V_prior, (int(Z.sum()),))
-    biases = None if given.row_offset_prior is None else rng.normal(*given.row_offset_prior, steps)
+    law = given.row_offset_prior
+    biases = None if law is None else rng.normal(law[0], law[1], steps)
     return Draw(np.packbits(Z, axis=1), V, given._replace(row_factor=None, row_offset=biases), 0)
 
 

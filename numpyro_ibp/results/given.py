@@ -14,6 +14,7 @@ from numpyro.primitives import Messenger
 
 from numpyro_ibp.core.compilation import jit_for
 from numpyro_ibp.distributions import BernoulliProcess, BinaryMatrix
+from numpyro_ibp.distributions.markov import KnownChains, MarkovIBP
 from numpyro_ibp.plans.general import GeneralPlan
 from numpyro_ibp.plans.state import IBPGibbsState
 from numpyro_ibp.results import any_model
@@ -44,7 +45,9 @@ class _NewRows(Messenger):
     def process_message(self, msg: Site) -> None:
         if msg["type"] != "sample":
             return
-        if msg["name"] in self._probs:
+        if msg["name"] in self._probs and isinstance(fn := sites.unmask(msg["fn"]), MarkovIBP):
+            msg["fn"] = KnownChains(self._probs[msg["name"]], fn)
+        elif msg["name"] in self._probs:
             rows = sites.unmask(msg["fn"]).num_rows
             msg["fn"] = BernoulliProcess(self._probs[msg["name"]], num_rows=rows)
         elif msg["is_observed"]:
@@ -61,6 +64,12 @@ class _LeftOut(Messenger):
     def process_message(self, msg: Site) -> None:
         if msg["type"] == "sample" and msg["name"] in self._names:
             msg["fn"] = msg["fn"].mask(False)
+
+
+def _chances(fn: BinaryMatrix, Z: Array) -> Array:
+    if isinstance(fn, MarkovIBP):
+        return fn.chances(Z)
+    return describe_prior(fn, Z)["next_row"] * Z.any(0)
 
 
 def _held(model: Model, *args: Any, **kwargs: Any) -> None:
@@ -156,7 +165,7 @@ def _sample(run: Run, new: Program, local: list[str], parents: np.ndarray) -> li
         trace = run.program.trace(values)
         laws = {name: sites.unmask(trace[name]["fn"]) for name in local}
         probs = {
-            name: describe_prior(fn, values[name])["next_row"] * values[name].any(0)
+            name: _chances(fn, values[name])
             for name, fn in laws.items()
             if isinstance(fn, BinaryMatrix)
         }

@@ -113,11 +113,12 @@ def read_index(content: list[Record]) -> "Index":
 def write_labels(labels: Labels) -> dict[str, object]:
     """The keys of a fit that hold them."""
     indexes = [None if isinstance(x, list | None) else write_index(x) for x in labels[:2]]
+    scales = {"scales": list(map(write_values, labels.scales))} if labels.scales else {}
     if labels.kind not in (None, "pandas"):
         axes = [index or names for index, names in zip(indexes, labels[:2], strict=True)]
-        return {"labels": axes, "table": labels.kind, "dims": labels.dims}
+        return {"labels": axes, "table": labels.kind, "dims": labels.dims, **scales}
     layer = {} if labels.layer is None else {"layer": labels.layer}
-    return {"labels": labels.kind and indexes, **layer}
+    return {"labels": labels.kind and indexes, **layer, **scales}
 
 
 def read_labels(content: Record) -> Labels:
@@ -127,4 +128,5 @@ def read_labels(content: Record) -> Labels:
     first, second = content.get("dims", Labels().dims)
     indexed = kind in ("pandas", "xarray")
     rows, columns = (read_index(x) if x and indexed else x for x in content["labels"])
-    return Labels(rows, columns, kind, (first, second), content.get("layer"))
+    scales = list(map(read_values, content.get("scales", ()))) or None
+    return Labels(rows, columns, kind, (first, second), content.get("layer"), scales=scales)

@@ -1,7 +1,7 @@
 """What a `Fit` is made from: the draws with their data, and the aligned features in each draw."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -283,7 +283,7 @@ def summarise(posterior: Posterior) -> Summary:
         A = consensus[: len(A)]
     # The slots of different draws do not line up, so their means come from the alignment.
     by_slot = dict.fromkeys(("A", "counts", "next_row"), share)
-    unaligned = dict.fromkeys(("affinities", "correlations", "transitions"))
+    unaligned: dict[str, Any] = dict.fromkeys(("affinities", "correlations", "transitions"))
     rest = (draw.parameters._replace(**by_slot, **unaligned) for draw in draws)
     mean = jax.tree.map(lambda *x: sum(each.astype(float) for each in x) / len(x), *rest)
     if form.transposed:

@@ -59,14 +59,16 @@ def log_births(odds: SlotOdds, counts: BySlot, pair: Array, new: Array) -> Array
     free = (counts == 0).sum()
     placements = lax.lgamma(1.0 + free - born.sum()) - lax.lgamma(1.0 + free)
     chance = jnp.log(slots.open_chance(odds, len(jnp.asarray(odds.starts))))
-    return (born * (odds.birth[pair] - odds.logits[pair] - chance)).sum() + placements
+    return (born * (odds.birth[pair] - odds.logits[pair] - chance)).sum() + (
+        odds.pooled * placements
+    )
 
 
 def matching(seed: Seed, opened: BySlot) -> tuple[Array, Array, Array]:
     """The open slots in random pairs: the pairs, which of their slots are open, and how many."""
     order = jnp.argsort(rng.uniform(seed, opened.shape) - opened)
     places = np.arange(len(order) + len(order) % 2).reshape(-1, 2)
-    return order[places % len(order)], places < opened.sum(), (opened.sum() + 1) // 2
+    return order[places % len(order)], opened.sum() > places, (opened.sum() + 1) // 2
 
 
 def _visit(

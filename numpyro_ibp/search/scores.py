@@ -50,7 +50,7 @@ def _oriented(start: Start, sides: Matrix) -> Matrix:
     return held / np.sqrt((held**2).sum(0) / start.Z.sum(0))
 
 
-def sparse_rotation(W: Matrix, oblique: bool = False) -> Matrix:
+def cauchy_rotation(W: Matrix, oblique: bool = False) -> Matrix:
     """The rotation under which W's entries are likeliest as Cauchy draws of the noise's scale.
 
     It turns one pair of columns at a time. Varimax would miss that where features overlap.
@@ -79,7 +79,7 @@ def _rotated(held: Matrix, B: Matrix) -> Iterator[Matrix]:
     left, sizes, _ = np.linalg.svd(B, full_matrices=False)
     W = held @ left * sizes
     for oblique in (False, True):
-        W = W @ sparse_rotation(W, oblique)
+        W = W @ cauchy_rotation(W, oblique)
         W /= np.sqrt((W**2).mean(0)) + 1e-30
         yield W * (abs(W) > 2 * _FLOOR)
 

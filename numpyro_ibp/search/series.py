@@ -4,7 +4,6 @@ It is structured mean field (Ghahramani and Jordan 1997), with births and deaths
 bound. Features seldom switch together, so a jump in X is a guess at one. NaN is a missing cell.
 """
 
-import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -14,7 +13,7 @@ from scipy.special import betaln
 from numpyro_ibp.process import filtering, markov
 from numpyro_ibp.search import linear
 from numpyro_ibp.search.score import Matrix
-from numpyro_ibp.search.spectral import cosines
+from numpyro_ibp.search.spectral import cosines, leading
 from numpyro_ibp.search.start import Start, sample_of
 
 _WIDTHS = 1, 4, 16  # rows that are averaged. Each halves the noise, and blurs shorter runs
@@ -148,12 +147,15 @@ def _ascend(data: _Data, fit: _Fit, regress_first: bool = True) -> _Fit:
 def _jumps(rng: np.random.Generator, data: _Data, R: Matrix, variance: Matrix) -> Iterator[Matrix]:
     """Changes in the mean of R, at rows picked for how little the noise explains them."""
     sums, cells = (np.pad(x.cumsum(0), ((1, 0), (0, 0))) for x in (R, data.seen))
-    for width in (min(x, len(R) // 2) for x in 2 * _WIDTHS):
+    for width in (min(x, len(R) // 2) for x in _WIDTHS):
         seen = cells[width:] - cells[:-width]
         means = (sums[width:] - sums[:-width]) / np.maximum(seen, 1)
         jumps = (means[width:] - means[:-width]) * (seen[width:] * seen[:-width] > 0)
         sizes = (data._replace(seen=np.ones(1)).losses(jumps**2, variance)).sum(1)
-        yield jumps[(sizes**2 / rng.exponential(size=len(jumps))).argmax()]
+        yield from jumps[(sizes**2 / rng.exponential(size=(2, len(jumps)))).argmax(1)]
+    # A feature that is mostly on with another has few jumps of its own, but leads the slow part.
+    _, values, directions = leading(rng, means / np.sqrt(variance), 1)
+    yield 2 * values[0] / np.sqrt(len(means)) * directions[0] * np.sqrt(variance)
 
 
 def _born(rng: np.random.Generator, data: _Data, fit: _Fit) -> _Fit:
@@ -161,8 +163,8 @@ def _born(rng: np.random.Generator, data: _Data, fit: _Fit) -> _Fit:
     R = _residual(data, fit)
     A = np.array(list(_jumps(rng, data, R, fit.variance)))
     # The residuals are centred, so a common feature is at first taken to be on half the time.
+    shares = np.repeat([0.5, 0.0, 0.0], len(A))
     A = np.vstack([A, A, -A])
-    shares = np.repeat([0.5, 0.0, 0.0], 2 * len(_WIDTHS))
     counts = np.broadcast_to(len(R) ** 0.5 * np.eye(2) + 1, (len(A), 2, 2))
 
     def refitted(on: Matrix, feature: Matrix) -> tuple[Matrix, float]:
@@ -183,8 +185,11 @@ def _born(rng: np.random.Generator, data: _Data, fit: _Fit) -> _Fit:
         shares = on.mean(1)
         A, fits = map(np.array, zip(*map(refitted, on, A), strict=True))
     k = (own + fits - _occam(on, A, fit.variance)).argmax()
-    more = (np.concatenate([x, y[k, None]]) for x, y in zip(fit, (on, counts, A), strict=False))
-    return _Fit(*more, fit.offset - shares[k] * A[k], fit.variance)
+    offset = fit.offset - shares[k] * A[k]
+    on, counts, A = (
+        np.concatenate([x, y[k, None]]) for x, y in zip(fit, (on, counts, A), strict=False)
+    )
+    return _Fit(on, counts, A, offset, fit.variance)
 
 
 def _pruned(data: _Data, fit: _Fit) -> _Fit:
@@ -222,14 +227,20 @@ def _with_sums(data: _Data, fit: _Fit) -> Iterator[_Fit]:
             yield _ascend(data, fit._replace(on=on, A=A, offset=fit.offset + low * A[other]), False)
 
 
+def _proposals(rng: np.random.Generator, data: _Data, fit: _Fit, room: bool) -> Iterator[_Fit]:
+    yield from _with_sums(data, fit)
+    if room:
+        yield (born := _ascend(data, _born(rng, data, fit)))
+        # It may be what one feature lacks of a slot that stands for two, and then that slot splits.
+        yield from _with_sums(data, born)
+
+
 def _climb(rng: np.random.Generator, data: _Data, fit: _Fit, most: int) -> _Fit:
     fit = _pruned(data, _ascend(data, fit))
     failures = spent = 0
     while failures < _PATIENCE and (spent := spent + len(fit.A) + 1) < _PATHS:
         fit = _ascend(data, fit)
-        room = len(fit.A) < most and len(data.X) > 1
-        births = (_ascend(data, _born(rng, data, fit)) for _ in range(room))
-        tried = itertools.chain(_with_sums(data, fit), births)
+        tried = _proposals(rng, data, fit, len(fit.A) < most and len(data.X) > 1)
         better = next((x for x in tried if x.bound > fit.bound + 1), None)
         failures = failures + 1 if better is None else 0
         fit = better or fit

@@ -11,7 +11,7 @@ from numpyro.infer import MCMC, SVI
 from numpyro_ibp import IBP, IBP_ELBO, AutoIBP, Fit, IBPGibbs, models
 from numpyro_ibp.infer.guide_start import starter
 from numpyro_ibp.plans.starts import can_call_back, compiled
-from numpyro_ibp.search.scores import sparse_rotation
+from numpyro_ibp.search.scores import cauchy_rotation
 from numpyro_ibp.tracing.program import Program
 from tests import literature
 
@@ -86,7 +86,7 @@ def test_the_rotation_finds_sparse_columns_that_overlap():
     case = literature.planted("covariance", 0)
     W = case.held @ np.linalg.qr(np.random.default_rng(0).normal(size=(4, 4)))[0]
     assert (abs(W) > 0.1).sum() > 1.5 * np.count_nonzero(case.held)
-    assert (abs(W @ sparse_rotation(W)) > 0.1).sum() == np.count_nonzero(case.held)
+    assert (abs(W @ cauchy_rotation(W)) > 0.1).sum() == np.count_nonzero(case.held)
 
 
 @pytest.fixture
