@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from scipy.ndimage import uniform_filter1d
 from scipy.special import betaln
 
 from numpyro_ibp.process import filtering, markov
@@ -153,9 +154,6 @@ def _jumps(rng: np.random.Generator, data: _Data, R: Matrix, variance: Matrix) -
         jumps = (means[width:] - means[:-width]) * (seen[width:] * seen[:-width] > 0)
         sizes = (data._replace(seen=np.ones(1)).losses(jumps**2, variance)).sum(1)
         yield from jumps[(sizes**2 / rng.exponential(size=(2, len(jumps)))).argmax(1)]
-    # A feature that is mostly on with another has few jumps of its own, but leads the slow part.
-    _, values, directions = leading(rng, means / np.sqrt(variance), 1)
-    yield 2 * values[0] / np.sqrt(len(means)) * directions[0] * np.sqrt(variance)
 
 
 def _born(rng: np.random.Generator, data: _Data, fit: _Fit) -> _Fit:
@@ -227,12 +225,27 @@ def _with_sums(data: _Data, fit: _Fit) -> Iterator[_Fit]:
             yield _ascend(data, fit._replace(on=on, A=A, offset=fit.offset + low * A[other]), False)
 
 
+def _split(rng: np.random.Generator, data: _Data, fit: _Fit) -> _Fit:
+    """A slot may stand for two features that are mostly on together. Their difference then leads
+    the slow part of the residuals and, if they are orthogonal, is as long as their sum."""
+    R = _residual(data, fit)
+    slow = uniform_filter1d(R * data.weights(R**2, fit.variance), _WIDTHS[1], axis=0)
+    direction = leading(rng, slow / np.sqrt(fit.variance), 1)[2][0] * np.sqrt(fit.variance)
+    # The difference lies in the columns of the sum.
+    k = cosines(abs(fit.A), abs(direction)[None]).argmax()
+    difference = direction * np.linalg.norm(fit.A[k]) / (np.linalg.norm(direction) + 1e-30)
+    slots = np.append(np.arange(len(fit.A)), k)
+    A = fit.A[slots]
+    A[[k, -1]] = (A[k] + np.outer([1, -1], difference)) / 2
+    return _ascend(data, fit._replace(on=fit.on[slots], counts=fit.counts[slots], A=A), False)
+
+
 def _proposals(rng: np.random.Generator, data: _Data, fit: _Fit, room: bool) -> Iterator[_Fit]:
     yield from _with_sums(data, fit)
     if room:
-        yield (born := _ascend(data, _born(rng, data, fit)))
-        # It may be what one feature lacks of a slot that stands for two, and then that slot splits.
-        yield from _with_sums(data, born)
+        yield _ascend(data, _born(rng, data, fit))
+    if room and len(fit.A):
+        yield _split(rng, data, fit)
 
 
 def _climb(rng: np.random.Generator, data: _Data, fit: _Fit, most: int) -> _Fit:
