@@ -3,7 +3,7 @@
 table     time, features found, hidden-cell error and mixing on blocks, flat and digits
 recovery  on how many of ten seeds each method finds every feature of blocks and of flat
 growth    the time of one collapsed sweep as the rows grow tenfold
-errors    EP's and mean field's marginals against the enumerated ones
+errors    EP's marginals, from near mean field to a power of 1, against the enumerated ones
 traps     how many of 100 chains leave a wrong start, without and with the moves on whole slots
 """
 
@@ -95,11 +95,10 @@ def growth(_: list[str]) -> None:
 
 
 def errors(_: list[str]) -> None:
-    for power in (None, 0.1, 0.5, 1.0):
+    for power in (0.01, 0.1, 0.5, 1.0):
         found = marginal_errors(power, range(20))
-        label = f"EP at power {power}" if power else "mean field"
         print(
-            f"{label}: errors in Z Zᵀ and Z A",
+            f"EP at power {power}: errors in Z Zᵀ and Z A",
             found.mean(0).round(2),
             "at worst",
             found.max(0).round(2),

@@ -5,7 +5,7 @@ import numpy as np
 from scipy.special import softmax
 
 from numpyro_ibp import FiniteIBP
-from numpyro_ibp.approximate import coordinate_ascent, power_ep
+from numpyro_ibp.approximate import power_ep
 from numpyro_ibp.approximate.problem import Beliefs, Problem
 from tests.oracles import all_matrices
 
@@ -45,7 +45,7 @@ def posed(X, slots, seed, **options):
 
 
 def marginal_errors(power, seeds):
-    """For each data set, EP's mean absolute errors in E[Z Zᵀ] and E[Z A]; mean field's for None.
+    """For each data set, EP's mean absolute errors in E[Z Zᵀ] and E[Z A].
 
     The slots are exchangeable, so these are the marginals that say something about the data.
     """
@@ -56,13 +56,9 @@ def marginal_errors(power, seeds):
         X = tiny(seed)
         posterior = softmax(log_joints(FiniteIBP(1.5, num_rows=4, truncation=3), X))
         problem, beliefs = posed(X, 3, seed)
-        state = coordinate_ascent.init(problem, beliefs)
-        state = power_ep.init(problem, beliefs) if power else state
+        state = power_ep.init(problem, beliefs)
         for _ in range(200):
-            if power:
-                state = power_ep.step(problem, state, power)
-            else:
-                state = coordinate_ascent.step(problem, state)
+            state = power_ep.step(problem, state, power)
         probs, mean = map(np.asarray, state.beliefs[:2])
         pairs = probs @ probs.T + np.diag((probs * (1 - probs)).sum(1))
         gaps = (

@@ -21,7 +21,7 @@ def run(X, method, **options):
         ("variational", {}),
         *(pytest.param(method, {}, marks=slow) for method in ("collapsed", "map", "ep")),
         pytest.param("slice", {"num_samples": 2000}, marks=slow),  # as its four chains have in all
-        pytest.param("variational", {"batch_size": 20, "prior": "stick_breaking"}, marks=slow),
+        ("variational", {"batch_size": 20, "prior": "stick_breaking"}),
         pytest.param("map", {"beam_width": 1, "prior": "three_parameter"}, marks=slow),
         pytest.param("ep", {"power": 1, "prior": "finite"}, marks=slow),
     ],
@@ -60,7 +60,7 @@ def test_faint_noise_pure_noise_and_constant_data(method):
 
 
 @slow
-@pytest.mark.parametrize("method", ["slice", "variational"])
+@pytest.mark.parametrize("method", ["slice", "map"])
 def test_the_truncation_grows_or_warns(method):
     def crowded(rows, slots):
         return IBP(6.0, num_rows=rows, truncation=slots)

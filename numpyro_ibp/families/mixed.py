@@ -62,6 +62,7 @@ class Mixed(Family[Data, Array]):
     layout: Layout = Layout("[]")  # noqa: RUF009
 
     linear = light = False
+    roomy = True
     cell_bytes = (24, 64)
     run_length = 0.5
     few_cells = 2**14

@@ -61,11 +61,12 @@ def _refusal(template: Template, method: str, options: Kwargs) -> Exception | No
             f"fit has no argument {unknown[0]!r} for model={model!r}, whose own options are "
             f"{list(template.options)}, or for method={method!r}, whose are {list(how.options)}."
         )
-    if how.needs and template.robust and options.get("noise") == "robust":
+    if how.templates and template.robust and options.get("noise") == "robust":
         return ValueError(f'method={method!r} covers only plain noise. Use method="gibbs".')
-    if how.needs and model != "gaussian":
+    if how.templates and model not in how.templates:
         return ValueError(
-            f'method={method!r} covers only model="gaussian", not {model!r}. Use method="gibbs".'
+            f"method={method!r} covers only the templates {list(how.templates)}, not {model!r}. "
+            'Use method="gibbs".'
         )
     return None
 

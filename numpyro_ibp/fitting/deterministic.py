@@ -1,4 +1,4 @@
-"""`fit`'s deterministic methods for the Gaussian template: "variational", "map" and "ep".
+"""`fit`'s deterministic methods for the Gaussian template: "map" and "ep".
 
 Each refines a search's start into independent marginals, from which the chain is then drawn. The
 scales and the prior's own sites are point estimates.
@@ -6,7 +6,7 @@ scales and the prior's own sites are point estimates.
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TypeVar, cast
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +15,13 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 from scipy import optimize
 
-from numpyro_ibp.approximate import beam_search, coordinate_ascent, power_ep
-from numpyro_ibp.approximate.problem import Beliefs, Problem
+from numpyro_ibp.approximate import beam_search, power_ep
+from numpyro_ibp.approximate.power_ep import State
+from numpyro_ibp.approximate.problem import Beliefs, Problem, update_features
 from numpyro_ibp.core import rng
 from numpyro_ibp.core.axes import AnyArray
 from numpyro_ibp.core.memory import check_memory
-from numpyro_ibp.distributions import IBP, BinaryMatrix
+from numpyro_ibp.distributions import BinaryMatrix
 from numpyro_ibp.distributions.counted import Counted
 from numpyro_ibp.families.base import law_of
 from numpyro_ibp.families.normal import NOISE_FLOOR
@@ -37,17 +38,9 @@ from numpyro_ibp.tracing.program import Values
 # The template's sites that the methods themselves estimate.
 _OWN = ("Z", "A", "offset", "noise_scale", "feature_scale")
 _TOLERANCE = 1e-4  # at unit scale, and so as fine as the least noise
-_State = TypeVar("_State", coordinate_ascent.State, power_ep.State)
 
 # (problem, start, Z's prior) -> the result
 Refine = Callable[[Problem, Beliefs, BinaryMatrix], Beliefs]
-
-
-def _counted(fn: BinaryMatrix, counts: Array) -> Counted:
-    """Sticks are the IBP under other labels, and its density needs no quadrature."""
-    if fn.holds_sticks:
-        fn = IBP(fn.alpha, num_rows=fn.num_rows, truncation=fn.truncation)
-    return Counted(fn, counts)
 
 
 class _Template(Shared):
@@ -65,7 +58,7 @@ class _Template(Shared):
         self, free: Values, X: Array, values: Values
     ) -> tuple[Array, tuple[Values, BinaryMatrix, Array]]:
         trace, total = self.program(X).constrain(values, free)
-        prior = _counted(trace["Z"]["fn"], values["Z"].sum(0))
+        prior = Counted(trace["Z"]["fn"], values["Z"].sum(0))
         total += prior.log_kernel(prior.fn) + sum(sites.log_prob(trace[name]) for name in free)
         others = {name: trace[name]["value"] for name in free}
         return -total, (others, trace["Z"]["fn"], cast(Normal, law_of(trace["offset"])).scale)
@@ -103,7 +96,7 @@ class _Template(Shared):
         }
         values = others | scales | {"Z": Z, "A": A[:-1], "offset": A[-1]}
         numbers, rest = approximate.record(self.plan, program, values)
-        numbers["tail_mass"] = _counted(program.trace(values)["Z"]["fn"], Z.sum(0)).tail_mass()
+        numbers["tail_mass"] = Counted(program.trace(values)["Z"]["fn"], Z.sum(0)).tail_mass()
         return {name: x for name, x in numbers.items() if name not in values}, rest
 
 
@@ -120,7 +113,7 @@ def _chains(task: Task, refine: Refine, nonnegative: bool = False) -> list[Chain
         _, fn, offset_scale = template.best_prior(X, values)
         alpha = fn.alpha
         beta = getattr(fn, "beta", 1.0)
-        problem = Problem(cells, observed, alpha, beta, offset_scale, NOISE_FLOOR, fn.holds_sticks)
+        problem = Problem(cells, observed, alpha, beta, offset_scale, NOISE_FLOOR)
         beliefs = refine(problem, _start(problem, values, nonnegative), fn)
         held = np.asarray(beliefs.probs[:, :-1] > 0.5, values["Z"].dtype)
         others = template.best_prior(X, values | {"Z": held})[0]
@@ -150,7 +143,7 @@ def _start(problem: Problem, values: dict[str, np.ndarray], nonnegative: bool) -
     return beliefs._replace(variance=1 / precision)
 
 
-def _iterate(step: Callable[[_State], _State], state: _State, task: Task) -> _State:
+def _iterate(step: Callable[[State], State], state: State, task: Task) -> State:
     """Until the beliefs settle, or for as many steps as the warm-up has."""
     for done in range(task.num_warmup):
         old = [np.array(x) for x in state.beliefs]
@@ -161,24 +154,6 @@ def _iterate(step: Callable[[_State], _State], state: _State, task: Task) -> _St
             break
         task.progress(1)
     return state
-
-
-def variational(task: Task, batch_size: int | None = None) -> list[Chain]:
-    def refine(problem: Problem, beliefs: Beliefs, _: BinaryMatrix) -> Beliefs:
-        state = coordinate_ascent.init(problem, beliefs)
-        rows = len(problem.X)
-        if batch_size is None or batch_size >= rows:
-            step = partial(coordinate_ascent.step, problem, learn=True)
-            return _iterate(step, state, task).beliefs
-        for done in range(task.num_warmup):
-            batch = task.generator.choice(rows, batch_size, replace=False)
-            # The start has seen every row, so it counts for one pass of steps.
-            rate = 1 / (1 + rows / batch_size + done**0.7)
-            state = coordinate_ascent.minibatch_step(problem, state, batch, rate, learn=True)
-            task.progress(1)
-        return coordinate_ascent.update_assignments(problem, state).beliefs
-
-    return _chains(task, refine)
 
 
 def expectation_propagation(
@@ -209,7 +184,7 @@ def most_probable(task: Task, beam_width: int = 10) -> list[Chain]:
             )
             beliefs = beliefs._replace(probs=beliefs.probs.at[:, :-1].set(Z))
             for _ in range(20):
-                beliefs = coordinate_ascent.update_features(problem, beliefs, learn=True)
+                beliefs = update_features(problem, beliefs)
             if gain < 0.01:
                 task.progress(task.num_warmup - done)
                 break

@@ -238,7 +238,7 @@ def fit(
         if num_features is not None:
             posterior = with_count(job, posterior, summary, int(num_features), int(seed))
         elif placement.distributed or (method == "gibbs" and not quick):
-            posterior = with_support(job, posterior, summary, bar, int(seed))
+            posterior = with_support(job, posterior, summary, bar, method, int(seed))
     how_run = job.arguments, truncation is not None, run.thin, run.states, grouped, marks
     origin = Origin(name_of(template), template, method, prior, *how_run, job.sequences)
     result = Fit(posterior, origin, summary)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from numpyro_ibp.core.checks import check_between, check_count, check_flag, is_traced
 from numpyro_ibp.distributions import BinaryMatrix
-from numpyro_ibp.fitting import deterministic, nuts, svi
+from numpyro_ibp.fitting import deterministic, nuts, svi, variational
 from numpyro_ibp.fitting.ensemble import Variant
 from numpyro_ibp.infer import collapsed, slice_kernel
 from numpyro_ibp.results.draws import Chain
@@ -22,7 +22,8 @@ class Method(NamedTuple):
     variant: Variant = lambda plan: plan
     chains: Callable[..., list[Chain]] | None = None  # of a `Task` and the options
     gibbs_first: int = 0  # iterations of the tuned sampler that finish the search
-    # If it needs more of a prior than its odds, then also the Gaussian template.
+    templates: tuple[str, ...] = ()  # that it covers under plain noise, unless it covers all
+    # If it needs more of a prior than its odds.
     needs: Callable[[BinaryMatrix], bool] | None = None
     priors: str = ""  # those that have it
     discount: bool = True  # whether the prior may have one
@@ -51,7 +52,12 @@ def _power(name: str, value: float) -> float:
     return float(value)
 
 
-_gaussian = partial(Method, needs=lambda fn: fn.has_beta_weights, priors="IBP and FiniteIBP")
+_gaussian = partial(
+    Method,
+    templates=("gaussian",),
+    needs=lambda fn: fn.has_beta_weights,
+    priors="IBP and FiniteIBP",
+)
 
 METHODS = {
     "gibbs": Method(300, 500, 4),
@@ -65,7 +71,8 @@ METHODS = {
         200,
         100,
         2,
-        chains=deterministic.variational,
+        chains=variational.chains,
+        templates=("gaussian", "sparse_coding", "factor_analysis", "parts"),
         needs=lambda fn: fn.has_beta_weights or fn.holds_sticks,
         priors="IBP, FiniteIBP and StickBreakingIBP",
         discount=False,

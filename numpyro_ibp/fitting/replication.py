@@ -131,7 +131,7 @@ class Replication:
             return splits.of_links(self._rng, self._sample, law.directed)
         return splits.of_rows(self._rng, self._sample, self._units)
 
-    def own_support(self, bar: tqdm) -> tuple[np.ndarray, bool]:
+    def own_support(self, bar: tqdm, sampling: bool) -> tuple[np.ndarray, bool]:
         """That of the posterior's features, and whether all pass that the test could show."""
         job = self._job
         form = self._posterior.form
@@ -162,7 +162,7 @@ class Replication:
         if doubted(found, 3):
             starts += searched(tasks[splits.FIRST_PARTS :])
             found = scores([Found.of(form, x.A, x.held) for x in starts])
-        if doubted(found, FEW_ROWS) and not form.law.coupled:
+        if sampling and doubted(found, FEW_ROWS) and not form.law.coupled:
             found = np.maximum(found, scores(_sampled(self._rng, jobs, starts, limit, bar)))
         return judged(found), not doubted(found, FEW_ROWS, STABLE)
 
@@ -218,7 +218,7 @@ class Replication:
 
 
 def with_support(
-    job: Job, posterior: Posterior, summary: Summary, bar: tqdm, seed: int = 0
+    job: Job, posterior: Posterior, summary: Summary, bar: tqdm, method: str, seed: int = 0
 ) -> Posterior:
     """With its features' support, and with coarser features if more of those are stable."""
 
@@ -232,7 +232,7 @@ def with_support(
         return result(found)
     bar.set_description("replicating")
     if test.own_may_pass:
-        found, passed = test.own_support(bar)
+        found, passed = test.own_support(bar, sampling=method != "variational")
         if passed:
             return result(found)
     coarse = test.coarse()

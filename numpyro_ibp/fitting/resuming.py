@@ -65,7 +65,9 @@ def resume(
         posterior = posterior._replace(chains=run.chains, alignment=alignment)
         summary = summarise(posterior)
         if posterior.coarse is None or posterior.coarse.shown is None:
-            posterior = with_support(job, posterior, summary, bar) if had else posterior
+            posterior = (
+                with_support(job, posterior, summary, bar, origin.method) if had else posterior
+            )
     return posterior, origin._replace(prior=known, states=run.states, fingerprint=marks), summary
 
 
@@ -80,8 +82,8 @@ def _job(posterior: Posterior, origin: Origin | None) -> Job | None:
 @in_turn()
 def tested(posterior: Posterior, origin: Origin | None, summary: Summary) -> Posterior:
     """For a fit that came without support. It is NaN where the model cannot be fitted again."""
-    if job := _job(posterior, origin):
-        return with_support(job, posterior, summary, tqdm(disable=True))
+    if origin and (job := _job(posterior, origin)):
+        return with_support(job, posterior, summary, tqdm(disable=True), origin.method)
     found = np.full(len(posterior.alignment.members), np.nan)
     if origin is None:
         holders = np.inf if posterior.form.transposed else summary.assignments.sum(0).round()

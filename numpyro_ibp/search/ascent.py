@@ -12,7 +12,7 @@ from scipy import sparse
 
 from numpyro_ibp.core.axes import Matrix as Cells
 from numpyro_ibp.search.score import Matrix
-from numpyro_ibp.search.sides import Side
+from numpyro_ibp.search.sides import Gaps, Side
 from numpyro_ibp.search.spectral import cosines
 
 _SETTLING = 10  # sweeps from a start, before a slot's gain says much about it
@@ -29,17 +29,15 @@ class Ascent:
         self.columns = columns
         self.pooled = pooled
         self.cells = X.shape[0] - np.bincount(self.missing[1], minlength=X.shape[1])
-        self._measure()
+        self.holes = sparse.csr_array((np.ones(len(self.missing[0])), self.missing), X.shape)
+        self.means = np.asarray(self.X.sum(0, dtype=float)) / X.shape[0]
+        self.squares = np.asarray((self.X * self.X).sum(0, dtype=float))
         variance = self.squares / X.shape[0] - self.means**2
-        self.floor = _LEAST_NOISE * (variance.mean() or 1.0)
+        self.floor: Matrix | float = _LEAST_NOISE * (variance.mean() or 1.0)
         self.offset = self.means - rows.mean.mean(1) @ columns.mean
         self.precision = np.full(X.shape[1], 1 / (variance.mean() + self.floor))
         self.gains = np.zeros(len(rows.mean))  # what the bound would lose with each slot
         self.value = -np.inf
-
-    def _measure(self) -> None:
-        self.means = np.asarray(self.X.sum(0, dtype=float)) / self.X.shape[0]
-        self.squares = np.asarray((self.X * self.X).sum(0, dtype=float))
 
     def _impute(self) -> None:
         i, j = self.missing
@@ -47,8 +45,12 @@ class Ascent:
             values = self.offset[j]
             for row, column in zip(self.rows.mean, self.columns.mean, strict=True):
                 values += row[i] * column[j]
+            values = values.astype(np.float32).astype(float)
+            old = np.asarray(self.X[i, j], float)
             self.X[i, j] = values
-            self._measure()
+            # In place, since copies of a fit share X.
+            self.means += np.bincount(j, values - old, len(self.means)) / self.X.shape[0]
+            self.squares += np.bincount(j, values**2 - old**2, len(self.means))
 
     def _products(self) -> Matrix:
         """Of the rows' slots with X less its offset."""
@@ -61,7 +63,12 @@ class Ascent:
         return (self.X @ weighted.T.astype(np.float32)).T - (weighted @ self.offset)[:, None]
 
     def sweep_rows(self) -> None:
-        self.rows.sweep(self._slopes(), self.columns.gram(self.precision))
+        gaps = None
+        if self.holes.nnz:
+            i, j = self.missing
+            squares = (self.columns.square * self.precision) @ self.holes.T
+            gaps = Gaps(i, j, self.columns.mean, self.precision[j], squares)
+        self.rows.sweep(self._slopes(), self.columns.gram(self.precision), gaps=gaps)
 
     def regress_rows(self, sweeps: int) -> None:
         """With all else held. Without missing cells, that takes one product."""
@@ -86,9 +93,14 @@ class Ascent:
             self.fit_noise(raw - count * np.outer(means, self.offset), gram)
 
     def sweep_columns(self) -> tuple[Matrix, Matrix]:
+        self._impute()
         products = self._products()
         gram = self.rows.gram()
-        self.columns.sweep(products, gram, self.precision)
+        gaps = None
+        if self.holes.nnz:
+            i, j = self.missing
+            gaps = Gaps(j, i, self.rows.mean, 1.0, self.rows.separable() @ self.holes)
+        self.columns.sweep(products, gram, self.precision, gaps)
         return products, gram
 
     def fit_noise(self, products: Matrix | None = None, gram: Matrix | None = None) -> None:
@@ -101,19 +113,44 @@ class Ascent:
         products = products + np.outer(self.rows.mean.sum(1), self.offset - offset)
         self.offset = offset
         own = np.diag(gram)[:, None]
+        means = squares = own
+        if self.holes.nnz:
+            means, squares = (
+                own - x @ self.holes for x in (self.rows.mean**2, self.rows.separable())
+            )
         fitted = gram @ A
         errors = self.squares + rows * offset * (offset - 2 * self.means)
-        errors += ((fitted - 2 * products) * A + own * (self.columns.square - A * A)).sum(0)
+        errors += ((fitted - 2 * products - means * A) * A + squares * self.columns.square).sum(0)
         variance = errors / np.maximum(self.cells, 1)
         variance += self.pooled * (variance.mean() - variance)
         self.precision = 1 / np.maximum(variance, self.floor)
         # A slot also pays for its prior's parameters, as in the Bayesian information criterion.
         penalty = math.log(rows * len(offset))
-        gains = A * (products - fitted + own * A) - own * self.columns.square / 2
+        gains = A * (products - fitted + means * A) - squares * self.columns.square / 2
         gains -= rows * (self.rows.mean.mean(1)[:, None] * A) ** 2 / 2  # the offset could do that
         self.gains = gains @ self.precision - self.rows.cost - self.columns.cost - penalty
         self.value = (self.cells @ np.log(self.precision) - errors @ self.precision) / 2
-        self.value -= self.rows.divergence() + self.columns.divergence() + penalty * len(A)
+        self.value -= self.divergence() + penalty * len(A)
+
+    def divergence(self) -> float:
+        return self.rows.divergence() + self.columns.divergence()
+
+    def follow_batches(self, rng: np.random.Generator, size: int, steps: int) -> None:
+        """Refit the columns to running means of batches' sums (Hoffman and others 2013)."""
+        count = self.X.shape[0]
+        self.sweep_rows()
+        products, gram = self.sweep_columns()
+        for done in range(steps):
+            X = self.X[rng.choice(count, size, replace=False)]
+            batch = Ascent(X, self.rows.fresh(size), self.columns)
+            batch.offset = self.offset - batch.centre
+            batch.precision = self.precision
+            batch.regress_rows(_SETTLING)
+            # The start has seen every row, so it counts for one pass of steps.
+            rate = 1 / (1 + count / size + done**0.7)
+            products += rate * (count / size * batch._products() - products)
+            gram += rate * (count / size * batch.rows.gram() - gram)
+            self.columns.sweep(products, gram, self.precision)
 
     def take(self, slots: np.ndarray) -> "Ascent":
         """A copy with only these slots."""

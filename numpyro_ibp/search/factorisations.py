@@ -79,10 +79,16 @@ class Factorisation(NamedTuple):
         part = X if sample is None else X[sample]
         limit = min(limit, self.most(part.shape))
         rank = min(8, limit)
-        fit = self.cold(rng, part, rank)
+
+        def found(rank: int) -> Ascent:
+            fit = self.cold(rng, part, rank)
+            # Correlated factors cover for each other, so spare ones take longer to fade.
+            return fit if self.by_rows else fit.climbed(_SWEEPS).merged()
+
+        fit = found(rank)
         while rank < limit and len(fit.gains) > 3 * rank // 4:
             rank = min(2 * rank, limit)
-            fit = max(fit, self.cold(rng, part, rank), key=lambda x: x.value)
+            fit = max(fit, found(rank), key=lambda x: x.value)
         return fit.rows if sample is None else self.extend(X, fit), fit
 
 

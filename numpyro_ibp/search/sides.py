@@ -6,7 +6,7 @@ turns those into moments, and refits its prior to them by empirical Bayes (Wang 
 
 import copy
 import math
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from scipy import special
@@ -19,6 +19,16 @@ Slab = tuple[Matrix, Matrix, Matrix]
 
 _SPREAD = 1 / 3  # of weights over their mean, which puts zero three deviations away
 _TINY = 1e-9  # keeps a scale or a curvature off zero, far below the data's unit scale
+
+
+class Gaps(NamedTuple):
+    """The missing cells. They hold the fit's own values, which must not count as evidence."""
+
+    lines: np.ndarray  # of each, on the side that is being updated
+    across: np.ndarray  # on the other
+    other: Matrix  # that side's means
+    weights: Matrix | float  # of the cells
+    squares: Matrix  # (slots, lines): the other side's, weighted and summed over a line's gaps
 
 
 class Side:
@@ -56,11 +66,44 @@ class Side:
         np.fill_diagonal(gram, (self.square * weights).sum(1))
         return gram
 
-    def sweep(self, slopes: Matrix, gram: Matrix, precision: Matrix | float = 1.0) -> None:
+    def sweep(
+        self,
+        slopes: Matrix,
+        gram: Matrix,
+        precision: Matrix | float = 1.0,
+        gaps: Gaps | None = None,
+    ) -> None:
         """Update each slot in turn, given the other side's products with the data and itself."""
+        moved = np.zeros(len(gaps.lines) if gaps else 0)  # the fit, since the gaps were filled
         for k, own in enumerate(np.diag(gram)):
             slope = slopes[k] - gram[k] @ self.mean + own * self.mean[k]
-            self.update(k, precision * slope, precision * own + _TINY)
+            if gaps is None:
+                self.update(k, precision * slope, precision * own + _TINY)
+                continue
+            other = gaps.other[k][gaps.across]
+            moved -= self.mean[k][gaps.lines] * other
+            slope += np.bincount(gaps.lines, gaps.weights * other * moved, len(slope))
+            self.update(k, precision * slope, precision * (own - gaps.squares[k]).clip(0) + _TINY)
+            moved += self.mean[k][gaps.lines] * other
+
+    def separable(self) -> Matrix:
+        """As much of the mean squares as can leave the Gram matrix for a missing cell."""
+        return self.square
+
+    def unit(self) -> Matrix:
+        """The size of each slot's entries under its prior."""
+        return self.scale
+
+    def draw(self, rng: np.random.Generator) -> Matrix:
+        """Entries that cannot be negative are drawn from the gamma law with their two moments."""
+        mean = self.mean / (self.on + _TINY)
+        variance = np.maximum(self.square / (self.on + _TINY) - mean**2, _TINY**2)
+        if self.least:
+            values = mean + np.sqrt(variance) * rng.standard_normal(mean.shape)
+        else:
+            mean = np.maximum(mean, _TINY)
+            values = rng.gamma(mean**2 / variance, variance / mean)
+        return values * (rng.random(mean.shape) < self.on)
 
     def update(self, k: int, slope: Matrix, curvature: Matrix) -> None:
         self.mean[k] = np.maximum(slope / curvature, 0)
@@ -91,6 +134,33 @@ class Signed(Side):
         if self.learning:
             held = on.sum() + _TINY
             self.scale[k] = self.refit(mean.sum() / held, square.sum() / held) + _TINY
+
+
+class Indicator(Signed):
+    """Zero or one."""
+
+    least = 0.0
+
+    def slab(self, slope: Matrix, curvature: Matrix, scale: float) -> Slab:
+        return slope - curvature / 2, np.ones(()), np.ones(())
+
+    def unit(self) -> Matrix:
+        return np.ones(len(self.mean))
+
+    def draw(self, rng: np.random.Generator) -> Matrix:
+        return 1.0 * (rng.random(self.on.shape) < self.on)
+
+
+class Dense(Signed):
+    """Normal, and never zero."""
+
+    def update(self, k: int, slope: Matrix, curvature: Matrix) -> None:
+        gain, mean, square = self.slab(slope, curvature, self.scale[k])
+        self.on[k] = 1
+        self.mean[k] = mean
+        self.square[k] = square
+        self.cost[k] = (slope * mean - curvature * square / 2 - gain).sum()
+        self.scale[k] = math.sqrt(square.mean()) + _TINY
 
 
 class Binary(Signed):
@@ -146,7 +216,24 @@ class Correlated(Side):
         rows = STRENGTHS[0]
         return np.linalg.inv(self.gram() + rows * np.eye(slots)) * (lines + rows + slots)
 
-    def sweep(self, slopes: Matrix, gram: Matrix, precision: Matrix | float = 1.0) -> None:
+    def separable(self) -> Matrix:
+        return self.mean**2  # without its diagonal, the covariance would not be positive
+
+    def unit(self) -> Matrix:
+        return np.sqrt(self.square.mean(1))
+
+    def draw(self, rng: np.random.Generator) -> Matrix:
+        root = np.linalg.cholesky(self.covariance)
+        return self.mean + root @ rng.standard_normal(self.mean.shape)
+
+    def sweep(
+        self,
+        slopes: Matrix,
+        gram: Matrix,
+        precision: Matrix | float = 1.0,
+        gaps: Gaps | None = None,
+    ) -> None:
+        """All lines share the covariance of one that lacks no cell."""
         lines = self.mean.shape[1]
         prior = self.prior()
         self.covariance = np.linalg.inv(gram + prior)

@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
-from scipy import sparse
+from scipy import sparse, special, stats
 
-from numpyro_ibp.search import factorisations
+from numpyro_ibp.search import factorisations, sides
+from numpyro_ibp.search.ascent import Ascent
 from numpyro_ibp.search.factorisations import FACTORS, PARTS, SIGNED_PARTS
 from numpyro_ibp.search.spectral import cosines
 from tests import cases, planted
@@ -36,6 +37,30 @@ def test_a_sparse_matrix_gives_what_its_dense_copy_does():
     X = cases.hide((planted.parts(0).X - 3).clip(0), 0.02)[0]
     fits = [PARTS.cold(np.random.default_rng(0), x, 6) for x in (X, sparse.csr_array(X))]
     assert cosines(*(x.columns.mean for x in fits)).max(1).min() > 0.999
+
+
+@pytest.mark.parametrize("missing", [0, 0.5])
+def test_the_bound_rises_and_is_its_expectation_over_the_observed_cells(missing):
+    case, rng = cases.flat(0, rows=40, columns=6, features=2, share=0.4), np.random.default_rng(0)
+    X = cases.hide(case.X, missing)[0]
+    fit = Ascent(X, sides.Indicator(rng.random((2, 40))), sides.Dense(case.A / 2), pooled=1.0)
+    bounds = [fit.climbed(1, deaths=False).value for _ in range(300)]
+    assert np.diff(bounds).min() > -0.02 and bounds[-1] > bounds[0] + 3
+
+    rows, columns = fit.rows, fit.columns
+    Z, A = (np.array([x.draw(rng) for _ in range(4000)]) for x in (rows, columns))
+    shares = (rows.on.sum(1, keepdims=True) + 0.5) / 41
+    spread = np.sqrt(columns.square - columns.mean**2)
+    terms = [
+        stats.norm(Z.mT @ A + fit.offset + fit.centre, fit.precision**-0.5).logpdf(X),
+        special.xlogy(Z, shares) + special.xlogy(1 - Z, 1 - shares),
+        -stats.bernoulli(rows.on).logpmf(Z),
+        stats.norm(0, columns.scale[:, None]).logpdf(A)
+        - stats.norm(columns.mean, spread).logpdf(A),
+    ]
+    total = sum(np.nansum(x, (1, 2)) for x in terms)
+    constants = 2 * np.log(X.size) - fit.cells.sum() * np.log(2 * np.pi) / 2
+    assert abs(total.mean() - bounds[-1] - constants) < 4.5 * total.std() / 4000**0.5
 
 
 def test_a_feature_in_two_pieces_is_merged():
