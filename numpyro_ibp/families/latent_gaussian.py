@@ -26,6 +26,7 @@ from numpyro_ibp.families.base import Conditions, Family, Sweep, dense, require
 from numpyro_ibp.families.law import Parameters
 from numpyro_ibp.families.weighted import WEIGHTED
 from numpyro_ibp.likelihoods.cells import DenseCells, dot, from_dense
+from numpyro_ibp.samplers import slots
 from numpyro_ibp.search.births import whitened
 from numpyro_ibp.search.start import Outline, Start
 from numpyro_ibp.tracing.program import Trace
@@ -166,12 +167,44 @@ class LatentGaussian(Family[DenseCells, Array]):
         values = self.latent(uniform, data.values, _predictor(parts), given.dispersion)
         hidden = data._replace(values=_seen(data, values, given.shard))
         parts, counts, _ = WEIGHTED.sweep(next(seeds), hidden, parts, given)
-        return parts, counts, self.summarise(data, parts, given)
+        return self._redraw_slot(next(seeds), data, parts, given._replace(counts=counts))
+
+    def _redraw_slot(
+        self, seed: Seed, data: DenseCells, parts: Parts[Array], given: Conditions
+    ) -> Sweep:
+        """The holders of one slot in use, with the hidden values integrated out.
+
+        Those were drawn to suit the present Z, and say far more for it than the cells do.
+        """
+        counts, priors, _, odds, shard = given
+        assert parts.V is not None and priors.V
+        seeds = rng.stream(seed)
+        k = jnp.argmax(rng.uniform(next(seeds), counts.shape) * (counts > 0))
+        old = parts.Z[:, k] > 0
+        weights = jnp.where(old, parts.V[:, k], priors.V.draw(shard.own(next(seeds)), old.shape))
+        sign = jnp.where(old, -1, 1)
+        predictor = _predictor(parts)
+        now = self._by_row(data, predictor, parts, given)
+        flipped = self._by_row(
+            data, predictor + jnp.outer(sign * weights, parts.A[k]), parts, given
+        )
+        new, after = slots.redraw(next(seeds), odds, counts, k, old, sign * (flipped - now), shard)
+        # An empty slot is never chosen, so none may be emptied.
+        allowed = (counts[k] > 0) & (after[k] > 0)
+        new = jnp.where(allowed, new, old)
+        Z = parts.Z.at[:, k].set(new.astype(parts.Z.dtype))
+        total = shard.sum(jnp.where(new == old, now, flipped).sum())
+        parts = parts._replace(Z=Z, V=parts.V.at[:, k].set(new * weights))
+        return parts, jnp.where(allowed, after, counts), total
+
+    def _by_row(
+        self, data: DenseCells, predictor: Array, parts: Parts[Array], given: Conditions
+    ) -> Array:
+        scale = given.dispersion if parts.dispersion is None else parts.dispersion
+        return _seen(data, self._cell(predictor, scale).log_prob(data.values), given.shard).sum(1)
 
     def summarise(self, data: DenseCells, parts: Parts[Array], given: Conditions) -> Array:
-        scale = given.dispersion if parts.dispersion is None else parts.dispersion
-        terms = self._cell(_predictor(parts), scale).log_prob(data.values)
-        return given.shard.sum(_seen(data, terms, given.shard).sum(1).sum())
+        return given.shard.sum(self._by_row(data, _predictor(parts), parts, given).sum())
 
 
 def _predictor(parts: Parts[Array]) -> Array:

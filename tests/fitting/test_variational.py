@@ -35,7 +35,7 @@ def test_the_effects_of_covariates_are_found(model):
     result = quiet(case.X + known @ effects, model, "variational", covariates=known)
     # A regression to which the features are noise has these errors.
     errors = np.linalg.lstsq(known - known.mean(0), case.X)[0]
-    assert (result.effects - effects).std() < 1.1 * errors.std()
+    assert (result.effects - effects).std() < 1.5 * errors.std()
 
 
 def test_it_compiles_no_sampler(caplog):

@@ -14,6 +14,7 @@ from scipy import sparse
 
 from numpyro_ibp import IBP, IBPGibbs, MarkovIBP, PoissonFactors, families, models
 from numpyro_ibp.core.layout import Layout, Link
+from numpyro_ibp.families.latent_gaussian import LatentGaussian
 from numpyro_ibp.likelihoods import (
     cells,
     conjugate,
@@ -176,6 +177,13 @@ def test_it_catches_a_rescaling_without_its_jacobian(monkeypatch):
 def test_it_catches_a_gain_that_is_a_fifth_of_a_nat_too_high(monkeypatch):
     right = conjugate.Normal.slab
     monkeypatch.setattr(conjugate.Normal, "slab", lambda *a: (right(*a)[0] + 0.2, right(*a)[1]))
+    assert joint_z("binary") > MAX_Z
+
+
+@slow
+def test_it_catches_a_slot_that_is_redrawn_under_the_wrong_likelihood(monkeypatch):
+    right = LatentGaussian._by_row
+    monkeypatch.setattr(LatentGaussian, "_by_row", lambda *args: right(*args) / 2)
     assert joint_z("binary") > MAX_Z
 
 
