@@ -107,8 +107,7 @@ class Replication:
         """Halves will not find a mode that no second chain did. But a network's test is cheap,
         and on small data the sampler can show what a coarse fit of a half cannot."""
         posterior = self._posterior
-        chains = len(posterior.chains) - len(posterior.left_out)
-        twice = len(posterior.alignment.agreeing) >= min(chains, 2)
+        twice = len(posterior.alignment.agreeing) >= min(len(posterior.chains), 2)
         return twice or posterior.form.law.coupled or splits.is_small(self._sample.X.shape)
 
     def _holders(self, assignments: np.ndarray) -> np.ndarray:

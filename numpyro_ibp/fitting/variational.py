@@ -38,6 +38,7 @@ def _start(task: Task, outline: Outline, X: Matrix, W: Matrix, A: Matrix) -> Asc
         fit = Ascent(X, rows(W), sides.Dense(A), pooled=not outline.noise)
     least = task.job.arguments.get("noise_floor", 0) if outline.noise else 0
     fit.floor = np.maximum(least, _LEAST_NOISE) ** 2
+    fit.discount_missing_cells()
     fit.fit_noise()
     return fit
 

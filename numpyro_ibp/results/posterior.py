@@ -1,7 +1,7 @@
 """What a `Fit` is made from: the draws with their data, and the aligned features in each draw."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -283,8 +283,8 @@ def summarise(posterior: Posterior) -> Summary:
         A = consensus[: len(A)]
     # The slots of different draws do not line up, so their means come from the alignment.
     by_slot = dict.fromkeys(("A", "counts", "next_row"), share)
-    unaligned: dict[str, Any] = dict.fromkeys(("affinities", "correlations", "transitions"))
-    rest = (draw.parameters._replace(**by_slot, **unaligned) for draw in draws)
+    unpaired = (x.parameters._replace(affinities=None, correlations=None) for x in draws)
+    rest = (x._replace(**by_slot, transitions=None) for x in unpaired)
     mean = jax.tree.map(lambda *x: sum(each.astype(float) for each in x) / len(x), *rest)
     if form.transposed:
         before = 0 if mean.row_offset is None else mean.row_offset

@@ -29,7 +29,7 @@ class Ascent:
         self.columns = columns
         self.pooled = pooled
         self.cells = X.shape[0] - np.bincount(self.missing[1], minlength=X.shape[1])
-        self.holes = sparse.csr_array((np.ones(len(self.missing[0])), self.missing), X.shape)
+        self.holes = sparse.csr_array((1, 1))
         self.means = np.asarray(self.X.sum(0, dtype=float)) / X.shape[0]
         self.squares = np.asarray((self.X * self.X).sum(0, dtype=float))
         variance = self.squares / X.shape[0] - self.means**2
@@ -38,6 +38,13 @@ class Ascent:
         self.precision = np.full(X.shape[1], 1 / (variance.mean() + self.floor))
         self.gains = np.zeros(len(rows.mean))  # what the bound would lose with each slot
         self.value = -np.inf
+
+    def discount_missing_cells(self) -> None:
+        """From now on they are no evidence, and the bound is that of the observed cells.
+
+        A search is better without: as evidence they keep a slot from running off where it is free.
+        """
+        self.holes = sparse.csr_array((np.ones(len(self.missing[0])), self.missing), self.X.shape)
 
     def _impute(self) -> None:
         i, j = self.missing
@@ -93,13 +100,13 @@ class Ascent:
             self.fit_noise(raw - count * np.outer(means, self.offset), gram)
 
     def sweep_columns(self) -> tuple[Matrix, Matrix]:
-        self._impute()
-        products = self._products()
-        gram = self.rows.gram()
         gaps = None
         if self.holes.nnz:
+            self._impute()
             i, j = self.missing
             gaps = Gaps(j, i, self.rows.mean, 1.0, self.rows.separable() @ self.holes)
+        products = self._products()
+        gram = self.rows.gram()
         self.columns.sweep(products, gram, self.precision, gaps)
         return products, gram
 

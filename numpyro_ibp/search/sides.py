@@ -18,6 +18,7 @@ from numpyro_ibp.search.score import Matrix
 Slab = tuple[Matrix, Matrix, Matrix]
 
 _SPREAD = 1 / 3  # of weights over their mean, which puts zero three deviations away
+_ROUNDING = 1e-4  # of a curvature; a slope from products in float32 resolves no less
 _TINY = 1e-9  # keeps a scale or a curvature off zero, far below the data's unit scale
 
 
@@ -83,7 +84,8 @@ class Side:
             other = gaps.other[k][gaps.across]
             moved -= self.mean[k][gaps.lines] * other
             slope += np.bincount(gaps.lines, gaps.weights * other * moved, len(slope))
-            self.update(k, precision * slope, precision * (own - gaps.squares[k]).clip(0) + _TINY)
+            curvature = np.maximum(own - gaps.squares[k], _ROUNDING * own)
+            self.update(k, precision * slope, precision * curvature + _TINY)
             moved += self.mean[k][gaps.lines] * other
 
     def separable(self) -> Matrix:

@@ -44,6 +44,7 @@ def test_the_bound_rises_and_is_its_expectation_over_the_observed_cells(missing)
     case, rng = cases.flat(0, rows=40, columns=6, features=2, share=0.4), np.random.default_rng(0)
     X = cases.hide(case.X, missing)[0]
     fit = Ascent(X, sides.Indicator(rng.random((2, 40))), sides.Dense(case.A / 2), pooled=1.0)
+    fit.discount_missing_cells()
     bounds = [fit.climbed(1, deaths=False).value for _ in range(300)]
     assert np.diff(bounds).min() > -0.02 and bounds[-1] > bounds[0] + 3
 
