@@ -148,7 +148,7 @@ CAPABILITIES = missing_cells, sparse_input, transform, transformer, checkpoint, 
 CAPABILITIES += views, svi, nuts, *COVARIATES
 REFUSED = {(x, views): 'only the template "mixed" takes' for x in TEMPLATES if x != "mixed"}
 REFUSED |= {("network", x): "a link belongs to two rows" for x in COVARIATES}
-QUICK = {*REFUSED, *(("network", x) for x in CAPABILITIES[:6]), ("mixed", comparison)}
+QUICK = {*REFUSED, *(("network", x) for x in CAPABILITIES[:6])}
 
 
 @pytest.mark.parametrize(

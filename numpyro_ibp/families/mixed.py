@@ -24,6 +24,7 @@ from numpyro_ibp.likelihoods.cells import from_dense
 from numpyro_ibp.likelihoods.mixed import SIZES, Blocks, Curve, Law, take
 from numpyro_ibp.samplers import mixed_cells, weighted_gibbs
 from numpyro_ibp.samplers.mixed_cells import Block, Data
+from numpyro_ibp.search.factorisations import Factorisation
 from numpyro_ibp.search.start import Outline, Start
 from numpyro_ibp.tracing.program import Trace
 
@@ -197,6 +198,12 @@ class Mixed(Family[Data, Array]):
         return search.mixed.find(
             rng, self.layout, dense(observed), observed.covariates, outline.slots
         )
+
+    def factorisation(self, outline: Outline) -> Factorisation:
+        return search.factorisations.SIGNED_PARTS
+
+    def gaussian_cells(self, observed: Observed, mean: Parameters) -> np.ndarray:
+        return search.mixed.hidden_values(self.layout, dense(observed), observed.covariates)
 
     def extend(self, observed: Observed, start: Start) -> Start:
         return search.mixed.extend(self.layout, dense(observed), observed.covariates, start)

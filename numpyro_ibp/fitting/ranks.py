@@ -71,7 +71,7 @@ class ByAscent:
         self._parts = splits.cells(self._read)
         self._sample = self._read(sample)
         self._rows = rows
-        self._linear = not family.counts
+        self._family = family
         # Halves of the columns show no more features than halves of the rows could.
         count, width = self._parts[0].shape
         self.most = kind.most((count if splits.columns is None else count // 2, width))
@@ -79,7 +79,7 @@ class ByAscent:
     def cold(self, rng: np.random.Generator, rank: int, exact: bool) -> list[Found]:
         def fit(task: tuple[np.random.Generator, Matrix]) -> Found:
             # The bound is that of Gaussian cells, and so is no judge of counts.
-            found = self._kind.cold(*task, rank, exact or not self._linear)
+            found = self._kind.cold(*task, rank, exact or self._family.counts)
             extended = self._halved_rows and self._kind.by_rows
             rows = self._kind.extend(self._sample, found) if extended else found.rows
             if self._halved_rows:
@@ -107,7 +107,7 @@ class ByAscent:
         # With many columns, any trace of a feature is beyond doubt. So a row is said to hold one as
         # its weight goes from a sixth to a half of the usual.
         refit = Refit(found, weights, np.interp(weights / fit.rows.scale, (1 / 6, 1 / 2), (0, 1)))
-        if not self._linear:
+        if self._family.counts or not self._family.linear:
             return refit._replace(even_totals=True)
         return refit._replace(columns_held=fit.columns.on, gram=fit.rows.gram())
 

@@ -50,7 +50,8 @@ def _decode(record: Record, blob: bytes) -> object:
     try:
         if "$array" in record:
             dtype, shape, start = record["$array"]
-            return np.frombuffer(blob, dtype, math.prod(shape), start).reshape(shape).copy()
+            array = np.frombuffer(blob, dtype, math.prod(shape), start).reshape(shape).copy()
+            return array.item() if array.dtype.kind == "U" and not shape else array  # a label
         if "$csr" in record:
             *parts, shape = record["$csr"]
             X = sparse.csr_array(tuple(parts), tuple(shape))

@@ -248,16 +248,28 @@ def extend(layout: Layout, X: Matrix, C: Matrix | None, start: Start) -> Start:
     return start._replace(Z=np.vstack(parts) != 0, V=np.vstack(parts))
 
 
+def _featureless(
+    rng: np.random.Generator, layout: Layout, X: Matrix, C: Matrix | None
+) -> tuple[_Guess, Start]:
+    guess = _Guess(rng, layout, np.asarray(X, float), C)
+    rows, columns = X.shape
+    start = Start(np.zeros((rows, 0), bool), np.zeros((0, columns)), np.zeros(columns))
+    return guess, guess.refitted(start._replace(noise_scale=np.ones(columns)))
+
+
+def hidden_values(layout: Layout, X: Matrix, C: Matrix | None) -> Matrix:
+    """Drawn as if X had no features, so that they have none but X's. The effects are taken out."""
+    guess, start = _featureless(np.random.default_rng(0), layout, X, C)
+    return _tamed(guess.under(start) - start.known(guess.C))[0]
+
+
 def find(
     rng: np.random.Generator, layout: Layout, X: Matrix, C: Matrix | None, slots: int
 ) -> Start:
     if (sample := sample_of(rng, X.shape, _MAX_CELLS)) is not None:
         start = find(rng, layout, X[sample], None if C is None else C[sample], slots)
         return extend(layout, X, C, start)
-    guess = _Guess(rng, layout, np.asarray(X, float), C)
-    rows, columns = X.shape
-    start = Start(np.zeros((rows, 0), bool), np.zeros((0, columns)), np.zeros(columns))
-    start = guess.refitted(start._replace(noise_scale=np.ones(columns)))
+    guess, start = _featureless(rng, layout, X, C)
     for _ in range(1 if guess.exact else 2):
         values = guess.under(start)
         start = covariates.around(

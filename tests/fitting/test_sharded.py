@@ -25,8 +25,13 @@ def on_three_devices(call):
     subprocess.run(command, env=environment(3), cwd=ROOT, check=True, timeout=900)
 
 
-@pytest.mark.exact
-@pytest.mark.parametrize("kind", ["gaussian", "missing", "weighted", "counts"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        *(pytest.param(x, marks=pytest.mark.exact) for x in ("missing", "weighted", "counts")),
+        pytest.param("gaussian", marks=slow),
+    ],
+)
 def test_uneven_shards_match_the_enumerated_posterior(kind):
     on_three_devices(f"enumeration({kind!r})")
 
@@ -46,10 +51,9 @@ def test_a_sharded_fit_finds_the_features(model):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param("long", marks=pytest.mark.exact),
         *(
             pytest.param(k, marks=slow)
-            for k in ("sticks", "counts", "two rows", "robust", "robust counts")
+            for k in ("long", "sticks", "counts", "two rows", "robust", "robust counts")
         ),
     ],
 )

@@ -69,12 +69,12 @@ def enumeration_z(prior, X, offset, sampler=IBPGibbs):
     ("prior", "X", "offset"),
     [
         ("one", COMPLETE, False),
-        ("one", MISSING, True),
+        pytest.param("one", MISSING, True, marks=pytest.mark.slow),
         ("three", COMPLETE, True),
-        ("three", MISSING, False),
-        ("sticks", COMPLETE, True),
+        pytest.param("three", MISSING, False, marks=pytest.mark.slow),
+        pytest.param("sticks", COMPLETE, True, marks=pytest.mark.slow),
         ("sticks", MISSING, False),
-        ("finite", COMPLETE, False),
+        pytest.param("finite", COMPLETE, False, marks=pytest.mark.slow),
         ("finite", MISSING, True),
         ("given", COMPLETE, True),
     ],
@@ -148,7 +148,7 @@ def joint_z(
 @pytest.mark.parametrize(
     ("prior", "missing"),
     [
-        pytest.param("three_parameter", False, marks=pytest.mark.exact),
+        pytest.param("three_parameter", False, marks=pytest.mark.slow),
         pytest.param("ibp", True, marks=pytest.mark.exact),
         pytest.param("finite", False, marks=pytest.mark.slow),
         pytest.param("stick_breaking", False, marks=pytest.mark.slow),

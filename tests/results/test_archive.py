@@ -39,6 +39,12 @@ def test_any_damage_is_an_error_or_harmless(content, tmp_path):
         np.testing.assert_array_equal(loaded.features, truth)  # a date or the like was changed
 
 
+def test_a_label_of_numpys_text_comes_back_as_text(tmp_path):
+    archive.write(tmp_path / "file", "fit", {"view": np.array(["genes"])[0]})
+    found = archive.read(tmp_path / "file", "fit", dict)
+    assert found == {"view": "genes"} and type(found["view"]) is str
+
+
 def test_foreign_and_newer_files(tmp_path, monkeypatch):
     np.savez(tmp_path / "other.npz", X=np.ones(3))
     with pytest.raises(ValueError, match="not a numpyro_ibp fit"):

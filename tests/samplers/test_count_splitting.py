@@ -97,7 +97,7 @@ def worst_z(weighted, draws=4000):
     "weighted",
     [
         pytest.param(True, marks=pytest.mark.slow),
-        False,
+        pytest.param(False, marks=pytest.mark.slow),
         "with depths",
         "overdispersed",
         pytest.param("in order", id="markov", marks=pytest.mark.slow),
