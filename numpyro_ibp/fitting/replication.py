@@ -107,7 +107,10 @@ class Replication:
         """Halves will not find a mode that no second chain did. But a network's test is cheap,
         and on small data the sampler can show what a coarse fit of a half cannot."""
         posterior = self._posterior
-        twice = len(posterior.alignment.agreeing) >= min(len(posterior.chains), 2)
+        chains = np.split(posterior.alignment.members != 0, len(posterior.chains), axis=1)
+        # One feature of its own does not put a chain in another mode.
+        alike = sum((~x.any(1)).sum() <= 1 for x in chains)
+        twice = max(alike, len(posterior.alignment.agreeing)) >= min(len(chains), 2)
         return twice or posterior.form.law.coupled or splits.is_small(self._sample.X.shape)
 
     def _holders(self, assignments: np.ndarray) -> np.ndarray:

@@ -35,7 +35,7 @@ from numpyro_ibp.results import (
 )
 from numpyro_ibp.results.format import read_fit, write_fit
 from numpyro_ibp.results.posterior import Posterior, summarise
-from numpyro_ibp.tracing.program import Values, in_turn
+from numpyro_ibp.tracing.program import Kwargs, Values, in_turn
 
 
 def _means(posterior: Posterior) -> Labelled:
@@ -152,7 +152,7 @@ class Fit(Plots):
         ahead = forecast.continued(posterior, new, forecast.PATHS, np.random.default_rng(0), times)
         return forecast.Forecast(_means(ahead), *_intervals(ahead, probability))
 
-    def _blank(self, rows: int, known: dict[str, Any]) -> Observed:
+    def _blank(self, rows: int, known: Kwargs) -> Observed:
         blank = np.broadcast_to(np.nan, (rows, self._posterior.observed.X.shape[1]))
         return new_data.companions(self._posterior, blank, Labels(), known)
 

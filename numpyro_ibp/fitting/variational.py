@@ -40,7 +40,7 @@ def _start(task: Task, outline: Outline, X: Matrix, W: Matrix, A: Matrix) -> Asc
     fit.floor = np.maximum(least, _LEAST_NOISE) ** 2
     fit.discount_missing_cells()
     fit.fit_noise()
-    return fit
+    return fit.climbed(1, deaths=False)
 
 
 def _ascend(task: Task, fit: Ascent, batch_size: int | None) -> Ascent:

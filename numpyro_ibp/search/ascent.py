@@ -145,8 +145,8 @@ class Ascent:
     def follow_batches(self, rng: np.random.Generator, size: int, steps: int) -> None:
         """Refit the columns to running means of batches' sums (Hoffman and others 2013)."""
         count = self.X.shape[0]
-        self.sweep_rows()
-        products, gram = self.sweep_columns()
+        products = self._products()
+        gram = self.rows.gram()
         for done in range(steps):
             X = self.X[rng.choice(count, size, replace=False)]
             batch = Ascent(X, self.rows.fresh(size), self.columns)

@@ -48,14 +48,9 @@ def test_a_sharded_fit_finds_the_features(model):
     on_three_devices(f"recovery({model!r})")
 
 
+@slow
 @pytest.mark.parametrize(
-    "name",
-    [
-        *(
-            pytest.param(k, marks=slow)
-            for k in ("long", "sticks", "counts", "two rows", "robust", "robust counts")
-        ),
-    ],
+    "name", ["long", "sticks", "counts", "two rows", "robust", "robust counts"]
 )
 def test_a_sharded_fit_agrees_with_one_on_one_device(name):
     on_three_devices(f"variant({name!r})")

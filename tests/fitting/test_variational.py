@@ -38,6 +38,14 @@ def test_the_effects_of_covariates_are_found(model):
     assert (result.effects - effects).std() < 1.5 * errors.std()
 
 
+@pytest.mark.parametrize("options", [{"num_warmup": 0}, {"batch_size": 30, "num_warmup": 30}])
+@pytest.mark.parametrize("model", TEMPLATES)
+def test_no_sweeps_or_small_batches_keep_the_searchs_fit(model, options):
+    X = CASES[model](0).X
+    whole, other = (quiet(X, model, "variational", num_samples=20, **x) for x in ({}, options))
+    assert (other.impute() - X).std() < 1.1 * (whole.impute() - X).std()
+
+
 def test_it_compiles_no_sampler(caplog):
     with jax.log_compiles():
         quiet(cases.blocks(1).X, method="variational").stable()
