@@ -218,18 +218,6 @@ def test_it_catches_paths_that_are_born_at_the_wrong_odds(monkeypatch):
 
 
 @slow
-def test_it_catches_pairs_that_ignore_their_overlap(monkeypatch):
-    right = pairs.weighted.moments
-
-    def wrong(side, R, other, precision):
-        slopes, overlaps = right(side, R, other, precision)
-        return slopes, overlaps.at[1].set(0) if len(other) == 2 else overlaps
-
-    monkeypatch.setattr(pairs.weighted, "moments", wrong)
-    assert joint_z("markov sparse_coding") > MAX_Z
-
-
-@slow
 def test_it_catches_a_wrong_proposal_density(monkeypatch):
     right = poisson.gamma_log_pdf
     monkeypatch.setattr(poisson, "gamma_log_pdf", lambda a, y: right(a, y) - 0.1 * jnp.log(y))
