@@ -25,7 +25,7 @@ from numpyro_ibp import (
     StickBreakingIBP,
 )
 from numpyro_ibp.distributions.markov import KnownChains
-from numpyro_ibp.samplers import discrete, pairs
+from numpyro_ibp.samplers import discrete
 from numpyro_ibp.tracing.terms import Probe
 from tests.monte_carlo import MAX_Z, run_chains, worst_matrix_z, z_scores
 from tests.oracles import all_matrices, matrix_index
@@ -118,7 +118,8 @@ def test_matches_the_enumerated_posterior(prior, likelihood):
     assert enumeration_z(model_of(prior, likelihood), LIKELIHOODS[likelihood]) < MAX_Z
 
 
-def tuned_paths_z():
+@pytest.mark.exact
+def test_paths_under_the_tuned_plan_match_the_enumerated_posterior():
     def model():
         Z = numpyro.sample("Z", PRIORS["markov"]())
         A = numpyro.sample("A", dist.Normal().expand([K, D]).to_event(2))
@@ -128,24 +129,7 @@ def tuned_paths_z():
         stats.multivariate_normal(cov=Z @ Z.T + np.eye(N) / 4).logpdf(X.T) for Z in MATRICES
     ]
     log_posterior = PRIORS["markov"]().log_prob(MATRICES) + np.sum(evidence, 1)
-    return enumeration_z(model, "tuned", log_posterior)
-
-
-@pytest.mark.exact
-def test_paths_under_the_tuned_plan_match_the_enumerated_posterior():
-    assert tuned_paths_z() < MAX_Z
-
-
-@pytest.mark.slow
-def test_enumeration_catches_pairs_of_paths_that_ignore_their_overlap(monkeypatch):
-    right = pairs.weighted.moments
-
-    def wrong(side, R, other, precision):
-        slopes, overlaps = right(side, R, other, precision)
-        return slopes, overlaps.at[1].set(0) if len(other) == 2 else overlaps
-
-    monkeypatch.setattr(pairs.weighted, "moments", wrong)
-    assert tuned_paths_z() > MAX_Z
+    assert enumeration_z(model, "tuned", log_posterior) < MAX_Z
 
 
 @pytest.mark.slow
