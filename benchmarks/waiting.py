@@ -9,6 +9,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
 import warnings
 from collections.abc import Callable
@@ -24,10 +25,10 @@ from sklearn.decomposition import NMF
 
 from benchmarks.scale import peak_gigabytes
 from benchmarks.studies import row
-from benchmarks.timing import describe_machine, effective, side_by_side
-from numpyro_ibp import IBP_ELBO, AutoIBP, models
-from tests.cases import Case
-from tests.fits import quiet
+from benchmarks.timing import describe_machine, effective, seconds, side_by_side
+from numpyro_ibp import IBP_ELBO, AutoIBP, Fit, models
+from tests.cases import Case, flat
+from tests.fits import CASES, quiet
 
 # It runs in either checkout, and so uses only what both have.
 _ONE_FIT = """
@@ -111,9 +112,31 @@ def svi() -> None:
         row(name, small, large, large / small)
 
 
+def calls(rows: int, models: list[str]) -> None:
+    """Each thing that is asked of a fit, in seconds, on planted data of so many rows by 100."""
+    asked: dict[str, Callable[[Fit, np.ndarray, Path], object]] = {
+        "stable": lambda result, X, path: result.stable(),
+        "summary": lambda result, X, path: result.summary(),
+        "transform": lambda result, X, path: result.transform(X),
+        "impute": lambda result, X, path: result.impute(),
+        "save": lambda result, X, path: result.save(path),
+        "load": lambda result, X, path: Fit.load(path),
+    }
+    row("Template", "Rows", "fit", *asked)
+    for model in models:
+        X = CASES[model](0, rows=rows, columns=100).X if model != "gaussian" else flat(0, rows).X
+        start, result = time.perf_counter(), quiet(X, model)
+        times = [time.perf_counter() - start]
+        with tempfile.TemporaryDirectory() as folder:
+            times += [seconds(partial(x, result, X, Path(folder, "fit"))) for x in asked.values()]
+        row(model, rows, *(f"{x:.1f}" for x in times))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["against", "nmf", "cells", "svi"])
+    parser.add_argument("part", choices=["against", "nmf", "cells", "svi", "calls"])
+    parser.add_argument("--rows", type=int, default=50_000, help="for calls")
+    parser.add_argument("--models", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--other", type=Path)
     parser.add_argument("--data", type=Path)
     parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES)
@@ -122,6 +145,8 @@ def main() -> None:
     print(describe_machine())
     if given.part == "nmf":
         nmf()
+    elif given.part == "calls":
+        calls(given.rows, given.models)
     elif given.part == "svi":
         svi()
     elif given.part == "cells":
