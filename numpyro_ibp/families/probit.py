@@ -18,7 +18,7 @@ from numpyro_ibp.data.cells import check_binary
 from numpyro_ibp.data.observed import Observed
 from numpyro_ibp.families.base import dense
 from numpyro_ibp.families.latent_gaussian import LatentGaussian
-from numpyro_ibp.families.law import Law, Parameters
+from numpyro_ibp.families.law import Law, Parameters, Rows
 from numpyro_ibp.likelihoods import intervals
 from numpyro_ibp.search.start import Outline, Start
 
@@ -79,6 +79,9 @@ class Probit(Bernoulli, LatentGaussian):
         far = jnp.sqrt(margin**2 - 2 * jnp.log(uniform))
         return predictor + sign * jnp.where(margin > -intervals.FAR, -normal_quantile(share), far)
 
+    def new_rows(self, observed: Observed, given: Parameters) -> Rows:
+        return _Rows(observed, given, self)
+
     def search(self, rng: np.random.Generator, observed: Observed, outline: Outline) -> Start:
         return search.binary.find(rng, dense(observed), outline.slots, observed.covariates)
 
@@ -91,3 +94,14 @@ class Probit(Bernoulli, LatentGaussian):
 
 
 PROBIT = Probit()
+
+
+class _Rows(Rows):
+    def along(self, feature: np.ndarray, predictor: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        signs = (2 * self.X[rows] - 1) * self.seen[rows]
+        predictor = predictor[rows]
+        margin = signs * predictor
+        logs = special.log_ndtr(margin)
+        hazard = signs * np.exp(-(margin**2) / 2 - logs) / math.sqrt(2 * math.pi)
+        curvature = (hazard * (hazard + predictor)) @ feature**2
+        return np.array([np.vecdot(self.seen[rows], logs), hazard @ feature, curvature])

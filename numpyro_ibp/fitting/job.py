@@ -1,7 +1,5 @@
 """A template with its data, at unit scale."""
 
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import jax
@@ -9,9 +7,8 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 
-from numpyro_ibp.core.axes import Matrix, T, U
+from numpyro_ibp.core.axes import Matrix
 from numpyro_ibp.core.checks import is_traced
-from numpyro_ibp.core.memory import cores
 from numpyro_ibp.data.observed import Observed
 from numpyro_ibp.families.base import NotTunable, site_of
 from numpyro_ibp.fitting.placement import Placement
@@ -20,7 +17,7 @@ from numpyro_ibp.models.template import Template
 from numpyro_ibp.plans.tunable import tuned_plan
 from numpyro_ibp.plans.tuned import TunedPlan
 from numpyro_ibp.results.run import State
-from numpyro_ibp.search import one_blas_thread
+from numpyro_ibp.search import each
 from numpyro_ibp.search.start import Outline, Start
 from numpyro_ibp.tracing.program import Kwargs, Program, Trace
 from numpyro_ibp.tracing.sites import entry_support, sample_sites, unwrap
@@ -132,18 +129,6 @@ class Job:
             shared = gather([[x if x is None else np.asarray(x) for x in start] for start in found])
             starts = each(lambda start: family.extend(observed, Start(*start)), shared[0])
         return program.read(lambda trace: [_state(rng, plan, trace, start) for start in starts])
-
-
-def each(function: Callable[[T], U], items: Iterable[T]) -> list[U]:
-    """Searches, side by side."""
-    x64 = jax.config.read("jax_enable_x64")
-
-    def run(item: T) -> U:
-        with jax.enable_x64(x64):
-            return function(item)
-
-    with one_blas_thread(), ThreadPoolExecutor(cores()) as pool:
-        return list(pool.map(run, items))
 
 
 def _state(rng: np.random.Generator, plan: TunedPlan, trace: Trace, start: Start) -> State:

@@ -14,11 +14,11 @@ from numpyro_ibp.core.memory import chunks
 from numpyro_ibp.data.observed import Observed
 from numpyro_ibp.families.base import Family
 from numpyro_ibp.families.law import Parameters
-from numpyro_ibp.fitting.job import each
 from numpyro_ibp.fitting.splits import Splits
 from numpyro_ibp.results import support
 from numpyro_ibp.results.coarse import Refit
 from numpyro_ibp.results.support import Found
+from numpyro_ibp.search import each
 from numpyro_ibp.search.factorisations import MOST_DENSE, Factorisation
 from numpyro_ibp.search.start import Outline, Start
 

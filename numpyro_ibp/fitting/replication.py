@@ -16,13 +16,14 @@ from numpyro_ibp.data.tables import Labels
 from numpyro_ibp.families.network import Network
 from numpyro_ibp.fitting import exact, ranks, splits
 from numpyro_ibp.fitting.ensemble import Ensemble
-from numpyro_ibp.fitting.job import Job, each
+from numpyro_ibp.fitting.job import Job
 from numpyro_ibp.fitting.splits import Splits
 from numpyro_ibp.results import new_rows, support
 from numpyro_ibp.results.alignment import Form, align
 from numpyro_ibp.results.coarse import Refit, coarse_of
 from numpyro_ibp.results.posterior import Coarse, Posterior, Summary, summarise
 from numpyro_ibp.results.support import FEW_ROWS, STABLE, Found
+from numpyro_ibp.search import each
 from numpyro_ibp.search.start import Start, stretches
 
 # The run on a half only finishes its search, and gives a mean of the features.

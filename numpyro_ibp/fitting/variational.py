@@ -8,10 +8,9 @@ import numpy as np
 
 from numpyro_ibp.families.law import Description, Parameters
 from numpyro_ibp.fitting.approximate import Task
-from numpyro_ibp.fitting.job import each
 from numpyro_ibp.results.draws import Chain, Draw
 from numpyro_ibp.results.run import State
-from numpyro_ibp.search import sides
+from numpyro_ibp.search import each, sides
 from numpyro_ibp.search.ascent import Ascent
 from numpyro_ibp.search.score import Matrix
 from numpyro_ibp.search.start import Outline

@@ -16,7 +16,7 @@ from numpyro_ibp.process.markov import starts_of, transitions
 from numpyro_ibp.results import smoothing
 from numpyro_ibp.results.draws import Chain, Draw
 from numpyro_ibp.results.posterior import Coarse, Posterior, Summary, held_draws, spaced
-from numpyro_ibp.search import one_blas_thread
+from numpyro_ibp.search import each
 
 # docs/results.md has the errors at these lengths.
 _SWEEPS = 50  # of `transform`
@@ -118,18 +118,18 @@ def _run(
     width = 8 * (new.X.nnz // max(count, 1) if sparse.issparse(new.X) else width)
     width += new.X.shape[1] * (new.covariates is not None)  # their effects are on every cell
     width += slots if law.counts else slots**2  # a Gram matrix for each row
+
+    def explored(part: slice) -> Explored:
+        rows = law.new_rows(law.known(new.take(part), given), given)
+        if starts is not None:
+            return _smooth(rows, given, np.append(True, starts[part][1:]), sweeps, seed)
+        # A transposed form has every factor in every row, so one sweep can be exact.
+        length = 1 if posterior.form.transposed and rows.closed else sweeps
+        return _explore(rows, given.next_row.astype(float), length, seed)
+
     none = np.zeros((0, slots))
     parts = [Explored(none, none, np.zeros(0), none, np.zeros((0, 1)))]
-    with one_blas_thread():
-        for part in chunks(count, width, 2**22):
-            rows = law.new_rows(law.known(new.take(part), given), given)
-            if starts is not None:
-                own = np.append(True, starts[part][1:])
-                parts.append(_smooth(rows, given, own, sweeps, seed))
-                continue
-            # A transposed form has every factor in every row, so one sweep can be exact.
-            length = 1 if posterior.form.transposed and rows.closed else sweeps
-            parts.append(_explore(rows, given.next_row.astype(float), length, seed))
+    parts += each(explored, chunks(count, width, 2**22))
     found = Explored(*map(np.concatenate, zip(*parts, strict=True)))
     if given.correlations is None:
         return found

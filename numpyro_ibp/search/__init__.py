@@ -4,11 +4,15 @@ Each module's `find` returns the features, and `extend` assigns further rows to 
 """
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
+import jax
 from threadpoolctl import threadpool_limits
 
+from numpyro_ibp.core.axes import T, U
+from numpyro_ibp.core.memory import cores
 from numpyro_ibp.search import (
     binary,
     counts,
@@ -31,6 +35,7 @@ __all__ = [
     "covariates",
     "depths",
     "dictionary",
+    "each",
     "factorisations",
     "linear",
     "misfit",
@@ -68,3 +73,15 @@ def one_blas_thread() -> Iterator[None]:
         if not _depth:
             _limit.close()
         _owner.release()
+
+
+def each(function: Callable[[T], U], items: Iterable[T]) -> list[U]:
+    """Work in NumPy, on all the cores."""
+    x64 = jax.config.read("jax_enable_x64")
+
+    def run(item: T) -> U:
+        with jax.enable_x64(x64):
+            return function(item)
+
+    with one_blas_thread(), ThreadPoolExecutor(cores()) as pool:
+        return list(pool.map(run, items))
