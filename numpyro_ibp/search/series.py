@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.ndimage import uniform_filter1d
-from scipy.special import betaln
+from scipy.special import gammaln
 
 from numpyro_ibp.process import filtering, markov
 from numpyro_ibp.search import linear
@@ -74,11 +74,16 @@ def _residual(data: _Data, fit: _Fit) -> Matrix:
     return (data.X - fit.on.T @ fit.A - fit.offset) * data.seen
 
 
+def _log_beta(a: Matrix, b: Matrix) -> Matrix:
+    """SciPy's is infinite near a + b = 171.5 in XLA's threads, which flush tiny numbers to zero."""
+    return gammaln(a) + gammaln(b) - gammaln(a + b)
+
+
 def _paths(gains: Matrix, counts: Matrix) -> tuple[Matrix, Matrix, Matrix]:
     """The chance of being on, the expected transitions, and the path's part of the bound."""
     moves = (counts + 0.5) / (counts + 0.5).sum(-1, keepdims=True)
     on, counts, entropy = filtering.smoothed(gains, np.moveaxis(moves, (-2, -1), (0, 1)))
-    prior = betaln(np.maximum(counts[0, 1], 1), counts[0, 0] + 1) + betaln(*(counts[1] + 1))
+    prior = _log_beta(np.maximum(counts[0, 1], 1), counts[0, 0] + 1) + _log_beta(*(counts[1] + 1))
     return on, np.moveaxis(counts, (0, 1), (-2, -1)), entropy + prior
 
 
@@ -196,7 +201,7 @@ def _pruned(data: _Data, fit: _Fit) -> _Fit:
         centred = fit.on - fit.on.mean(1, keepdims=True)
         inverse = np.linalg.inv(centred @ centred.T + fit.variance.mean() * np.eye(len(fit.A)))
         losses = (fit.A**2 / fit.variance).sum(1) / np.diag(inverse) / 2
-        losses += betaln(fit.counts[..., 0] + 1, fit.counts[..., 1] + 1).sum(1)
+        losses += _log_beta(fit.counts[..., 0] + 1, fit.counts[..., 1] + 1).sum(1)
         others = (np.arange(len(fit.A)) != k for k in np.argsort(losses)[:_PATIENCE])
         tried = (_ascend(data, fit.take(x)) for x in others)
         if (better := next((x for x in tried if x.bound > fit.bound), None)) is None:
@@ -232,7 +237,7 @@ def _split(rng: np.random.Generator, data: _Data, fit: _Fit) -> _Fit:
     slow = uniform_filter1d(R * data.weights(R**2, fit.variance), _WIDTHS[1], axis=0)
     direction = leading(rng, slow / np.sqrt(fit.variance), 1)[2][0] * np.sqrt(fit.variance)
     # The difference lies in the columns of the sum.
-    k = cosines(abs(fit.A), abs(direction)[None]).argmax()
+    k = int(cosines(abs(fit.A), abs(direction)[None]).argmax())
     difference = direction * np.linalg.norm(fit.A[k]) / (np.linalg.norm(direction) + 1e-30)
     slots = np.append(np.arange(len(fit.A)), k)
     A = fit.A[slots]
