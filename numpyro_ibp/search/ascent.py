@@ -30,8 +30,8 @@ class Ascent:
         self.pooled = pooled
         self.cells = X.shape[0] - np.bincount(self.missing[1], minlength=X.shape[1])
         self.holes = sparse.csr_array((1, 1))
-        self.means = np.asarray(self.X.sum(0, dtype=float)) / X.shape[0]
-        self.squares = np.asarray((self.X * self.X).sum(0, dtype=float))
+        self._places = np.ravel_multi_index(self.missing, X.shape)
+        self._measure()
         variance = self.squares / X.shape[0] - self.means**2
         self.floor: Matrix | float = _LEAST_NOISE * (variance.mean() or 1.0)
         self.offset = self.means - rows.mean.mean(1) @ columns.mean
@@ -46,18 +46,19 @@ class Ascent:
         """
         self.holes = sparse.csr_array((np.ones(len(self.missing[0])), self.missing), self.X.shape)
 
+    def _measure(self) -> None:
+        self.means = np.asarray(self.X.sum(0, dtype=float)) / self.X.shape[0]
+        self.squares = np.asarray((self.X * self.X).sum(0, dtype=float))
+
     def _impute(self) -> None:
         i, j = self.missing
-        if len(i):
-            values = self.offset[j]
-            for row, column in zip(self.rows.mean, self.columns.mean, strict=True):
-                values += row[i] * column[j]
-            values = values.astype(np.float32).astype(float)
-            old = np.asarray(self.X[i, j], float)
-            self.X[i, j] = values
-            # In place, since copies of a fit share X.
-            self.means += np.bincount(j, values - old, len(self.means)) / self.X.shape[0]
-            self.squares += np.bincount(j, values**2 - old**2, len(self.means))
+        if len(i) and sparse.issparse(self.X):
+            pairs = zip(self.rows.mean, self.columns.mean, strict=True)
+            self.X[i, j] = sum((row[i] * column[j] for row, column in pairs), self.offset[j])
+        elif len(i):
+            fitted = self.rows.mean.T.astype(np.float32) @ self.columns.mean.astype(np.float32)
+            fitted += self.offset.astype(np.float32)
+            self.X.put(self._places, fitted.take(self._places))
 
     def _products(self) -> Matrix:
         """Of the rows' slots with X less its offset."""
@@ -94,6 +95,7 @@ class Ascent:
         for turn in range(sweeps):
             if not turn % _SETTLING:
                 self._impute()
+                self._measure()
                 raw = self.rows.mean.astype(np.float32) @ self.X
             centred = raw - count * np.outer(means, self.means)
             self.columns.sweep(centred, gram - count * np.outer(means, means), self.precision)
@@ -112,6 +114,8 @@ class Ascent:
 
     def fit_noise(self, products: Matrix | None = None, gram: Matrix | None = None) -> None:
         """And the offset. The arguments are those of the last `sweep_columns`, if at hand."""
+        if len(self._places):
+            self._measure()
         products = self._products() if products is None else products
         gram = self.rows.gram() if gram is None else gram
         rows = self.X.shape[0]

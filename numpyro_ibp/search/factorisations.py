@@ -82,8 +82,9 @@ class Factorisation(NamedTuple):
 
         def found(rank: int) -> Ascent:
             fit = self.cold(rng, part, rank)
-            # Correlated factors cover for each other, so spare ones take longer to fade.
-            return fit if self.by_rows else fit.climbed(_SWEEPS).merged()
+            # Spare slots fade slowly where other factors, or missing cells, can follow them.
+            settled = self.by_rows and not len(fit.missing[0])
+            return fit if settled else fit.climbed(_SWEEPS).merged()
 
         fit = found(rank)
         while rank < limit and len(fit.gains) > 3 * rank // 4:
