@@ -185,14 +185,10 @@ class Rows:
     def _log_likelihood(self, predictor: np.ndarray) -> np.ndarray:
         return np.where(self.seen, self.law.log_prob(self.X, predictor, self.given), 0).sum(1)
 
-    def along(self, feature: np.ndarray, predictor: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """These rows' log likelihoods, with their slopes and curvatures in a feature's weight.
-
-        All rows are evaluated, since a law may be compiled for their number.
-        """
+    def along(self, feature: np.ndarray, predictor: np.ndarray) -> np.ndarray:
+        """The rows' log likelihoods, with their slopes and curvatures in a feature's weight."""
         step = 0.05 / self.strength**0.5
-        points = (predictor + x * feature for x in (-step, 0, step))
-        below, at, above = (self._log_likelihood(x)[rows] for x in points)
+        below, at, above = (self._log_likelihood(predictor + x * feature) for x in (-step, 0, step))
         return np.array([at, (above - below) / (2 * step), (2 * at - below - above) / step**2])
 
     def row_factors(self) -> np.ndarray | None:
@@ -212,23 +208,16 @@ class Rows:
 
         if self.given.V_prior is None:
             return Slab(power * (self._log_likelihood(without + self.A[k]) - zero))
-        # Newton's method finds a Normal to stand in for the weight's law. A row gets a second step
-        # if the first was over a deviation long.
+        # Two Newton steps find a Normal to stand in for the weight's law.
         loc, scale = self.given.V_prior.astype(float)
         mode = np.where(self.held[k] == 0, loc, self.held[k])
-        peak, precision = np.zeros((2, len(mode)))
-        rows = np.arange(len(mode))
         for _ in range(2):
             predictor = without + np.outer(mode, self.A[k])
-            at, slope, curvature = power * self.along(self.A[k], predictor, rows)
-            distance = (mode[rows] - loc) / scale
-            precision[rows] = np.maximum(curvature, 0) + scale**-2
-            step = (slope - distance / scale) / precision[rows]
-            rise = step**2 * precision[rows] / 2
-            peak[rows] = at - power * zero[rows] - distance**2 / 2 + rise
-            mode[rows] += step
-            if not len(rows := rows[rise > 0.5]):
-                break
+            at, slope, curvature = power * self.along(self.A[k], predictor)
+            precision = np.maximum(curvature, 0) + scale**-2
+            slope -= (mode - loc) / scale**2
+            peak = at - power * zero - ((mode - loc) / scale) ** 2 / 2 + slope**2 / (2 * precision)
+            mode = mode + slope / precision
         narrowing = np.log(precision * scale**2) / 2
 
         def draw(u: Numbers) -> tuple[np.ndarray, np.ndarray]:

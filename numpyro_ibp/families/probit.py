@@ -97,11 +97,10 @@ PROBIT = Probit()
 
 
 class _Rows(Rows):
-    def along(self, feature: np.ndarray, predictor: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        signs = (2 * self.X[rows] - 1) * self.seen[rows]
-        predictor = predictor[rows]
+    def along(self, feature: np.ndarray, predictor: np.ndarray) -> np.ndarray:
+        signs = (2 * self.X - 1) * self.seen
         margin = signs * predictor
         logs = special.log_ndtr(margin)
         hazard = signs * np.exp(-(margin**2) / 2 - logs) / math.sqrt(2 * math.pi)
         curvature = (hazard * (hazard + predictor)) @ feature**2
-        return np.array([np.vecdot(self.seen[rows], logs), hazard @ feature, curvature])
+        return np.array([np.vecdot(self.seen, logs), hazard @ feature, curvature])

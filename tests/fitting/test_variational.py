@@ -1,12 +1,13 @@
 """`method="variational"`, under each template that it covers."""
 
-import jax
 import numpy as np
 import pytest
 
 from numpyro_ibp import Fit
+from numpyro_ibp.fitting.ensemble import Ensemble
 from tests import cases
 from tests.fits import CASES, quiet
+from tests.test_coarse import wandering
 
 TEMPLATES = "gaussian", "sparse_coding", "factor_analysis", "parts"
 
@@ -46,7 +47,7 @@ def test_no_sweeps_or_small_batches_keep_the_searchs_fit(model, options):
     assert (other.impute() - X).std() < 1.1 * (whole.impute() - X).std()
 
 
-def test_it_compiles_no_sampler(caplog):
-    with jax.log_compiles():
-        quiet(cases.blocks(1).X, method="variational").stable()
-    assert "advance" not in caplog.text
+def test_no_sampler_runs_even_where_support_is_in_doubt(monkeypatch):
+    monkeypatch.setattr(Ensemble, "__init__", lambda *_: pytest.fail("A sampler was set up."))
+    result = quiet(wandering(0, 120, 40).X, "parts", "variational")
+    assert result.num_features > result.stable().num_features > 0
