@@ -116,3 +116,11 @@ def test_the_plot_shows_where_replication_ends(result):
 def test_an_impossible_count_is_refused(count):
     with pytest.raises((ValueError, TypeError), match="num_features must be"):
         fit(sparse.random_array((100, 40), density=0.5, rng=0), "parts", num_features=count)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_depth_in_small_counts_is_no_stable_feature(seed):
+    rng = np.random.default_rng(seed)
+    X = rng.poisson(rng.lognormal(0, 0.7, (656, 1)) * rng.gamma(1, 0.5, 200))
+    assert quiet(sparse.csr_array(X), "poisson", seed=seed).stable().num_features == 0

@@ -215,7 +215,7 @@ class Replication:
                 posterior, coarse, posterior.observed, posterior.shape[:1]
             )
         holders = self._holders(coarse.summary.assignments)
-        found = self._job.placement.gather(support.from_scores(scores, holders))[0]
+        found = self._job.placement.gather(coarse.support * support.from_scores(scores, holders))[0]
         sizes = np.sum(self._job.placement.gather(coarse.summary.assignments.sum(0)), axis=0)
         return coarse._replace(support=found).take(np.lexsort([-sizes, found <= STABLE]))
 

@@ -65,7 +65,7 @@ def _scales(refit: Refit, transposed: bool, weighted: bool) -> np.ndarray:
 def coarse_of(
     posterior: Posterior, detail: Summary, on_sample: np.ndarray, refit: Refit, scores: np.ndarray
 ) -> Coarse:
-    """Its support is yet to be set.
+    """Its support is 1 for the features that the posterior's predictor shows, and else 0.
 
     :param on_sample: the posterior's weights on the rows that were split.
     :param scores: the cosine to expect between each feature and a new sample's match.
@@ -113,7 +113,10 @@ def coarse_of(
             given = given._replace(dispersion=size)
     offset = A[-1]
     A = A[:-1]
-    errors = _errors(A, W[some, :-1], noise + gaps, posterior.observed.X.shape[0], scores)
+    variances = _variances(W[some, :-1], noise + gaps, posterior.observed.X.shape[0])
+    # What came back may be a mere effect of the scale on which it was found, as depth is on the
+    # roots of small counts. Its whole length is then under two standard errors.
+    shown = (A**2 / (variances + 1e-300)).sum(1) > 2**2
 
     columns_held = 1.0 * (A != 0) if refit.columns_held is None else refit.columns_held
     if form.transposed:
@@ -133,19 +136,23 @@ def coarse_of(
     share = sides[0].mean(0)
     rows = posterior.num_rows
     given = given._replace(counts=share * rows, next_row=(share * rows + 0.5) / (rows + 1))
-    return Coarse(Summary(np.ones(len(A)), *sides, given), np.zeros(len(A)), errors)
+    return Coarse(
+        Summary(np.ones(len(A)), *sides, given), 1.0 * shown, _errors(A, variances, scores)
+    )
 
 
-def _errors(
-    A: np.ndarray, W: np.ndarray, squares: np.ndarray, rows: int, scores: np.ndarray
-) -> np.ndarray:
-    """Those of a regression on each feature (White 1980) or, if greater, those of replication.
+def _variances(W: np.ndarray, squares: np.ndarray, rows: int) -> np.ndarray:
+    """Of a regression on each feature (White 1980).
 
     :param squares: the residuals' expected squares, in the rows of W, which are a sample.
     """
     leverage = (W - W.mean(0)).T ** 2
     totals = leverage.sum(1, keepdims=True) + 1e-30
-    regression = leverage @ squares / totals**2 * len(W) / rows
+    return leverage @ squares / totals**2 * len(W) / rows
+
+
+def _errors(A: np.ndarray, regression: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """Those of the regression or, if greater, those of replication."""
     # Two estimates whose cosine is s each miss the truth by a squared length of about 1 − s.
     shares = (A**2 + (A**2).mean(1, keepdims=True)) / 2
     return np.sqrt(np.maximum(regression, (1 - scores.clip(0, 1))[:, None] * shares))
